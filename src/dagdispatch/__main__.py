@@ -1,0 +1,3 @@
+from dagdispatch.cli import main
+
+main(prog_name="dagdispatch")
