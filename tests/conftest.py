@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real graphs with expected values. It is not part of this repository."""
+    folder = os.environ.get("DAGDISPATCH_TEST_DATA")
+    if not folder:
+        pytest.skip("DAGDISPATCH_TEST_DATA is not set")
+    return Path(folder)
