@@ -1,0 +1,111 @@
+"""The tasks that a `forEach` or `graph` task stands for. The submitted graph never changes.
+
+A member's `scope` says what its references mean: `item`, and inside a child graph `prefix` (of
+its siblings' ids), `params` and `matrices`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dagdispatch.graph.dag import Graph
+from dagdispatch.graph.errors import ExpansionError, quoted
+from dagdispatch.graph.references import (
+    NO_ITEM,
+    OPENING,
+    Lookup,
+    as_text,
+    expand,
+    map_templates,
+    task_references,
+)
+from dagdispatch.graph.task import Task
+
+MAX_ITEMS = 100_000
+NAME_KEYS = ("mutex", "queue", "cwd", "cache")
+"""The keys that may read only params and matrix values, which are filled in before dispatch."""
+_DECIDED_FOR_THE_GROUP = frozenset({"for_each", "when", "finally_", "completed", "trigger"})
+
+
+def lookup_for(
+    task: Task,
+    run_params: Mapping[str, Any],
+    result: Callable[[str], Any],
+    env: Mapping[str, str] | None = None,
+) -> Lookup:
+    """The values of `task`'s references. `result` is asked for full ids."""
+    scope = task.scope
+    prefix, matrices = scope.get("prefix", ""), scope.get("matrices", {})
+
+    def sibling_result(id: str) -> Any:
+        if id in matrices:
+            return [result(prefix + instance) for instance in matrices[id]]
+        return result(prefix + id)
+
+    params = scope.get("params", run_params)
+    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), sibling_result, env)
+
+
+def when_is_per_item(task: Task) -> bool:
+    """Whether `when` reads `item`, so that it is tested on each item and not on `task` itself."""
+    reads = task_references(task, ("when",))
+    return task.for_each is not None and any(root == "item" for root, _ in reads)
+
+
+def members(task: Task, lookup: Lookup, children: Mapping[str, Graph]) -> list[Task]:
+    """One task per item of `for_each` or, without that, the tasks of the child graph."""
+    if task.for_each is not None:
+        return _items(task, expand(task.for_each, lookup))
+    assert task.graph is not None
+    return _child_tasks(task, children[task.graph], expand(task.params, lookup))
+
+
+def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
+    """`task` with the references in its `NAME_KEYS` filled in."""
+    keys = vars(task)
+    templates = [key for key in NAME_KEYS if key in keys and OPENING in str(keys[key])]
+    if not templates:
+        return task
+    lookup = Lookup(params, task.matrix)
+    bound = {
+        key: map_templates(keys[key], lambda text: as_text(expand(text, lookup)))
+        for key in templates
+    }
+    if "mutex" in bound:
+        bound["mutex"] = list(dict.fromkeys(bound["mutex"]))
+    task = task.with_keys(**bound)
+    for name in (*task.mutex, task.queue):
+        if not name or "," in name or not name.isprintable():
+            raise ExpansionError(
+                f"task {quoted(task.id)} would get the mutex or queue {quoted(name)}, but such a"
+                " name is not empty and has no comma or control character"
+            )
+    return task
+
+
+def _items(task: Task, items: Any) -> list[Task]:
+    if not isinstance(items, list | tuple):
+        raise ExpansionError(f"forEach needs a list, but got {quoted(as_text(items))}")
+    if len(items) > MAX_ITEMS:
+        raise ExpansionError(f"forEach got {len(items):,} items; the limit is {MAX_ITEMS:,}")
+    shared = {key: value for key, value in vars(task).items() if key not in _DECIDED_FOR_THE_GROUP}
+    if when_is_per_item(task):
+        shared["when"] = task.when
+    return [
+        Task.of({**shared, "id": f"{task.id}[{at}]", "scope": {**task.scope, "item": item}})
+        for at, item in enumerate(items)
+    ]
+
+
+def _child_tasks(task: Task, child: Graph, given: Mapping[str, Any]) -> list[Task]:
+    prefix = f"{task.id}/"
+    params = {**child.settings.params, **given}
+    scope = {"prefix": prefix, "params": params}
+    if child.settings.matrices:
+        scope["matrices"] = child.settings.matrices
+    tasks = []
+    for inner in child.tasks.values():
+        keys = {**vars(inner), "id": prefix + inner.id, "scope": scope}
+        if inner.depends_on:
+            keys["depends_on"] = [prefix + id for id in inner.depends_on]
+        tasks.append(bind_names(Task.of(keys), params))
+    return tasks
