@@ -1,9 +1,13 @@
 """Trigger rules, sorters and filters that users register by name."""
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 from dagdispatch.errors import UsageError
+from dagdispatch.graph.errors import printable, quoted
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness.rules import RULES, Rule
 
@@ -50,3 +54,20 @@ filters: Registry[Filter] = Registry("filter", {}, ())
 register_rule = rules.register
 register_sorter = sorters.register
 register_filter = filters.register
+
+
+def load_plugins(modules: Iterable[str]) -> None:
+    """Import the modules that register things, from the working directory or the usual path."""
+    for module in modules:
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+        try:
+            import_module(module)
+        except (Exception, SystemExit) as error:
+            raise UsageError(
+                printable(
+                    f"The plugin {quoted(module)} cannot be loaded: {type(error).__name__}: "
+                    f"{error}. Name a module that Python can import from {os.getcwd()}, "
+                    "such as my_rules for my_rules.py."
+                )
+            ) from error
