@@ -10,8 +10,12 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from dagdispatch.errors import DagDispatchError as DagDispatchError
+    from dagdispatch.worker.current import Fail as Fail
+    from dagdispatch.worker.current import Skip as Skip
+    from dagdispatch.worker.current import context as context
 
 _HOMES = {
+    "worker.current": ("Fail", "Skip", "context"),
     "errors": ("DagDispatchError",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -1,0 +1,60 @@
+"""The `worker` command."""
+
+import click
+
+from dagdispatch.cli.options import log_options, server_options, shared_server
+
+
+@click.command()
+@click.option(
+    "-j",
+    "--slots",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many tasks to run at once.  [default: the number of CPUs]",
+)
+@click.option(
+    "-q",
+    "--queue",
+    "queues",
+    metavar="QUEUE",
+    multiple=True,
+    default=["default"],
+    show_default=True,
+    help="A queue to serve; repeat it for several.",
+)
+@click.option(
+    "--import",
+    "imports",
+    metavar="MODULE",
+    multiple=True,
+    help="Import this before the slots start, to set an application up.",
+)
+@click.option(
+    "--shared-dir",
+    type=click.Path(file_okay=False),
+    envvar="DAGDISPATCH_SHARED_DIR",
+    show_envvar=True,
+    help="Where runs keep their files; mount it on every host."
+    "  [default: a private temporary folder]",
+)
+@click.option("--name", help="The start of the worker's name.  [default: host and process id]")
+@server_options
+@log_options
+def worker(
+    slots: int | None,
+    queues: tuple[str, ...],
+    imports: tuple[str, ...],
+    shared_dir: str | None,
+    name: str | None,
+    url: str | None,
+    namespace: str,
+) -> None:
+    """Run tasks from a shared server.
+
+    Commands run in the working directory, and callables are imported from it. SIGTERM or Ctrl-C
+    lets running tasks finish; a second one stops them and hands them back.
+    """
+    from dagdispatch.worker.supervisor import Worker
+
+    Worker(shared_server(url, namespace), slots, queues, imports, shared_dir, name).run()

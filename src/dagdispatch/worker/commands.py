@@ -1,0 +1,106 @@
+"""Running a `run`: a script or an argument list, in a process group of its own."""
+
+import json
+import os
+import re
+import shlex
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from dagdispatch.graph.references import as_text
+from dagdispatch.graph.task import Task
+from dagdispatch.worker.current import Context
+from dagdispatch.worker.endings import MAX_RESULT, Ending, TaskError, exited, wrote
+from dagdispatch.worker.keeper import ENDING_SIGNALS
+from dagdispatch.worker.wire import write_all
+
+_SHELLS = {"bash": ["bash", "-eo", "pipefail"], "sh": ["sh", "-e"]}
+_LONGEST_ARGUMENT = 30_000
+"""In characters: Linux takes 128 KiB for one argument."""
+_DEFAULT_SIGNALS = (*ENDING_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
+
+
+def _overwrite(path: str, data: bytes) -> None:
+    # Truncating to nothing first would make ext4 write the file to disk on close.
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o700)
+    try:
+        if os.pread(descriptor, len(data) + 1, 0) != data:
+            write_all(descriptor, data)
+            os.ftruncate(descriptor, len(data))
+    finally:
+        os.close(descriptor)
+
+
+class Commands:
+    """Runs one slot's commands. Its files' paths start with `prefix`."""
+
+    def __init__(self, prefix: str) -> None:
+        self._inputs = f"{prefix}-inputs.json"
+        self._output = f"{prefix}-output.json"
+        self._script = f"{prefix}-script"
+        self._take_output()
+
+    def run(
+        self, task: Task, action: Any, context: Context, run_dir: str, env: Mapping[bytes, bytes]
+    ) -> Ending:
+        if isinstance(action, str):
+            arguments = self._shell_line(action, task.shell or "bash")
+        else:
+            arguments = [as_text(argument) for argument in action]
+        _overwrite(self._inputs, json.dumps(context.inputs).encode())
+        code = _spawn(arguments, {**env, **self._variables(task, context, run_dir)})
+        output = self._take_output()
+        return wrote(output) if output and not code else exited(code)
+
+    def _shell_line(self, script: str, shell: str) -> list[str]:
+        if shell in _SHELLS and len(script) <= _LONGEST_ARGUMENT:
+            return [*_SHELLS[shell], "-c", script]
+        _overwrite(self._script, os.fsencode(script))
+        words = _SHELLS.get(shell) or shlex.split(shell)
+        words = words if "{0}" in shell else [*words, "{0}"]
+        return [word.replace("{0}", self._script) for word in words]
+
+    def _variables(self, task: Task, context: Context, run_dir: str) -> dict[bytes, bytes]:
+        values = {
+            "RUN_ID": context.run_id,
+            "TASK_ID": context.task_id,
+            "ATTEMPT": str(context.attempt),
+            "FENCE": str(context.fence),
+            "INPUTS": self._inputs,
+            "OUTPUT": self._output,
+            "RUN_DIR": run_dir,
+        }
+        for kind, named in (("PARAM", context.params), ("MATRIX", context.matrix)):
+            for name, value in named.items():
+                values[f"{kind}_{re.sub('[^A-Z0-9]', '_', name.upper())}"] = as_text(value)
+        if "item" in task.scope:
+            values["ITEM"] = as_text(context.item)
+        return {f"DAGDISPATCH_{name}".encode(): os.fsencode(text) for name, text in values.items()}
+
+    def _take_output(self) -> bytes:
+        if not os.access(self._output, os.F_OK):
+            return b""
+        with open(self._output, "rb") as file:
+            os.unlink(self._output)
+            return file.read(MAX_RESULT + 1)
+
+
+def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes]) -> int:
+    try:
+        pid = os.posix_spawnp(
+            arguments[0],
+            list(arguments),
+            env,
+            setpgroup=0,
+            setsigdef=_DEFAULT_SIGNALS,
+            setsigmask=(),
+        )
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise TaskError(f"cannot run {arguments[0]!r}: {reason}") from None
+    _, status = os.waitpid(pid, 0)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(status)

@@ -1,0 +1,159 @@
+"""A worker's keeper, slots and heartbeat: what our own worker and a stock RQ worker both need."""
+
+import logging
+import os
+import queue
+import tempfile
+import threading
+from collections.abc import Callable
+from time import monotonic, sleep
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import ServerError
+from dagdispatch.readiness.states import STOPPED, Detail
+from dagdispatch.store.link import WorkerLink
+from dagdispatch.store.server import Server
+from dagdispatch.worker.deadlines import Deadlines
+from dagdispatch.worker.folders import RunFolders
+from dagdispatch.worker.job import Setup
+from dagdispatch.worker.keeper import Keeper
+from dagdispatch.worker.process import WorkerError
+from dagdispatch.worker.runner import Runner
+from dagdispatch.worker.slot import Shared, Slot
+from dagdispatch.worker.wire import Ends
+
+log = logging.getLogger("dagdispatch.worker")
+
+Errand = Callable[[], object]
+
+
+class Crew:
+    """Its methods run in the thread that calls `run`. Other threads send it `errands`."""
+
+    def __init__(
+        self,
+        server: Server,
+        link: WorkerLink,
+        name: str,
+        size: int,
+        clocks: Clocks,
+        shared_dir: str | os.PathLike[str] | None,
+    ) -> None:
+        self.errands: queue.SimpleQueue[Errand] = queue.SimpleQueue()
+        """Safe to fill from a signal handler."""
+        self.folders = RunFolders(shared_dir, f"{server} {server.namespace}")
+        self.closed = threading.Event()
+        setup = Setup(server, clocks, self.folders, tempfile.mkdtemp(prefix="dagdispatch-slots-"))
+        deadlines = Deadlines(size)
+
+        def slot_main(index: int, ends: Ends) -> None:
+            Runner(setup, deadlines, index, ends).serve()
+
+        keeper = Keeper(slot_main, deadlines, clocks, setup.scratch)
+        self._shared = Shared(name, link, clocks, keeper, deadlines)
+        self._size = size
+        self._slots: list[Slot] = []
+        self._serving = 0
+        self._beating = threading.Lock()
+        """Keeps a heartbeat from bringing the lease back after the worker has left."""
+
+    def run(self, serve: Callable[[Slot], None], ready: Errand = lambda: None) -> None:
+        """Give each slot a thread that runs `serve`, and return when all are through."""
+        try:
+            self._slots += (Slot(self._shared, index) for index in range(self._size))
+            self._beat()
+            self.start(self._keep_beating)
+            self.start(self._watch_keeper)
+            self._serving = self._size
+            for slot in self._slots:
+                self.start(serve, slot, then=self._count_out)
+            ready()
+            while self._serving:
+                self.errands.get()()
+        finally:
+            self._close()
+
+    def start(self, work: Callable[..., None], *args: object, then: Errand | None = None) -> None:
+        """Run `work` in a thread. If it raises, so does `run`."""
+
+        def main() -> None:
+            try:
+                work(*args)
+            except BaseException as error:
+                self.errands.put(_raiser(error))
+            if then:
+                self.errands.put(then)
+
+        threading.Thread(target=main, name=work.__name__, daemon=True).start()
+
+    def drain(self) -> None:
+        if not self._shared.draining.is_set():
+            self._shared.draining.set()
+            self.start(self._shared.persist, self._shared.link.interrupt)
+
+    def halt(self, ending: str = STOPPED, detail: Detail | None = None) -> None:
+        self.drain()
+        self._shared.halting.set()
+        for slot in self._slots:
+            slot.stop(slot.token, ending, detail)
+
+    def _count_out(self) -> None:
+        self._serving -= 1
+
+    def _beat(self) -> None:
+        shared = self._shared
+        with self._beating:
+            if self.closed.is_set():
+                return
+            sent = monotonic()
+            pulse = shared.link.heartbeat(0 if shared.draining.is_set() else self._size)
+        tokens = [slot.token for slot in self._slots]
+        revoked = {index for index, token in enumerate(tokens) if token in pulse.stop}
+        shared.deadlines.renew(sent + shared.clocks.cutoff, revoked)
+        for index in revoked:
+            self._slots[index].stop(tokens[index], STOPPED)
+        if pulse.shutdown:
+            self.errands.put(self.drain)
+
+    def _keep_beating(self) -> None:
+        shared, away = self._shared, False
+        while not self.closed.is_set():
+            try:
+                if not away:
+                    shared.link.wait(shared.clocks.heartbeat)
+                self._beat()
+            except ServerError as error:
+                if not away and not self.closed.is_set():
+                    log.warning("%s (trying again until it answers)", error)
+                away = True
+                sleep(shared.clocks.reconnect)
+            else:
+                if away:
+                    log.info("the server answers again")
+                away = False
+
+    def _watch_keeper(self) -> None:
+        self._shared.keeper.wait()
+        raise WorkerError("the worker's keeper process died, so the worker has killed its tasks")
+
+    def _close(self) -> None:
+        shared = self._shared
+        self.closed.set()
+        shared.draining.set()
+        shared.halting.set()
+        if not shared.keeper.close():
+            for slot in self._slots:
+                slot.kill()
+        if not self._serving:
+            for slot in self._slots:
+                slot.close()
+        # Only now is nothing running, so what this worker still holds may go to others.
+        with self._beating:
+            shared.persist(shared.link.leave)
+
+
+def _raiser(error: BaseException) -> Errand:
+    def errand() -> None:
+        raise error
+
+    return errand

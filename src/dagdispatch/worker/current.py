@@ -1,0 +1,88 @@
+"""What a task's own code can use: `context()`, `Skip` and `Fail`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dagdispatch.errors import DagDispatchError, UsageError
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from dagdispatch.graph.task import Task
+    from dagdispatch.store.messages import Step
+    from dagdispatch.worker.job import Job
+
+
+class Skip(DagDispatchError):
+    """Raise it in a task to end as skipped. Its text is shown as the reason."""
+
+
+class Fail(DagDispatchError):
+    """Raise it in a task to fail without a retry."""
+
+
+class Context:
+    """One attempt, as its code sees it."""
+
+    def __init__(self, job: Job, step: Step, task: Task) -> None:
+        self._job = job
+        self._step = step
+        self._task = task
+
+    @property
+    def run_id(self) -> str:
+        return self._job.run
+
+    @property
+    def task_id(self) -> str:
+        return self._step.task
+
+    @property
+    def attempt(self) -> int:
+        """1 for the first."""
+        return self._step.attempt
+
+    @property
+    def fence(self) -> int:
+        """Rises with each grant of a mutex."""
+        return self._job.fence
+
+    @cached_property
+    def params(self) -> Mapping[str, Any]:
+        return self._job.lookup(self._task).params
+
+    @property
+    def matrix(self) -> Mapping[str, Any]:
+        return self._task.matrix
+
+    @property
+    def item(self) -> Any:
+        """The task's item of a `forEach`, or None."""
+        return self._task.scope.get("item")
+
+    @cached_property
+    def inputs(self) -> dict[str, dict[str, Any]]:
+        """The `state`, `result` and `error` of each dependency, by id."""
+        return {
+            name: {"state": given.state, "result": given.result, "error": given.error}
+            for name, given in self._job.inputs(self._step, self._task).items()
+        }
+
+    @property
+    def run_dir(self) -> Path:
+        """A folder for the run's files."""
+        return Path(self._job.run_dir())
+
+
+running: Context | None = None
+"""A slot runs one task at a time, so the task's threads and coroutines all find it here."""
+
+
+def context() -> Context:
+    """The attempt that is running."""
+    if running is None:
+        raise UsageError("dagdispatch.context() works only inside a task that a worker runs")
+    return running

@@ -1,0 +1,52 @@
+"""The folders that carry a run's files between its tasks."""
+
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from dagdispatch.errors import UsageError
+
+
+def _private_root() -> Path:
+    root = Path(tempfile.gettempdir(), f"dagdispatch-runs-{os.getuid()}")
+    root.mkdir(mode=0o700, exist_ok=True)
+    found = root.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise UsageError(f"{root} is not private to this user; remove it, or pass --shared-dir")
+    return root
+
+
+class RunFolders:
+    """`<root>/<run id>` for each run of one namespace.
+
+    The root may hold other things, and other namespaces' runs. So each folder that is made here
+    gets a mark, and only marked ones are ever removed.
+    """
+
+    def __init__(self, root: str | os.PathLike[str] | None, world: str) -> None:
+        try:
+            self._root = os.path.abspath(root or _private_root())
+            os.makedirs(self._root, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot make the folder for runs' files: {error}") from None
+        digest = hashlib.sha256(world.encode()).hexdigest()[:16]
+        self._marks = Path(self._root, ".dagdispatch", digest)
+
+    def make(self, run: str) -> str:
+        folder = f"{self._root}/{run}"
+        if not os.path.isdir(folder):
+            self._marks.mkdir(parents=True, exist_ok=True)
+            (self._marks / run).touch()
+            os.makedirs(folder, exist_ok=True)
+        return folder
+
+    def sweep(self, exists: Callable[[str], bool]) -> None:
+        """Remove the folders of runs that have expired or were deleted."""
+        for mark in self._marks.glob("*"):
+            if not exists(mark.name):
+                shutil.rmtree(Path(self._root, mark.name), ignore_errors=True)
+                mark.unlink(missing_ok=True)

@@ -1,0 +1,68 @@
+"""A job inside a slot's process, and what its tasks may ask of the server."""
+
+from collections.abc import Callable, Mapping
+from time import sleep
+from typing import Any, NamedTuple, TypeVar
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import ServerError
+from dagdispatch.graph.expansion import lookup_for
+from dagdispatch.graph.references import Lookup
+from dagdispatch.graph.task import Task
+from dagdispatch.readiness.states import SUCCESS
+from dagdispatch.store.inputs import Input, Reader
+from dagdispatch.store.messages import Assignment, RunContext, Step, decode_context
+from dagdispatch.store.server import Server
+from dagdispatch.worker.folders import RunFolders
+
+T = TypeVar("T")
+_PLAIN_INPUT = Input(SUCCESS, None, None, None)
+
+
+class Setup(NamedTuple):
+    """What every slot's process inherits."""
+
+    server: Server
+    clocks: Clocks
+    folders: RunFolders
+    scratch: str
+
+
+class Job:
+    def __init__(self, assignment: Assignment, setup: Setup, reader: Reader) -> None:
+        self.run = assignment.run
+        self.fence = assignment.fence
+        self.reader = reader
+        self._context = assignment.context
+        self._setup = setup
+
+    @property
+    def context(self) -> RunContext:
+        """A fresh copy, so that a task that changes its params does not change its neighbour's."""
+        return decode_context(self._context)
+
+    def ask(self, question: Callable[..., T], *args: object) -> T:
+        """Wait out an outage. The supervisor ends the wait if the task must stop."""
+        while True:
+            try:
+                return question(*args)
+            except ServerError:
+                sleep(self._setup.clocks.reconnect)
+
+    def lookup(self, task: Task, env: Mapping[str, str] | None = None) -> Lookup:
+        return lookup_for(task, self.context.params, self._result, env)
+
+    def inputs(self, step: Step, task: Task) -> dict[str, Input]:
+        """The task's dependencies, by the ids that its own graph gives them."""
+        if step.plain_inputs or not task.depends_on:
+            found = dict.fromkeys(task.depends_on, _PLAIN_INPUT)
+        else:
+            found = self.ask(self.reader.inputs, self.run, task.depends_on)
+        prefix = task.scope.get("prefix", "")
+        return {name.removeprefix(prefix): given for name, given in found.items()}
+
+    def run_dir(self) -> str:
+        return self._setup.folders.make(self.run)
+
+    def _result(self, task_id: str) -> Any:
+        return self.ask(self.reader.result, self.run, task_id)

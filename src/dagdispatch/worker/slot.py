@@ -1,0 +1,129 @@
+"""One slot, seen from the supervisor: claim a job, have it run, report, and again."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from time import monotonic, sleep
+from typing import TypeVar
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import ServerError
+from dagdispatch.readiness.states import STOPPED, Detail
+from dagdispatch.store.link import WorkerLink
+from dagdispatch.store.messages import Assignment, Report
+from dagdispatch.worker.deadlines import Deadlines
+from dagdispatch.worker.keeper import Keeper
+from dagdispatch.worker.process import SlotProcess
+from dagdispatch.worker.watch import Outputs, Watch
+
+T = TypeVar("T")
+Claim = tuple[Assignment, bytes]
+
+
+@dataclass
+class Shared:
+    """What a worker's slots have in common."""
+
+    name: str
+    link: WorkerLink
+    clocks: Clocks
+    keeper: Keeper
+    deadlines: Deadlines
+    draining: threading.Event = field(default_factory=threading.Event)
+    """Claim nothing more."""
+    halting: threading.Event = field(default_factory=threading.Event)
+    """Start nothing more, and do not wait for a server that is away."""
+
+    def persist(self, call: Callable[..., T], *args: object) -> T | None:
+        """Repeat a call until the server answers. The heartbeat tells of the outage."""
+        while True:
+            try:
+                return call(*args)
+            except ServerError:
+                if self.halting.wait(self.clocks.reconnect):
+                    return None
+
+
+class Slot:
+    def __init__(self, shared: Shared, index: int) -> None:
+        self._shared = shared
+        self._index = index
+        self._link = shared.link.slot(index)
+        self._courier = ThreadPoolExecutor(1, f"courier-{index}")
+        self._process = SlotProcess(shared.keeper, index)
+        self._lock = threading.Lock()
+        """Keeps a stop that is meant for one job from hitting the next."""
+        self.token: str | None = None
+
+    def serve(self) -> None:
+        """Run jobs until the worker drains."""
+        shared = self._shared
+        report: Report | None = None
+        outputs: Outputs = ()
+        while not shared.draining.is_set():
+            try:
+                claim = self._exchange(report, outputs)
+            except ServerError:
+                sleep(shared.clocks.reconnect)
+            else:
+                report, outputs = self._run(*claim) if claim else (None, ())
+        if report:
+            shared.persist(self._link.send, report, outputs)
+
+    def serve_ticket(self, ticket: str) -> None:
+        """Run the one job that a stock RQ worker has taken off its queue."""
+        self._shared.draining.set()
+        self._shared.deadlines.reset(self._index)
+        if claim := self._shared.persist(self._link.claim, ticket):
+            self._shared.persist(self._link.send, *self._run(*claim))
+
+    def stop(self, token: str | None, ending: str, detail: Detail | None = None) -> None:
+        """From any thread: stop the job with this token, if it still runs here."""
+        with self._lock:
+            if token and token == self.token:
+                self._process.stop(ending, detail)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._courier.shutdown()
+        self._process.close()
+
+    def _exchange(self, report: Report | None, outputs: Outputs) -> Claim | None:
+        if self._shared.deadlines.reset(self._index):
+            return self._link.exchange(report, outputs)
+        # The lease may have ended, so claim nothing until it is renewed.
+        if report:
+            self._link.send(report, outputs)
+        sleep(self._shared.clocks.reconnect)
+        return None
+
+    def _run(self, job: Assignment, raw: bytes) -> tuple[Report, Outputs]:
+        shared = self._shared
+        clock_offset = shared.link.now() - monotonic()
+        if self._begin(job, raw, clock_offset):
+            news = Watch(self._process, job, shared.name, clock_offset, self._post).finish()
+        else:
+            news = Report(job.run, job.token, shared.name, []), ()
+        with self._lock:
+            self.token = None
+        if self._process.verdict and not shared.draining.is_set():
+            spent, self._process = self._process, SlotProcess(shared.keeper, self._index)
+            spent.close()
+        return news
+
+    def _begin(self, job: Assignment, raw: bytes, clock_offset: float) -> bool:
+        self.token = job.token
+        if self._shared.halting.is_set():
+            return False
+        try:
+            self._process.begin(raw, len(job.steps), clock_offset)
+        except BrokenPipeError:  # It died while idle, which is not this job's fault.
+            self._process.stop(STOPPED)
+            return False
+        return True
+
+    def _post(self, report: Report | None, outputs: Outputs) -> Future[None]:
+        return self._courier.submit(self._link.send, report, outputs)

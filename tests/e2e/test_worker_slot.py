@@ -1,0 +1,211 @@
+"""What one slot does with a job, on real processes and without a server."""
+
+import json
+import os
+import signal
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import pytest
+
+from dagdispatch import DagDispatchError, context
+from dagdispatch.worker.capture import HEAD, TAIL
+from dagdispatch.worker.folders import RunFolders
+from tests.support.one_slot import OneSlot, call, is_alive, pids_in, wait_until_gone
+
+AWKWARD = [10**40, [], {}, "naïve \u2028 \0 $(x)", 1.5, None]
+TREE = "sleep 600 & echo $$ $! > pids; wait"
+
+
+@pytest.fixture
+def slot(tmp_path, monkeypatch):
+    monkeypatch.setenv("DAGDISPATCH_REDIS_URL", "redis://:secret@localhost")
+    slot = OneSlot(tmp_path)
+    yield slot
+    slot.close()
+
+
+def endings(report):
+    return [(outcome.task, outcome.ending) for outcome in report.outcomes]
+
+
+@pytest.mark.parametrize("function", ["echo", "echo_later"])
+def test_a_return_value_is_kept_exactly(slot, function):
+    assert slot.result(call(function, "${{ params.x }}"), params={"x": AWKWARD}) == AWKWARD
+
+
+def test_a_plain_success_has_no_detail(slot):
+    for task in (call("nothing"), {"run": ["true"]}, {"run": 'echo null > "$DAGDISPATCH_OUTPUT"'}):
+        outcome, output = slot.run(task)
+        assert (outcome.ending, outcome.detail, output) == ("success", None, b"")
+
+
+@pytest.mark.parametrize(
+    ("task", "ending", "words", "exit_code"),
+    [
+        (call("misbehave", "raise"), "failed", "ValueError: no rows", None),
+        (call("misbehave", "skip"), "skipped", "not today", None),
+        (call("misbehave", "fail"), "fatal", "hopeless", None),
+        (call("misbehave", "exit"), "failed", "exit code 3", 3),
+        (call("misbehave", "_exit"), "failed", "crashed: exit code 0", None),
+        (call("misbehave", "segfault"), "failed", "crashed: killed by SIGSEGV", 139),
+        (call("misbehave", "nan"), "failed", "not JSON", None),
+        (call("misbehave", "set"), "failed", "not JSON", None),
+        (call("misbehave", "huge"), "failed", "larger than 1 MiB", None),
+        (call("absent"), "failed", "has no function 'absent'", None),
+        (call("echo", "${{ env.UNSET }}"), "failed", "no such variable", None),
+        ({"call": "absent.module:f"}, "failed", "no module named 'absent.module'", None),
+        ({"run": "false | true; echo not reached"}, "failed", "exit code 1", 1),
+        ({"run": "kill -9 $$"}, "failed", "killed by SIGKILL", 137),
+        ({"run": ["no-such-program"]}, "failed", "cannot run 'no-such-program'", None),
+        ({"run": "true", "cwd": "absent"}, "failed", "cannot enter its directory", None),
+        ({"run": 'echo { > "$DAGDISPATCH_OUTPUT"'}, "failed", "not JSON", None),
+        ({"run": 'echo NaN > "$DAGDISPATCH_OUTPUT"'}, "failed", "not JSON", None),
+        ({"run": "sleep 600", "timeout": 0.1}, "failed", "timed out after 0.1s", None),
+    ],
+)
+def test_a_bad_ending_is_named_and_the_slot_goes_on(slot, task, ending, words, exit_code):
+    outcome, _ = slot.run(task)
+    assert (outcome.ending, outcome.detail.exit_code) == (ending, exit_code)
+    assert words in (outcome.detail.error or outcome.detail.note)
+    assert slot.run({"run": ["true"]})[0][1::3] == ("success", None)
+
+
+def test_a_traceback_shows_only_the_tasks_frames(slot):
+    _, output = slot.run(call("misbehave", "raise"))
+    assert output.count(b'File "') == 1
+    assert b"slot_tasks.py" in output
+
+
+def test_a_command_gets_its_values_as_variables(slot, tmp_path):
+    task = {
+        "run": 'env > env; cp "$DAGDISPATCH_INPUTS" "$DAGDISPATCH_OUTPUT"',
+        "depends_on": ["child/a"],
+        "matrix": {"os": "linux"},
+        "scope": {"prefix": "child/", "item": [1], "params": {"my-day": "$(date)"}},
+        "env": {"ITEM": "${{ item[0] }}"},
+    }
+    assert slot.result(task) == {"a": {"state": "success", "result": None, "error": None}}
+    text = (tmp_path / "env").read_text()
+    expected = ["RUN_ID=run", "TASK_ID=t0", "ATTEMPT=1", "FENCE=7", "PARAM_MY_DAY=$(date)"]
+    expected += ["MATRIX_OS=linux", "ITEM=[1]", f"RUN_DIR={tmp_path}/runs/run"]
+    assert {"ITEM=1", *(f"DAGDISPATCH_{line}" for line in expected)} <= set(text.splitlines())
+    assert "secret@" not in text
+
+
+def test_a_callable_gets_its_values_from_the_context(slot):
+    task = call("describe", matrix={"os": "linux"}, scope={"item": 5})
+    assert slot.result(task, params={"a": 1}) == ["t0", 1, {"a": 1}, {"os": "linux"}, 5, {}, True]
+    with pytest.raises(DagDispatchError, match="only inside a task"):
+        context()
+
+
+def test_other_shells_and_long_scripts_run(slot):
+    assert slot.run({"run": "print 6 * 7", "shell": "perl"})[1] == b"42"
+    assert slot.run({"run": f"# {'x' * 200_000}\necho end"})[1] == b"end\n"
+
+
+def test_nothing_leaks_to_the_next_task(slot, tmp_path):
+    slot.run(call("make_a_mess", env={"DECLARED": "1"}))
+    outcome, output = slot.run(call("look_around"))
+    assert json.loads(outcome.detail.result) == [str(tmp_path), None, None, True]
+    assert output == b"seen\n"
+
+
+def test_a_forked_child_that_returns_does_not_report(slot):
+    assert slot.result(call("fork_twice")) is True
+    assert slot.result(call("echo", 2)) == 2
+
+
+def test_head_and_tail_of_a_flood_are_kept(slot):
+    script = r"printf '\377start'; head -c 20000000 /dev/zero; printf end >&2"
+    _, ((_, _, output),) = slot.begin({"run": script}).finish()
+    assert output == (b"\xffstart".ljust(HEAD, b"\0"), b"end".rjust(TAIL, b"\0"), 20_000_009)
+
+
+def test_a_background_child_neither_hangs_a_command_nor_outlives_it(slot, tmp_path):
+    assert slot.run({"run": "cat; sleep 600 & echo $! > pids"})[0].ending == "success"
+    (child,) = pids_in(tmp_path / "pids")
+    wait_until_gone([child])
+
+
+def test_a_batch_keeps_each_tasks_output_apart(slot):
+    report, outputs = slot.begin(call("say", "a"), call("nothing"), call("say", "c")).finish()
+    heads = {task: output.head for task, _, output in outputs}
+    assert heads == {"t0": b"a", "t2": b"c"}
+    assert endings(report) == [("t0", "success"), ("t1", "success"), ("t2", "success")]
+
+
+@pytest.mark.parametrize("how", ["raise", "segfault"])
+def test_a_batch_ends_at_a_failure_and_keeps_what_finished(slot, how):
+    report, _ = slot.begin(call("nothing"), call("misbehave", how), call("nothing")).finish()
+    assert endings(report) == [("t0", "success"), ("t1", "failed")]
+
+
+def test_a_long_task_in_a_batch_flushes_what_is_before_and_frees_what_is_behind(slot, tmp_path):
+    record = slot.post
+    slot.post = lambda *news: (tmp_path / "go").touch() or record(*news)
+    report, _ = slot.begin(call("nothing"), call("wait_for", "go"), call("nothing")).finish()
+    interim, _ = slot.posts[0]
+    assert (endings(interim), interim.running) == ([("t0", "success")], "t1")
+    assert (endings(report), report.running) == ([("t0", "success"), ("t1", "success")], None)
+
+
+def test_a_hanging_server_does_not_delay_a_timeout(slot, tmp_path):
+    hanging, posted = Future(), []
+    slot.post = lambda *news: posted.append(news) or hanging
+    watch = slot.begin({"run": f"echo working; {TREE}", "timeout": 1})
+    with ThreadPoolExecutor() as pool:
+        finished = pool.submit(watch.finish)
+        wait_until_gone(pids_in(tmp_path / "pids"))
+        hanging.set_result(None)
+    assert [outputs[0][2].head for _, outputs in posted] == [b"working\n"]
+    assert endings(finished.result()[0]) == [("t0", "failed")]
+
+
+def test_a_stopped_command_may_clean_up_first(slot, tmp_path):
+    watch = slot.begin({"run": f"trap 'echo tidied; exit 0' TERM; {TREE}"})
+    pids = pids_in(tmp_path / "pids")
+    slot.process.stop("stopped")
+    report, outputs = watch.finish()
+    assert endings(report) == [("t0", "stopped")]
+    assert outputs[0][2].head.endswith(b"tidied\n")
+    assert not any(map(is_alive, pids))
+
+
+def test_a_stop_reaches_a_callable_stuck_in_c_and_its_detached_child(slot, tmp_path):
+    watch = slot.begin(call("spin_in_c", "pids"))
+    pids = pids_in(tmp_path / "pids")
+    slot.process.stop("stopped")
+    assert endings(watch.finish()[0]) == [("t0", "stopped")]
+    assert not any(map(is_alive, pids))
+
+
+def test_the_cutoff_kills_only_a_task_that_holds_a_limit(slot):
+    slot.lease_for(0.5)
+    assert slot.run({"run": "sleep 600"}, guarded=True)[0].ending == "lost"
+    assert slot.run({"run": "sleep 0.2"})[0].ending == "success"
+
+
+def test_a_lapsed_deadline_is_not_renewed_and_its_task_does_not_start(slot, tmp_path):
+    slot.lease_for(-1)
+    slot.deadlines.renew(float("inf"), set())
+    report, _ = slot.begin({"run": "touch started"}, guarded=True).finish()
+    assert report.outcomes == []
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_task_is_killed_and_lost_when_the_keeper_dies(slot, tmp_path):
+    watch = slot.begin({"run": TREE})
+    pids = pids_in(tmp_path / "pids")
+    os.kill(slot.keeper.pid, signal.SIGKILL)
+    assert endings(watch.finish()[0]) == [("t0", "lost")]
+    assert not any(map(is_alive, pids))
+
+
+def test_a_sweep_removes_only_this_namespaces_folders_of_vanished_runs(tmp_path):
+    ours, theirs = RunFolders(tmp_path, "ours"), RunFolders(tmp_path, "theirs")
+    for folders, run in ((ours, "gone"), (ours, "kept"), (theirs, "other")):
+        folders.make(run)
+    (tmp_path / "photos").mkdir()
+    ours.sweep(lambda run: run == "kept")
+    assert {path.name for path in tmp_path.glob("[a-z]*")} == {"kept", "other", "photos"}
