@@ -13,6 +13,7 @@ from dagdispatch.readiness.demand import BUDGET, MUTEX, PARALLEL, RATE, Demand, 
 from dagdispatch.readiness.lanes import Backlog, Lane, Queue, Share, T
 from dagdispatch.readiness.reservations import Reservations
 from dagdispatch.readiness.resource import UNIT, Resource, declared_limit
+from dagdispatch.readiness.standoff import kept_out
 
 AHEAD: Final = 2
 """Jobs in flight for each slot while tasks are tiny, so that no slot waits for the dispatcher."""
@@ -41,7 +42,7 @@ class Admission(Generic[T]):
         self._batch = batch
         self._ceilings: dict[tuple[str, str], float] = {}
         self._reservations: Reservations[T] = Reservations()
-        self._oversize: dict[Lane[T], Resource[T]] = {}
+        self._budgets: dict[Resource[T], None] = {}
         self.queues: dict[str, Queue[T]] = {}
         self.resources: dict[tuple[str, str], Resource[T]] = {}
 
@@ -57,13 +58,15 @@ class Admission(Generic[T]):
         """Add a ready task. Lower `order` goes first; it is unique within the run."""
         lane = share.lanes.get(demand) or self._open_lane(share, demand)
         items = lane.items
-        if not items and lane.needs and not lane.in_flight:
+        if lane.declares and not (items or lane.in_flight):
             self._declare(lane, +1)
         heappush(items, (order, weight, item))
         if items[0][0] == order:
-            if lane.baton:
-                self._pass_baton(lane)
-            lane.activate()
+            if lane.stamp and (line := lane.baton or lane.line):
+                line.join(lane)
+                line.wake()
+            else:
+                lane.activate()
 
     def withdraw(self, lane: Lane[T], keep: Callable[[T], bool] | None = None) -> None:
         """Take back a lane's offers, apart from those to `keep`."""
@@ -74,7 +77,7 @@ class Admission(Generic[T]):
             self._reservations.forget(lane, wake=False)
         lane.items = [entry for entry in lane.items if keep(entry[2])] if keep else []
         heapify(lane.items)
-        self._pass_baton(lane)
+        lane.pass_baton()
         if lane.items:
             lane.activate()
         elif not lane.in_flight:
@@ -82,22 +85,21 @@ class Admission(Generic[T]):
 
     def admit(self, only: str | None = None) -> Iterator[Grant[T]]:
         """Grant what can start now, best first, on all queues or `only` one. Stop at any time."""
+        reservations = self._reservations
+        reservations.round += 1
         while True:
-            if self._reservations.lanes:
-                self._reservations.review()
+            if reservations.lanes:
+                reservations.review()
             lane = self._best(only)
             if lane is None:
-                lane = self._stuck_lane(only) if self._oversize else None
+                lane = kept_out(self._budgets, only) if self._budgets else None
                 if lane is None:
                     return
-                yield self._grant(lane)
-                continue
-            for resource, _ in lane.needs:
-                if resource.lines and not only and (senior := resource.senior(lane)):
-                    lane = senior
-                    break
-            if self._can_start(lane):
-                yield self._grant(lane)
+            elif lane.needs or lane.share.paused:
+                lane = lane if only else self._give_way(lane)
+                if not self._can_start(lane):
+                    continue
+            yield self._grant(lane)
 
     def hold(self, share: Share[T], demand: Demand) -> Grant[T]:
         """Count a task that is in flight already, whether or not it fits."""
@@ -119,7 +121,7 @@ class Admission(Generic[T]):
                 resource.used -= amount
                 if resource.lines:
                     resource.wake()
-        if lane.needs and not (lane.items or lane.in_flight):
+        if lane.declares and not (lane.items or lane.in_flight):
             self._declare(lane, -1)
 
     def warm(self, category: str) -> None:
@@ -145,18 +147,22 @@ class Admission(Generic[T]):
         """Forget a run that has nothing in flight."""
         for lane in share.lanes.values():
             self.withdraw(lane)
-            self._oversize.pop(lane, None)
-            for resource, _ in lane.needs:
-                resource.lanes -= 1
-                resource.turns.pop(share, None)
-                self._discard_if_unused(resource)
+        needed = [resource for lane in share.lanes.values() for resource, _ in lane.needs]
+        for resource in needed:
+            resource.lanes -= 1
+        for resource in dict.fromkeys(needed):
+            resource.forget(share)
+            self._discard_if_unused(resource)
         for backlog in share.backlogs.values():
             queue = backlog.queue
             queue.backlogs.pop(backlog, None)
             backlog.lanes.clear()
             queue.runs -= 1
             if not queue.runs:
-                del self.queues[queue.name]
+                queue.urgent.clear()
+                if queue.slots == self._default_slots:
+                    del self.queues[queue.name]
+        share.held.clear()
         share.lanes.clear()
         share.backlogs.clear()
 
@@ -178,6 +184,8 @@ class Admission(Generic[T]):
     def _best(self, only: str | None) -> Lane[T] | None:
         best = None
         for queue in (self.queue(only),) if only else self.queues.values():
+            if not (queue.backlogs or queue.urgent):
+                continue
             if queue.used < queue.slots:
                 lane = queue.best()
             elif self._batch and queue.used < queue.slots * AHEAD:
@@ -190,47 +198,32 @@ class Admission(Generic[T]):
                 best = lane
         return best
 
+    def _give_way(self, lane: Lane[T]) -> Lane[T]:
+        """`lane`, or a waiter that has a slot and whose turn on something it needs comes first."""
+        for resource, _ in lane.needs:
+            if resource.lines and not resource.reserver:
+                for senior in resource.seniors(lane):
+                    if senior.backlog.queue.has_room:
+                        return senior
+                    if not senior.greedy:
+                        self._reservations.watch(senior, lacks_slot=True)
+        return lane
+
     def _can_start(self, lane: Lane[T]) -> bool:
         """If it cannot, park it on the first thing that it lacks."""
         if lane.share.paused:
             lane.stamp = 0
             lane.share.held.append(lane)
-            self._pass_baton(lane)
+            lane.pass_baton()
             return False
         for resource, amount in lane.needs:
             if not resource.fits(lane, amount):
                 resource.park(lane, amount)
-                if resource.kind == BUDGET and resource.limit < amount <= resource.ceiling:
-                    self._oversize[lane] = resource
                 if not lane.greedy and (len(lane.needs) > 1 or resource.kind == BUDGET):
                     self._reservations.watch(lane)
-                self._pass_baton(lane)
+                lane.pass_baton()
                 return False
         return True
-
-    def _stuck_lane(self, only: str | None) -> Lane[T] | None:
-        """A task that another run's smaller budget keeps out, though nothing uses that budget.
-
-        Nothing else can start, so the run with the smaller budget cannot use it either. Two runs
-        could wait like that for ever; the task runs alone on its own run's terms instead.
-        """
-        for lane in tuple(self._oversize):
-            if not lane.items:
-                del self._oversize[lane]
-            elif (
-                (queue := lane.backlog.queue).used < queue.slots
-                and only in (None, queue.name)
-                and not lane.share.paused
-                and all(
-                    resource.fits(lane, amount)
-                    or (
-                        resource.kind == BUDGET and not resource.used and amount <= resource.ceiling
-                    )
-                    for resource, amount in lane.needs
-                )
-            ):
-                return lane
-        return None
 
     def _batch_size(self, lane: Lane[T]) -> int:
         for resource, _ in lane.needs:
@@ -258,7 +251,7 @@ class Admission(Generic[T]):
             if resource.greedy:
                 self._reservations.overtook(lane, order, weight, resource)
         if lane.baton:
-            self._pass_baton(lane)
+            lane.pass_baton()
         if items:
             lane.activate()
         if backlog in backlog.queue.backlogs:
@@ -281,19 +274,9 @@ class Admission(Generic[T]):
                 grant.period = resource.period
 
     @staticmethod
-    def _pass_baton(lane: Lane[T]) -> None:
-        if line := lane.baton:
-            lane.baton = line.woken = None
-            if line.resource.fits(None, line.amount):
-                line.wake()
-
-    @staticmethod
     def _declare(lane: Lane[T], change: int) -> None:
-        for resource, _ in lane.needs:
-            if resource.kind != MUTEX and (
-                limit := declared_limit(lane.share.limits, resource.kind, resource.name)
-            ):
-                resource.declare(limit, change)
+        for resource, limit in lane.declares:
+            resource.declare(limit, change)
 
     def _open_lane(self, share: Share[T], demand: Demand) -> Lane[T]:
         needs = [
@@ -304,20 +287,25 @@ class Admission(Generic[T]):
                 PARALLEL, "", share.limits.max_parallel * UNIT
             )
             needs.insert(0, (share.parallel, UNIT))
-        for resource, _ in needs:
-            resource.lanes += 1
         if demand.queue not in share.backlogs:
             share.backlogs[demand.queue] = Backlog(self.queue(demand.queue))
             self.queues[demand.queue].runs += 1
         lane = share.lanes[demand] = Lane(share, demand, share.backlogs[demand.queue], needs)
+        for resource, _ in needs:
+            resource.lanes += 1
+            if limit := declared_limit(share.limits, resource.kind, resource.name):
+                lane.declares.append((resource, limit))
         return lane
 
     def _resource(self, kind: str, name: str) -> Resource[T]:
         if (kind, name) not in self.resources:
             ceiling = UNIT if kind == MUTEX else self._ceilings.get((kind, name), inf)
             self.resources[kind, name] = Resource(kind, name, ceiling)
+            if kind == BUDGET:
+                self._budgets[self.resources[kind, name]] = None
         return self.resources[kind, name]
 
     def _discard_if_unused(self, resource: Resource[T]) -> None:
         if not (resource.lanes or resource.used):
             self.resources.pop((resource.kind, resource.name), None)
+            self._budgets.pop(resource, None)

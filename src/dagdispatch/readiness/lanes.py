@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from dagdispatch.graph.settings import Limits
+from dagdispatch.graph.settings import Limits, Rate
 from dagdispatch.readiness.demand import Demand
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class Lane(Generic[T]):
     """
 
     __slots__ = (
-        "backlog", "baton", "demand", "greedy", "in_flight", "items", "lacked", "needs",
-        "overtaken", "share", "stamp",
+        "backlog", "baton", "declares", "demand", "greedy", "in_flight", "items", "lacked", "line",
+        "needs", "overtaken", "overtaken_in", "share", "stamp",
     )  # fmt: skip
 
     def __init__(
@@ -57,10 +57,14 @@ class Lane(Generic[T]):
         self.demand = demand
         self.backlog = backlog
         self.needs = needs
+        self.declares: list[tuple[Resource[T], Rate]] = []
+        """The limits that its run sets on what it needs."""
         self.items: list[tuple[int, float, T]] = []
         """A heap of order, weight and task."""
         self.in_flight = 0
         self.stamp = 0
+        self.line: Line[T] | None = None
+        """The line that it waits in, while it has a `stamp`."""
         self.baton: Line[T] | None = None
         """The line that woke it, and that waits to hear what became of it."""
         self.lacked: str | None = None
@@ -68,6 +72,8 @@ class Lane(Generic[T]):
         self.greedy = False
         """It is registered as a waiter that others could starve."""
         self.overtaken = 0
+        self.overtaken_in = 0
+        """The last round of admission that added to `overtaken`."""
 
     @property
     def order(self) -> int:
@@ -78,14 +84,20 @@ class Lane(Generic[T]):
         return self.items[0][1]
 
     def enter(self, heap: LaneHeap[T]) -> None:
-        self.stamp = next(_stamps)
-        heappush(heap, (self.items[0][0], self.stamp, self))
+        self.line = None
+        self.stamp = stamp = next(_stamps)
+        heappush(heap, (self.items[0][0], stamp, self))
 
     def activate(self) -> None:
         """Compete for a slot."""
         backlog = self.backlog
         self.enter(backlog.lanes)
         backlog.queue.backlogs[backlog] = None
+
+    def pass_baton(self) -> None:
+        if line := self.baton:
+            self.baton = line.woken = None
+            line.wake()
 
 
 LaneHeap = list[tuple[int, int, Lane[T]]]
@@ -125,6 +137,10 @@ class Queue(Generic[T]):
         """Least recently served first."""
         self.urgent: LaneHeap[T] = []
         """Lanes that others wait behind. They get the next slot, whatever their order."""
+
+    @property
+    def has_room(self) -> bool:
+        return self.used < self.slots
 
     def best(self) -> Lane[T] | None:
         """The first lane of the run that has the fewest slots here."""

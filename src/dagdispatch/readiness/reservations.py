@@ -8,7 +8,7 @@ from dagdispatch.readiness.lanes import Lane, T
 from dagdispatch.readiness.resource import Resource
 
 PATIENCE: Final = 3
-"""How often a waiter lets less deserving tasks go first before it reserves what it needs."""
+"""In how many rounds a waiter lets less deserving tasks go first before it reserves."""
 
 
 def _shared_needs(lane: Lane[T]) -> list[tuple[Resource[T], int]]:
@@ -20,26 +20,28 @@ class Reservations(Generic[T]):
 
     def __init__(self) -> None:
         self.lanes: dict[Lane[T], None] = {}
+        self.round = 0
+        """Counts calls of `admit`. Tasks that start together overtake a waiter only once."""
 
-    def watch(self, lane: Lane[T]) -> None:
-        """Note a parked lane, if a stream of more modest tasks could keep it parked."""
+    def watch(self, lane: Lane[T], *, lacks_slot: bool = False) -> None:
+        """Note a waiting lane, if a stream of more modest tasks could keep it waiting."""
         needs = _shared_needs(lane)
-        if len(needs) > 1 or (needs and needs[0][0].kind == BUDGET):
+        if lacks_slot or len(needs) > 1 or (needs and needs[0][0].kind == BUDGET):
             lane.greedy = True
             for resource, _ in needs:
                 resource.greedy[lane] = None
 
     def overtook(self, winner: Lane[T], order: int, weight: float, resource: Resource[T]) -> None:
-        """A task of `winner` took `resource` ahead of its oldest greedy waiter."""
+        """A task of `winner` took `resource` ahead of its first greedy waiter."""
         lane = next(iter(resource.greedy))
-        if lane.order < order if lane.share is winner.share else lane.weight >= weight:
+        deserves = lane.order < order if lane.share is winner.share else lane.weight >= weight
+        if not (deserves and self._can_be_served(lane)):
+            resource.greedy.move_to_end(lane)
+        elif lane.overtaken_in != self.round:
+            lane.overtaken_in = self.round
             lane.overtaken += 1
             needs = _shared_needs(lane)
-            if (
-                lane.overtaken >= PATIENCE
-                and self._can_be_served(lane)
-                and not any(needed.reserver for needed, _ in needs)
-            ):
+            if lane.overtaken >= PATIENCE and not any(needed.reserver for needed, _ in needs):
                 self.lanes[lane] = None
                 for needed, amount in needs:
                     needed.reserver = lane, amount
@@ -49,7 +51,9 @@ class Reservations(Generic[T]):
         for lane in tuple(self.lanes):
             if not self._can_be_served(lane):
                 self.forget(lane)
-            elif all(resource.fits(lane, amount) for resource, amount in lane.needs):
+            elif lane.backlog.queue.has_room and all(
+                resource.fits(lane, amount) for resource, amount in lane.needs
+            ):
                 lane.enter(lane.backlog.queue.urgent)
 
     def forget(self, lane: Lane[T], *, wake: bool = True) -> None:

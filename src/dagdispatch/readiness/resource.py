@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from itertools import count
 from math import inf
 from typing import Final, Generic
@@ -44,7 +44,21 @@ class Line(Generic[T]):
         """No waiter weighs more."""
         self.woken: Lane[T] | None = None
 
+    def join(self, lane: Lane[T]) -> None:
+        """Add a waiter. One that was woken comes back, since it may no longer be the next."""
+        if woken := self.woken:
+            self.woken = woken.baton = None
+            if woken is not lane:
+                self.join(woken)
+        lane.enter(self.runs.setdefault(lane.share, []))
+        lane.line = self
+        if lane.items[0][1] > self.top_weight:
+            self.top_weight = lane.items[0][1]
+
     def wake(self) -> None:
+        """Let the next waiter try, if what is free could serve it."""
+        if self.woken or not self.resource.fits(None, self.amount):
+            return
         lane = self._next()
         if lane is None:
             del self.resource.lines[self.queue, self.amount]
@@ -88,7 +102,7 @@ class Resource(Generic[T]):
         self.period = 0.0
         self.used = 0
         self.lanes = 0
-        self.declared: Counter[Rate] = Counter()
+        self.declared: dict[Rate, int] = {}
         self.lines: dict[tuple[Queue[T], int], Line[T]] = {}
         self.turns: dict[Share[T], int] = {}
         """When each waiting run arrived, or came back after its turn."""
@@ -97,10 +111,11 @@ class Resource(Generic[T]):
 
     def declare(self, limit: Rate, change: int) -> None:
         """Count a run's limit in, while it has such tasks ready or in flight, or out."""
-        self.declared[limit] += change
-        if not self.declared[limit]:
+        lanes = self.declared[limit] = self.declared.get(limit, 0) + change
+        if not lanes:
             del self.declared[limit]
-        self.update_limit()
+        if lanes in (0, change):
+            self.update_limit()
 
     def update_limit(self) -> None:
         before, self.limit = self.limit, self.ceiling
@@ -124,37 +139,47 @@ class Resource(Generic[T]):
         line = self.lines.get((queue, amount))
         if line is None:
             line = self.lines[queue, amount] = Line(self, queue, amount)
-        lane.enter(line.runs.setdefault(lane.share, []))
+        line.join(lane)
         lane.lacked = self.kind
-        line.top_weight = max(line.top_weight, lane.weight)
-        self.turns.setdefault(lane.share, next(_arrivals))
+        if lane.share not in self.turns:
+            self.turns[lane.share] = next(_arrivals)
 
     def wake(self) -> None:
-        """Let the next waiter of each line try, if what is free could serve it."""
         for line in tuple(self.lines.values()):
-            if line.woken is None and self.fits(None, line.amount):
-                line.wake()
+            line.wake()
 
     def served(self, share: Share[T]) -> None:
         """Send a run that has had its turn to the back."""
         self.turns.pop(share, None)
         for line in self.lines.values():
             if share in line.runs:
-                line.runs.move_to_end(share)
+                if first(line.runs[share]) or (line.woken and line.woken.share is share):
+                    line.runs.move_to_end(share)
+                    self.turns[share] = next(_arrivals)
+                else:
+                    del line.runs[share]
 
-    def senior(self, lane: Lane[T]) -> Lane[T] | None:
-        """A woken waiter of another run that should have this resource before `lane`."""
-        best = lane
+    def forget(self, share: Share[T]) -> None:
+        """Drop what is left of a run that has withdrawn all its tasks."""
+        self.turns.pop(share, None)
+        for key, line in tuple(self.lines.items()):
+            line.runs.pop(share, None)
+            if not (line.runs or line.woken):
+                del self.lines[key]
+
+    def seniors(self, lane: Lane[T]) -> list[Lane[T]]:
+        """The woken waiters that should have this resource before `lane`, the best first."""
+        found = []
         for line in self.lines.values():
             rival = line.woken
-            if (
-                rival
-                and rival.share is not lane.share
-                and line.queue.used < line.queue.slots
-                and self._seniority(rival) < self._seniority(best)
-            ):
-                best = rival
-        return None if best is lane else best
+            if rival and rival is not lane and self._is_before(rival, lane):
+                found.append(rival)
+        return sorted(found, key=self._seniority) if len(found) > 1 else found
 
-    def _seniority(self, lane: Lane[T]) -> tuple[float, float]:
-        return -lane.weight, self.turns.get(lane.share, inf)
+    def _is_before(self, rival: Lane[T], lane: Lane[T]) -> bool:
+        if rival.share is lane.share:
+            return rival.order < lane.order
+        return self._seniority(rival)[:2] < self._seniority(lane)[:2]
+
+    def _seniority(self, lane: Lane[T]) -> tuple[float, float, int]:
+        return -lane.weight, self.turns.get(lane.share, inf), lane.order
