@@ -166,3 +166,15 @@ def test_work_per_task_does_not_grow_with_the_tasks(shape):
 def test_work_per_task_does_not_grow_with_the_runs_on_a_mutex():
     few, many = (calls_to_drain(2000, runs, SHAPES["one mutex"]) for runs in (50, 1000))
     assert many < 1.5 * few
+
+
+def test_a_claimer_gets_one_runs_tasks_in_order_and_within_its_mutexes():
+    admission, mine, other = Admission(slots=0), Share(Limits()), Share(Limits())
+    admission.offer(other, Demand("outside"), "not mine", 0, 0)
+    for order, mutexes in enumerate([("m",), ("m",), (), ()]):
+        admission.offer(mine, Demand("outside", mutexes), order, order, 0)
+    grants = list(admission.admit_from(mine, "outside"))
+    assert [grant.items for grant in grants] == [[0], [2], [3]]
+    admission.release(grants[0])
+    assert list(admission.admit()) == []
+    assert [grant.items for grant in admission.admit_from(mine, "outside")] == [[1]]

@@ -10,7 +10,7 @@ from math import ceil, inf
 from typing import Final, Generic
 
 from dagdispatch.readiness.demand import BUDGET, MUTEX, PARALLEL, RATE, Demand, Obstacle
-from dagdispatch.readiness.lanes import Backlog, Lane, Queue, Share, T
+from dagdispatch.readiness.lanes import Backlog, Lane, Queue, Share, T, first
 from dagdispatch.readiness.reservations import Reservations
 from dagdispatch.readiness.resource import UNIT, Resource, declared_limit
 from dagdispatch.readiness.standoff import kept_out
@@ -100,6 +100,19 @@ class Admission(Generic[T]):
                 if not self._can_start(lane):
                     continue
             yield self._grant(lane)
+
+    def admit_from(self, share: Share[T], queue: str) -> Iterator[Grant[T]]:
+        """Grant one run's tasks on a queue that has no slots, to a claimer that brings its own."""
+        lanes = [lane for lane in share.lanes.values() if lane.items and lane.demand.queue == queue]
+        heap = sorted((lane.order, lane) for lane in lanes)
+        while heap and not share.paused:
+            lane = heappop(heap)[1]
+            if lane.items and lane.fits():
+                grant = self._grant(lane)
+                first(lane.backlog.lanes)  # Nothing else drops this queue's stale entries.
+                if lane.items:
+                    heappush(heap, (lane.order, lane))
+                yield grant
 
     def hold(self, share: Share[T], demand: Demand) -> Grant[T]:
         """Count a task that is in flight already, whether or not it fits."""

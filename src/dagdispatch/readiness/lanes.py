@@ -83,6 +83,9 @@ class Lane(Generic[T]):
     def weight(self) -> float:
         return self.items[0][1]
 
+    def fits(self) -> bool:
+        return all(resource.fits(self, amount) for resource, amount in self.needs)
+
     def enter(self, heap: LaneHeap[T]) -> None:
         self.line = None
         self.stamp = stamp = next(_stamps)

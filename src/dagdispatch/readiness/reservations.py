@@ -51,9 +51,7 @@ class Reservations(Generic[T]):
         for lane in tuple(self.lanes):
             if not self._can_be_served(lane):
                 self.forget(lane)
-            elif lane.backlog.queue.has_room and all(
-                resource.fits(lane, amount) for resource, amount in lane.needs
-            ):
+            elif lane.backlog.queue.has_room and lane.fits():
                 lane.enter(lane.backlog.queue.urgent)
 
     def forget(self, lane: Lane[T], *, wake: bool = True) -> None:

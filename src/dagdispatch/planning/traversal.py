@@ -1,0 +1,110 @@
+"""Walks a graph step by step, with the verbs of `graphlib.TopologicalSorter`."""
+
+from collections.abc import Iterable, Mapping
+
+from dagdispatch.errors import UsageError
+from dagdispatch.graph.dag import Graph
+from dagdispatch.graph.errors import UnknownTaskError, quoted
+from dagdispatch.graph.settings import Limits
+from dagdispatch.planning.progress import Progress, Shape
+from dagdispatch.planning.ready import Amounts, Gate, SorterChoice, library_ranks
+from dagdispatch.planning.state import public_states
+from dagdispatch.readiness.admission import Grant
+from dagdispatch.readiness.states import FAILED, RUNNING, SKIPPED, SUCCESS
+
+
+class Traversal:
+    """Hands out each task once, when its rule holds and its mutexes, caps and budgets allow.
+
+    A step costs only the edges that it touches. Use one traversal from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        graph: Graph | Mapping[str, Iterable[str]],
+        *,
+        caps: Amounts = None,
+        budgets: Amounts = None,
+        sorter: SorterChoice = None,
+    ) -> None:
+        self._graph = graph if isinstance(graph, Graph) else Graph.from_mapping(graph)
+        self._sorter = sorter
+        self._gate = Gate(self._graph, {}, caps, budgets)
+        self._gated = bool(caps or budgets) or self._graph.settings.limits != Limits()
+        self._grants: dict[str, Grant[str]] = {}
+        self._at_gate = 0
+        self._prepared: Progress | None = None
+
+    def prepare(self) -> None:
+        """Check the graph. Raises `CycleError` or `UnknownDependencyError`."""
+        if self._prepared is None:
+            graph = self._graph
+            self._tasks = list(graph.tasks.values())
+            self._ids, self._index = graph.edges.ids, graph.edges.index
+            self._ranks = library_ranks(graph, self._sorter)
+            self._gated = self._gated or any(task.mutex for task in self._tasks)
+            self._prepared = Progress(Shape.of(graph))
+
+    def get_ready(self, limit: int | None = None) -> tuple[str, ...]:
+        """Tasks that can start now and were not handed out before, the best first."""
+        progress = self._progress()
+        ready, progress.ready = progress.ready, []
+        if self._gated or self._at_gate or limit is not None:
+            ready = self._through_gate(ready, limit)
+        else:
+            ready.sort(key=self._ranks.__getitem__)
+        for task in ready:
+            progress.states[task] = RUNNING
+        return tuple(map(self._ids.__getitem__, ready))
+
+    def done(self, *ids: str) -> None:
+        """These tasks, which `get_ready` handed out, have succeeded."""
+        self._finish(ids, SUCCESS)
+
+    def fail(self, *ids: str) -> None:
+        """They have failed. What that rules out becomes blocked and is never handed out."""
+        self._finish(ids, FAILED)
+
+    def skip(self, *ids: str) -> None:
+        """They had nothing to do."""
+        self._finish(ids, SKIPPED)
+
+    def is_active(self) -> bool:
+        """Whether any task has yet to end."""
+        return self._progress().unfinished > 0
+
+    __bool__ = is_active
+
+    def states(self) -> dict[str, str]:
+        """The state of every task now."""
+        return public_states(self._graph, self._progress())
+
+    def _progress(self) -> Progress:
+        if self._prepared is None:
+            raise UsageError("Call prepare() first.")
+        return self._prepared
+
+    def _through_gate(self, ready: list[int], limit: int | None) -> list[int]:
+        for task in ready:
+            self._gate.offer(self._tasks[task], self._ranks[task])
+        grants = {grant.items[0]: grant for grant in self._gate.admit(limit)}
+        self._grants.update(grants)
+        self._at_gate += len(ready) - len(grants)
+        if self._at_gate and not self._grants and (limit is None or limit > 0):
+            raise UsageError(
+                "DEADLOCK: No progress possible. Every ready task needs more than its cap or "
+                "budget allows."
+            )
+        return [self._index[id] for id in grants]
+
+    def _finish(self, ids: Iterable[str], state: str) -> None:
+        progress = self._progress()
+        for id in ids:
+            task = self._index.get(id)
+            if task is None:
+                raise UnknownTaskError(id)
+            if progress.states[task] != RUNNING:
+                raise UsageError(f"task {quoted(id)} was not handed out, or has already ended")
+            if id in self._grants:
+                self._gate.release(self._grants.pop(id))
+            progress.finish(task, state)
