@@ -154,6 +154,9 @@ SHAPES = {
     "a shared and an own mutex": lambda at, size: Demand(mutexes=("m", f"own{at}")),
     "a cap and an own mutex": lambda at, size: Demand(mutexes=(f"own{at}",), category="c"),
     "a budget": lambda at, size: Demand(resources=(("gb", 1 + at % 8),)),
+    "a budget in many amounts": lambda at, size: Demand(
+        resources=(("gb", 1 + at * 7919 % 7001 / 1000),)
+    ),
 }
 
 

@@ -63,8 +63,7 @@ class Admission(Generic[T]):
         heappush(items, (order, weight, item))
         if items[0][0] == order:
             if lane.stamp and (line := lane.baton or lane.line):
-                line.join(lane)
-                line.wake()
+                line.join(lane, dict(lane.needs)[line.resource])
             else:
                 lane.activate()
 
@@ -256,11 +255,12 @@ class Admission(Generic[T]):
                 grant.items.append(heappop(items)[2])
         lane.stamp = 0
         self._take(grant, rates=True)
-        if lane.greedy:
-            self._reservations.forget(lane, wake=False)
         for resource, _ in lane.needs:
             if resource.turns:
                 resource.served(lane.share)
+        if lane.greedy:
+            self._reservations.forget(lane, wake=False)
+        for resource, _ in lane.needs:
             if resource.greedy:
                 self._reservations.overtook(lane, order, weight, resource)
         if lane.baton:

@@ -11,7 +11,8 @@ from dagdispatch.graph.settings import Limits, Rate
 from dagdispatch.readiness.demand import Demand
 
 if TYPE_CHECKING:
-    from dagdispatch.readiness.resource import Line, Resource
+    from dagdispatch.readiness.line import Line
+    from dagdispatch.readiness.resource import Resource
 
 T = TypeVar("T")
 

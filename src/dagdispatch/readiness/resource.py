@@ -9,7 +9,8 @@ from typing import Final, Generic
 
 from dagdispatch.graph.settings import Limits, Rate
 from dagdispatch.readiness.demand import BUDGET, CAP, RATE, Obstacle
-from dagdispatch.readiness.lanes import Lane, LaneHeap, Queue, Share, T, first
+from dagdispatch.readiness.lanes import Lane, Queue, Share, T
+from dagdispatch.readiness.line import Line
 
 UNIT: Final = 1_000_000
 """Amounts are counted in millionths, so that taking and giving back never drifts."""
@@ -24,67 +25,6 @@ def declared_limit(limits: Limits, kind: str, name: str) -> Rate | None:
         return rate and Rate(rate.starts * UNIT, rate.seconds)
     amount = (limits.caps if kind == CAP else limits.budgets if kind == BUDGET else {}).get(name)
     return None if amount is None else Rate(round(amount * UNIT), 1)
-
-
-class Line(Generic[T]):
-    """The lanes of one queue that wait for one amount of a resource.
-
-    Only one is woken at a time. It carries the baton, and hands it on once it has started or
-    been parked elsewhere, so a release costs the same however many wait.
-    """
-
-    __slots__ = ("amount", "queue", "resource", "runs", "top_weight", "woken")
-
-    def __init__(self, resource: Resource[T], queue: Queue[T], amount: int) -> None:
-        self.resource = resource
-        self.queue = queue
-        self.amount = amount
-        self.runs: OrderedDict[Share[T], LaneHeap[T]] = OrderedDict()
-        self.top_weight = -inf
-        """No waiter weighs more."""
-        self.woken: Lane[T] | None = None
-
-    def join(self, lane: Lane[T]) -> None:
-        """Add a waiter. One that was woken comes back, since it may no longer be the next."""
-        if woken := self.woken:
-            self.woken = woken.baton = None
-            if woken is not lane:
-                self.join(woken)
-        lane.enter(self.runs.setdefault(lane.share, []))
-        lane.line = self
-        if lane.items[0][1] > self.top_weight:
-            self.top_weight = lane.items[0][1]
-
-    def wake(self) -> None:
-        """Let the next waiter try, if what is free could serve it."""
-        if self.woken or not self.resource.fits(None, self.amount):
-            return
-        lane = self._next()
-        if lane is None:
-            del self.resource.lines[self.queue, self.amount]
-            return
-        self.woken, lane.baton = lane, self
-        if len(self.runs) > 1:
-            lane.enter(self.queue.urgent)
-        else:
-            lane.activate()
-
-    def _next(self) -> Lane[T] | None:
-        """The heaviest waiter; among runs of equal weight, the one whose turn it is."""
-        best = None
-        gone = []
-        for share, heap in self.runs.items():
-            lane = first(heap)
-            if lane is None:
-                gone.append(share)
-            elif best is None or lane.weight > best.weight:
-                best = lane
-                if lane.weight >= self.top_weight:
-                    break
-        for share in gone:
-            del self.runs[share]
-        self.top_weight = best.weight if best else -inf
-        return best
 
 
 class Resource(Generic[T]):
@@ -103,7 +43,7 @@ class Resource(Generic[T]):
         self.used = 0
         self.lanes = 0
         self.declared: dict[Rate, int] = {}
-        self.lines: dict[tuple[Queue[T], int], Line[T]] = {}
+        self.lines: dict[Queue[T], Line[T]] = {}
         self.turns: dict[Share[T], int] = {}
         """When each waiting run arrived, or came back after its turn."""
         self.greedy: OrderedDict[Lane[T], None] = OrderedDict()
@@ -125,7 +65,12 @@ class Resource(Generic[T]):
         if self.limit > before:
             self.wake()
 
-    def fits(self, lane: Lane[T] | None, amount: int) -> bool:
+    @property
+    def free(self) -> float:
+        """What is neither taken nor reserved."""
+        return self.limit - self.used - (self.reserver[1] if self.reserver else 0)
+
+    def fits(self, lane: Lane[T], amount: int) -> bool:
         if self.reserver and self.reserver[0] is not lane:
             amount += self.reserver[1]
         return self.used + amount <= self.limit
@@ -136,10 +81,9 @@ class Resource(Generic[T]):
 
     def park(self, lane: Lane[T], amount: int) -> None:
         queue = lane.backlog.queue
-        line = self.lines.get((queue, amount))
-        if line is None:
-            line = self.lines[queue, amount] = Line(self, queue, amount)
-        line.join(lane)
+        if queue not in self.lines:
+            self.lines[queue] = Line(self, queue)
+        self.lines[queue].join(lane, amount)
         lane.lacked = self.kind
         if lane.share not in self.turns:
             self.turns[lane.share] = next(_arrivals)
@@ -153,7 +97,7 @@ class Resource(Generic[T]):
         self.turns.pop(share, None)
         for line in self.lines.values():
             if share in line.runs:
-                if first(line.runs[share]) or (line.woken and line.woken.share is share):
+                if any(line.runs[share]) or (line.woken and line.woken.share is share):
                     line.runs.move_to_end(share)
                     self.turns[share] = next(_arrivals)
                 else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dagdispatch.readiness.demand import BUDGET
-from dagdispatch.readiness.lanes import Lane, T, first
+from dagdispatch.readiness.lanes import Lane, T
 from dagdispatch.readiness.resource import Resource
 
 
@@ -18,8 +18,8 @@ def kept_out(budgets: Iterable[Resource[T]], only: str | None) -> Lane[T] | None
             continue
         for line in budget.lines.values():
             if line.queue.has_room and only in (None, line.queue.name):
-                for share, heap in line.runs.items():
-                    if not share.paused and (lane := first(heap)) and _fits_alone(lane):
+                for share, waiters in line.runs.items():
+                    if not share.paused and (lane := next(filter(_fits_alone, waiters), None)):
                         return lane
     return None
 
