@@ -10,16 +10,51 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from dagdispatch.errors import DagDispatchError as DagDispatchError
+    from dagdispatch.graph.dag import Graph as Graph
+    from dagdispatch.graph.errors import CycleError as CycleError
+    from dagdispatch.graph.errors import DuplicateTaskError as DuplicateTaskError
+    from dagdispatch.graph.errors import ExpansionError as ExpansionError
+    from dagdispatch.graph.errors import GraphError as GraphError
+    from dagdispatch.graph.errors import InvalidGraphError as InvalidGraphError
+    from dagdispatch.graph.errors import UnknownDependencyError as UnknownDependencyError
+    from dagdispatch.graph.errors import UnknownTaskError as UnknownTaskError
+    from dagdispatch.graph.task import Task as Task
+    from dagdispatch.manifest import load as load
+    from dagdispatch.planning.ready import get_ready as get_ready
+    from dagdispatch.planning.ready import what_blocks as what_blocks
+    from dagdispatch.planning.state import State as State
+    from dagdispatch.planning.traversal import Traversal as Traversal
+    from dagdispatch.readiness.plugins import register_filter as register_filter
+    from dagdispatch.readiness.plugins import register_rule as register_rule
+    from dagdispatch.readiness.plugins import register_sorter as register_sorter
+    from dagdispatch.readiness.rules import Tally as Tally
     from dagdispatch.worker.current import Fail as Fail
     from dagdispatch.worker.current import Skip as Skip
     from dagdispatch.worker.current import context as context
 
 _HOMES = {
+    "graph.dag": ("Graph",),
+    "graph.errors": (
+        "CycleError",
+        "DuplicateTaskError",
+        "ExpansionError",
+        "GraphError",
+        "InvalidGraphError",
+        "UnknownDependencyError",
+        "UnknownTaskError",
+    ),
+    "graph.task": ("Task",),
+    "manifest": ("load",),
+    "planning.ready": ("get_ready", "what_blocks"),
+    "planning.state": ("State",),
+    "planning.traversal": ("Traversal",),
+    "readiness.plugins": ("register_filter", "register_rule", "register_sorter"),
+    "readiness.rules": ("Tally",),
     "worker.current": ("Fail", "Skip", "context"),
     "errors": ("DagDispatchError",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-__all__ = sorted(_HOME_OF)  # noqa: PLE0605
+__all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:

@@ -109,6 +109,8 @@ def test_bad_input_gets_our_errors():
         get_ready(graph, {"a": "done"})
     with pytest.raises(DagDispatchError, match="No sorter"):
         get_ready(graph, sorter="nope")
+    with pytest.raises(DagDispatchError, match="in seconds"):
+        get_ready(graph_of(a={"estimate": "10m"}))
     with pytest.raises(CycleError):
         Traversal({"a": ["b"], "b": ["a"]}).prepare()
 

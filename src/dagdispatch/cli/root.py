@@ -11,6 +11,10 @@ from dagdispatch.errors import DagDispatchError
 # Each command is the function of its name in this module of `dagdispatch.cli`. The modules import
 # redis, rq and pydantic only inside a command, so that `--help` stays quick.
 COMMANDS: dict[str, str] = {
+    "validate": "validate",
+    "schema": "validate",
+    "plan": "plan",
+    "graph": "plan",
     "worker": "worker",
 }
 

@@ -169,7 +169,14 @@ def progress_of(graph: Graph, state: States) -> Progress:
 def library_ranks(graph: Graph, sorter: SorterChoice) -> list[int]:
     sorter = sorter or graph.settings.sorter
     built_in = sorter if isinstance(sorter, str) else None
-    return resorted(graph, plain_ranks(graph, built_in, durations(graph)), sorter)
+    try:
+        plain = plain_ranks(graph, built_in, durations(graph))
+    except TypeError:
+        raise UsageError(
+            "A task's estimate or weight is not a number. Give estimates in seconds here; "
+            "only `load` and `submit` read durations such as 10m."
+        ) from None
+    return resorted(graph, plain, sorter)
 
 
 def eligibility(graph: Graph, filters: FilterChoice) -> plugins.Filter:

@@ -1,0 +1,115 @@
+"""`plan` and `graph`: what a graph will do, and what it looks like."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from dagdispatch.cli.options import json_option, server_options
+from dagdispatch.errors import UsageError
+
+if TYPE_CHECKING:
+    from dagdispatch.graph.dag import Graph
+
+_goal_option = click.option(
+    "--goal", "goals", metavar="ID", multiple=True, help="Only this task and its ancestors."
+)
+
+
+@click.command()
+@click.argument("file")
+@click.option(
+    "--workers",
+    "-j",
+    type=click.IntRange(1, 10**9),
+    metavar="N",
+    help="Simulate N slots, and show a timeline. Default: unlimited.",
+)
+@click.option("--param", "-p", "params", metavar="K=V", multiple=True, help="Set a parameter.")
+@_goal_option
+@click.option(
+    "--plugin",
+    "plugins",
+    metavar="MODULE",
+    multiple=True,
+    help="Import a module that registers rules, sorters or filters.",
+)
+@json_option
+def plan(
+    file: str,
+    workers: int | None,
+    params: Sequence[str],
+    goals: Sequence[str],
+    plugins: Sequence[str],
+    as_json: bool,
+) -> None:
+    """Show what a run of FILE would do, and how long it would take.
+
+    \b
+    Examples:
+      dagdispatch plan graph.yaml
+      dagdispatch plan graph.yaml --workers 8 --goal report -p day=2027-01-02
+    """
+    from dagdispatch.manifest.params import parse_params
+    from dagdispatch.manifest.prepare import prepare
+    from dagdispatch.planning.plan import make_plan
+    from dagdispatch.planning.wording import describe
+    from dagdispatch.readiness.plugins import load_plugins
+
+    load_plugins(plugins)
+    made = make_plan(prepare(_load(file), parse_params(params), goals), workers)
+    click.echo(json.dumps(made.as_json()) if as_json else describe(made))
+    if made.deadlock:
+        raise UsageError("This graph cannot finish. Raise the limits that its tasks lack.")
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option(
+    "--format", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True
+)
+@_goal_option
+@click.option("--run", "run_id", metavar="ID", help="Draw a run, coloured by its tasks' states.")
+@server_options
+def graph(
+    file: str | None,
+    format: str,
+    goals: Sequence[str],
+    run_id: str | None,
+    url: str | None,
+    namespace: str,
+) -> None:
+    """Draw FILE, or a run, as Mermaid or DOT. With neither, draw the latest run.
+
+    \b
+    Examples:
+      dagdispatch graph graph.yaml
+      dagdispatch graph --run 3f2a --format dot | dot -Tsvg > run.svg
+    """
+    from dagdispatch.planning.drawing import draw
+
+    if file is None:
+        from dagdispatch.client import Client
+
+        if goals:
+            raise UsageError("--goal needs a FILE; a run is drawn whole.")
+        views = Client(url, namespace).run(run_id).tasks()
+        states = {id: view.state for id, view in views.items()}
+        click.echo(draw((view.task for view in views.values()), format, states))
+    elif run_id:
+        raise UsageError("Give a FILE or --run, not both: a run knows its own graph.")
+    else:
+        loaded = _load(file)
+        click.echo(draw((loaded.subgraph_for(goals) if goals else loaded).tasks.values(), format))
+
+
+def _load(file: str) -> Graph:
+    from dagdispatch.manifest import load
+
+    loaded = load(file)
+    for note in loaded.settings.notes:
+        click.echo(note, err=True)
+    return loaded
