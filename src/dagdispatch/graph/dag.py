@@ -113,6 +113,8 @@ class Graph:
 
     def depends_on(self, node: str, dependency: str) -> Graph:
         """This graph, in which `node` also needs `dependency`."""
+        if not isinstance(dependency, str):
+            raise GraphError(f"a dependency is one task's id, not {dependency!r}")
         size = self._size
         with _APPENDING:
             log = self._log

@@ -20,6 +20,7 @@ DISPATCHER_KEYS = ("when", "for_each", "params")
 """The keys whose references the dispatcher expands."""
 WORKER_KEYS = ("run", "args", "env")
 """The keys whose references the worker expands."""
+FALSE_WORDS = ("false", "no", "off", "0")
 NO_ITEM: Any = object()
 
 _NAME = r"""[^\s.\[\]{}=!<>&|()'"]+"""
@@ -123,7 +124,7 @@ def holds(when: str | bool | None, lookup: Lookup) -> bool:
     value = lookup(reference)
     if typed is None:
         # `-p deploy=false` is text when the parameter has no default to give it a type.
-        return value.lower() not in ("", "false", "0") if isinstance(value, str) else bool(value)
+        return value.lower() not in ("", *FALSE_WORDS) if isinstance(value, str) else bool(value)
     return _equals(value, typed) == (operator == "==")
 
 

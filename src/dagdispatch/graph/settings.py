@@ -40,6 +40,8 @@ class Settings:
     """The id of each matrix task, with the ids of the instances that replace it."""
     children: Mapping[str, Graph] = field(default_factory=dict)
     """Every graph that a `graph:` task names, at any depth. Only the top graph has them."""
+    exec_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The `defaults` that milestones were spared, for when `--exec` gives them a command."""
 
     path: str | None = None
     """The file that it was read from, as an absolute path."""

@@ -38,6 +38,9 @@ class Registry(Generic[F]):
 
         return add
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
     def __getitem__(self, name: str) -> F:
         if name not in self._entries:
             raise UsageError(

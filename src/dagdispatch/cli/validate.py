@@ -1,0 +1,67 @@
+"""`validate` and `schema`: checking a graph file without a server."""
+
+import json
+
+import click
+
+from dagdispatch.cli.options import json_option
+
+
+@click.command()
+@click.argument("file")
+@click.option("-p", "--param", "params", multiple=True, metavar="K=V", help="Check a parameter.")
+@json_option
+def validate(file: str, params: tuple[str, ...], as_json: bool) -> None:
+    """Check a graph file, and list every error in it.
+
+    FILE is YAML or JSON; - reads standard input. Exits 2 if it is invalid. With -p, the
+    parameters are checked as `submit` would check them.
+
+    \b
+    Example:
+      dagdispatch validate graph.yaml -p day=2027-01-02
+    """
+    from dagdispatch.graph.errors import InvalidGraphError, printable
+    from dagdispatch.manifest import load
+    from dagdispatch.manifest.params import parse_params
+    from dagdispatch.manifest.prepare import prepare
+
+    given = parse_params(params)
+    try:
+        graph = load(file)
+        if given or None not in graph.settings.params.values():
+            graph = prepare(graph, given)
+    except InvalidGraphError as error:
+        if not as_json:
+            raise
+        errors = [problem.as_json() for problem in error.problems]
+        click.echo(json.dumps({"valid": False, "errors": errors}))
+        raise SystemExit(error.exit_code) from None
+    notes = graph.settings.notes
+    for note in notes:
+        click.echo(note, err=True)
+    tasks, dependencies = len(graph), sum(len(task.depends_on) for task in graph.tasks.values())
+    if as_json:
+        counts = {"total": tasks, "dependencies": dependencies}
+        click.echo(json.dumps({"valid": True, "errors": [], "notes": notes, **counts}))
+    else:
+        click.echo(
+            f"{printable(file)} is valid: {tasks:,} {'task' if tasks == 1 else 'tasks'},"
+            f" {dependencies:,} {'dependency' if dependencies == 1 else 'dependencies'}."
+        )
+
+
+@click.command()
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)
+def schema() -> None:
+    """Print the graph file's JSON Schema, for editors.
+
+    \b
+    Example:
+      dagdispatch schema > dagdispatch.schema.json
+    Then start a graph file with:
+      # yaml-language-server: $schema=dagdispatch.schema.json
+    """
+    from dagdispatch.manifest.schema import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))

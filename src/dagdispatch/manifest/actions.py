@@ -1,0 +1,171 @@
+"""The values of the keys that say what a task does, and how many times."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from functools import lru_cache, reduce
+from typing import Any
+from urllib.parse import urlsplit
+
+from dagdispatch.graph.dag import Graph
+from dagdispatch.graph.errors import ExpansionError, quoted
+from dagdispatch.graph.expansion import MAX_ITEMS
+from dagdispatch.graph.references import as_text, condition
+from dagdispatch.manifest import values
+from dagdispatch.manifest.values import BadValueError, expected
+
+_IMPORTABLE = "Workers import it by name, so define it at the top level of a module."
+
+
+def path(value: Any) -> str:
+    return values.text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def word(value: Any) -> str:
+    """An argument or the value of a variable. A file's numbers stay as they were typed."""
+    return as_text(values.data(value)) if isinstance(value, int | float) else path(value)
+
+
+def command(value: Any) -> str | list[str] | None:
+    if isinstance(value, list | tuple):
+        return [word(each) for each in value] or None
+    script = values.text(value)
+    return script if script.strip() else None
+
+
+def function(value: Any) -> str:
+    """`module:function`."""
+    try:
+        return _function_name(value)
+    except TypeError:
+        raise expected("a function", value, _IMPORTABLE) from None
+
+
+@lru_cache(maxsize=256)
+def _function_name(value: Any) -> str:
+    if isinstance(value, str):
+        if not re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*", value):
+            raise expected("module:function", value, "Write it like reports.daily:build.")
+        return str(value)
+    module, qualname = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
+    home: Any = sys.modules.get(module or "")
+    found = reduce(lambda owner, part: getattr(owner, part, None), qualname.split("."), home)
+    if not callable(value) or not module or "<" in qualname or (home and found != value):
+        raise BadValueError(f"cannot be {quoted(qualname or value)}", _IMPORTABLE)
+    return f"{_script_module(home) if module == '__main__' else module}:{qualname}"
+
+
+def _script_module(main: Any) -> str:
+    if main.__spec__ and main.__spec__.name != "__main__":
+        return str(main.__spec__.name)
+    stem, suffix = os.path.splitext(os.path.basename(getattr(main, "__file__", "")))
+    if suffix != ".py" or "." in stem:
+        raise BadValueError("is not in a .py file that can be imported", _IMPORTABLE)
+    return stem
+
+
+def arguments(value: Any) -> Any:
+    if type(value) is list or type(value) is tuple:
+        # Most calls take a few plain values, which need no conversion.
+        for each in value:
+            kind = type(each)
+            if not ((kind is str and each.isascii()) or (kind is int and each.bit_length() < 64)):
+                break
+        else:
+            return tuple(value)
+    found = values.data(value)
+    return found if isinstance(found, list | dict) else [found]
+
+
+def child(value: Any) -> str | Graph:
+    return value if isinstance(value, Graph) else path(value)
+
+
+def _identifier(value: Any) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", values.name(value)):
+        hint = "It becomes part of a variable's name: use letters, digits, _ and -."
+        raise BadValueError(f"cannot have the name {quoted(value)}", hint)
+    return str(value)
+
+
+def named_values(value: Any) -> dict[str, Any]:
+    """Params, or one row of a matrix."""
+    found = values.mapping_of(values.label_data, _identifier)(value)
+    if len({each.upper().replace("-", "_") for each in found}) < len(found):
+        hint = "They would share one environment variable, so rename one."
+        raise BadValueError("has names that differ only in case, _ or -", hint)
+    return found
+
+
+def _variable(value: Any) -> str:
+    if "=" in values.name(value):
+        raise BadValueError(f"cannot have the name {quoted(value)}", "Write NAME: value.")
+    return str(value)
+
+
+environment = values.mapping_of(lambda value: "" if value is None else word(value), _variable)
+
+
+def cache(value: Any) -> dict[str, list[str]]:
+    given = values.mapping_of(values.list_of(path), lambda key: values.name(key).lower())(value)
+    if len(given) < len(value) or given.keys() - {"inputs", "outputs"}:
+        hint = "Write {inputs: [globs], outputs: [paths]}."
+        raise BadValueError("takes only inputs and outputs, once each", hint)
+    return {"inputs": [], "outputs": []} | given
+
+
+def when(value: Any) -> str | bool:
+    if isinstance(value, bool) or str(value).lower() in values.BOOLEANS:
+        return values.boolean(value)
+    try:
+        return str(condition(values.text(value)))
+    except ExpansionError:
+        hint = "Write ${{ params.deploy }} or ${{ params.stage }} == 'prod'; there is no and/or."
+        raise expected("one reference, alone or compared with a value", value, hint) from None
+
+
+def matrix(value: Any) -> dict[str, list[Any]] | list[dict[str, Any]]:
+    """Axes, or rows."""
+    if isinstance(value, Mapping):
+        given = named_values(value).items()
+        axes = {axis: each if isinstance(each, list) else [each] for axis, each in given}
+        if axes.keys() & {"include", "exclude"}:
+            hint = "List the rows that you want: [{os: linux, py: 3.12}, ...]."
+            raise BadValueError("has no include or exclude", hint)
+        if axes and all(each not in ([], [None]) for each in axes.values()):
+            return axes
+    elif not isinstance(value, list | tuple) or not all(isinstance(r, Mapping) for r in value):
+        raise expected("a mapping of lists or a list of mappings", value, "Write {os: [a, b]}.")
+    elif value and all(value):
+        return [named_values(row) for row in value]
+    raise BadValueError("has no combination", "Give each name at least one value.")
+
+
+def items(value: Any) -> str | list[Any]:
+    if isinstance(value, str):
+        return values.text(value)
+    if not isinstance(value, list | tuple | range):
+        raise expected("a list, a dependency's id or a reference", value, "Write [a, b].")
+    if len(value) > MAX_ITEMS:
+        raise BadValueError(f"has more than {MAX_ITEMS:,} items", "Put several in each item.")
+    return list(values.label_data(list(value)))
+
+
+def on_lost(value: Any) -> str:
+    if (choice := values.text(value).lower()) not in ("rerun", "fail"):
+        raise expected("rerun or fail", value, "It says what a dead worker means for the task.")
+    return choice
+
+
+def url(value: Any) -> str:
+    address = values.text(value)
+    try:
+        parts = urlsplit(address)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        # The address is not shown, because it may hold a password or a token.
+        raise BadValueError("must be an http or https URL", "Write https://HOST/PATH.")
+    return address

@@ -1,0 +1,221 @@
+"""Checking a graph and its children, from files or from code, in one pass."""
+
+import gc
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from dagdispatch.graph.dag import Graph
+from dagdispatch.graph.errors import InvalidGraphError, quoted
+from dagdispatch.graph.settings import Settings
+from dagdispatch.graph.task import Task
+from dagdispatch.manifest.built import read_built
+from dagdispatch.manifest.demands import check_demands, merged_limits
+from dagdispatch.manifest.draft import Draft, field_line
+from dagdispatch.manifest.limits import MAX_CHILD_DEPTH, MAX_PROBLEMS, MAX_TASKS
+from dagdispatch.manifest.matrix import expand_matrices
+from dagdispatch.manifest.names import attribute_note, check_names
+from dagdispatch.manifest.report import Report, did_you_mean, listed
+from dagdispatch.manifest.spelling import TOP
+from dagdispatch.manifest.structure import check_structure
+from dagdispatch.manifest.templates import check_templates
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """The checked graph in a YAML or JSON file; `-` is standard input.
+
+    Raises `InvalidGraphError`, whose `problems` are all the faults that the file has.
+    """
+    return check(os.fspath(path))
+
+
+def check(source: str | Graph) -> Graph:
+    """A file's graph or one built in code, with every value in its stored form."""
+    with _collector_paused():
+        return _Family(source).graph()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Checking makes millions of objects and no garbage; collecting would triple its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class _Place(NamedTuple):
+    """What a graph inherits from the one that names it."""
+
+    folder: str
+    """Where its paths start, as the user would type it."""
+    chain: tuple[object, ...] = ()
+    known: Mapping[str, Graph] = {}
+    """The children that an earlier check has read already."""
+
+
+class _Family:
+    """A top graph and its children, each read once."""
+
+    def __init__(self, source: str | Graph) -> None:
+        self._source = source
+        self._path = _home(source)
+        self._folder = os.path.dirname(self._path) if self._path else os.getcwd()
+        self._report = Report(_label(source))
+        self._drafts: list[Draft] = []
+        self._keys: dict[object, str] = {}
+        self._children: dict[str, Graph] = {}
+        self._sizes: dict[str, int] = {}
+
+    def graph(self) -> Graph:
+        draft = Draft(self._report)
+        self._check(draft, self._source, _Place(""))
+        limits = merged_limits(self._drafts, draft.top.get("max_parallel"))
+        for each in self._drafts:
+            check_demands(each, limits)
+        if self._size(draft) > MAX_TASKS:
+            message = f"with its children the graph has more than {MAX_TASKS:,} tasks"
+            self._report.add("limit", message, "Split the graph.")
+        if self._report.problems:
+            raise self._report.error()
+        if note := attribute_note(self._drafts):
+            self._report.note(note)
+        name = os.path.splitext(os.path.basename(self._path))[0] if self._path else Settings.name
+        settings = replace(
+            _settings(draft, name),
+            limits=limits,
+            children=self._children,
+            path=self._path,
+            notes=tuple(self._report.notes),
+        )
+        return Graph.of(draft.tasks.values(), settings, checked=True)
+
+    def _check(self, draft: Draft, source: str | Graph, place: _Place) -> str:
+        """Fill and check `draft`. Returns the folder that its paths start from."""
+        self._drafts.append(draft)
+        folder, known = place.folder, place.known
+        if isinstance(source, Graph):
+            read_built(draft, source)
+            folder = os.path.dirname(source.settings.path or "") or folder
+            known = source.settings.children or known
+        else:
+            from dagdispatch.manifest.files import read_file  # Only files need yaml.
+
+            read_file(draft, source)
+            folder = os.path.dirname(source) if _home(source) else ""
+        expand_matrices(draft)
+        check_structure(draft)
+        check_templates(draft)
+        check_names(draft)
+        place = _Place(folder, (*place.chain, _identity(source)), known)
+        for task in draft.special:
+            if task.graph is not None:
+                self._adopt(draft, task, place)
+        return folder
+
+    def _adopt(self, draft: Draft, task: Task, place: _Place) -> None:
+        """Read the task's child, and leave its key in `task.graph`."""
+        source: str | Graph = vars(task)["graph"]
+        if isinstance(source, str):
+            joined = os.path.join(place.folder, source)
+            source = place.known.get(source, joined)
+        if fault := _why_not(source, place):
+            draft.refuse(task, "graph", "child", *fault)
+            return
+        identity = _identity(source)
+        if identity not in self._keys:
+            self._keys[identity] = key = self._key(source)
+            with self._past_a_broken_child():
+                self._add_child(key, source, place)
+        vars(task)["graph"] = key = self._keys[identity]
+        if key in self._children:
+            _check_params(draft, task, self._children[key].settings.params)
+
+    @contextmanager
+    def _past_a_broken_child(self) -> Iterator[None]:
+        with suppress(InvalidGraphError):
+            yield
+        if len(self._report.problems) >= MAX_PROBLEMS:
+            raise self._report.error()
+
+    def _key(self, source: str | Graph) -> str:
+        if isinstance(source, Graph):
+            return f"{source.settings.name}#{len(self._keys)}"
+        return os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder))
+
+    def _add_child(self, key: str, source: str | Graph, place: _Place) -> None:
+        draft = Draft(Report(_label(source), self._report))
+        offset = os.path.relpath(self._check(draft, source, place) or ".", self._folder)
+        for field in ("max_parallel", "webhook", "sorter", "filters"):
+            if draft.top.get(field):
+                message = f"a child graph cannot set {TOP.keys[field].name}"
+                line = field_line(draft.top_source, field, TOP)
+                draft.report.add("child", message, "Set it in the top graph.", line)
+        for task in draft.tasks.values() if offset != "." else ():
+            if task.graph is None:
+                vars(task)["cwd"] = os.path.join(offset, task.cwd) if task.cwd else offset
+        self._sizes[key] = self._size(draft)
+        self._children[key] = Graph.of(draft.tasks.values(), _settings(draft, key), checked=True)
+
+    def _size(self, draft: Draft) -> int:
+        keys = (task.graph for task in draft.special if isinstance(task.graph, str))
+        return len(draft.tasks) + sum(self._sizes.get(key, 0) for key in keys)
+
+
+def _settings(draft: Draft, name: str) -> Settings:
+    top = draft.top
+    return Settings(
+        name=top.get("name") or name,
+        params=top.get("params") or {},
+        sorter=top.get("sorter"),
+        filters=tuple(top.get("filters") or ()),
+        webhook=top.get("webhook"),
+        attrs=top.get("attrs", {}),
+        matrices=draft.matrices,
+        exec_defaults=draft.exec_defaults,
+    )
+
+
+def _home(source: str | Graph) -> str | None:
+    """The absolute path of a graph's file. A pipe has none."""
+    if isinstance(source, Graph):
+        return source.settings.path
+    piped = source == "-" or source.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/"))
+    return os.path.abspath(source) if not piped and os.path.isfile(source) else None
+
+
+def _label(source: str | Graph) -> str | None:
+    return None if isinstance(source, Graph) else "<stdin>" if source == "-" else source
+
+
+def _identity(source: str | Graph) -> object:
+    return id(source) if isinstance(source, Graph) else os.path.realpath(_home(source) or "")
+
+
+def _why_not(child: str | Graph, place: _Place) -> tuple[str, str] | None:
+    """The fault and the hint, if `child` cannot be a child here."""
+    if isinstance(child, str) and not _home(child):
+        hint = "The path starts at the folder of the file that names it."
+        return f"runs the graph {quoted(child)}, which is not a file", hint
+    if _identity(child) in place.chain:
+        return f"runs {quoted(child)}, which it is itself a part of", "A graph cannot recurse."
+    if len(place.chain) > MAX_CHILD_DEPTH:
+        return f"nests graphs more than {MAX_CHILD_DEPTH} deep", "Flatten them."
+    return None
+
+
+def _check_params(draft: Draft, task: Task, declared: Mapping[str, object]) -> None:
+    for name in task.params:
+        if name not in declared:
+            hint = did_you_mean(name, declared) or "Declare it under the child's params."
+            message = f"passes {quoted(name)}, which its child does not declare"
+            draft.refuse(task, "params", "param", message, hint)
+    given = {**declared, **task.params}
+    if missing := [name for name in declared if given[name] is None]:
+        message = f"does not pass {listed(missing)}, which its child requires"
+        draft.refuse(task, "params", "param", message, "Add it to the task's params.")

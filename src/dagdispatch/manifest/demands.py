@@ -1,0 +1,36 @@
+"""Limits across a graph and its children, and the demands that they can never meet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dagdispatch.graph.errors import quoted
+from dagdispatch.graph.settings import Limits
+from dagdispatch.manifest.draft import Draft
+from dagdispatch.manifest.report import did_you_mean
+
+
+def merged_limits(drafts: Sequence[Draft], max_parallel: int | None) -> Limits:
+    """The smallest of each cap, budget and rate that any of these graphs states."""
+
+    def smallest(field: str, size: Any = None) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for draft in drafts:
+            for name, limit in (draft.top.get(field) or {}).items():
+                found[name] = min(found.get(name, limit), limit, key=size)
+        return found
+
+    rates = smallest("rates", lambda rate: rate.starts / rate.seconds)
+    return Limits(smallest("caps"), smallest("budgets"), rates, max_parallel)
+
+
+def check_demands(draft: Draft, limits: Limits) -> None:
+    for task in draft.special:
+        for name, amount in task.resources.items():
+            needs = f"needs {amount:g} of {quoted(name)}"
+            if name not in limits.budgets:
+                hint = did_you_mean(name, limits.budgets) or "Add it to `budgets` at the top."
+                draft.refuse(task, "resources", "demand", f"{needs}, which has no budget", hint)
+            elif amount > limits.budgets[name]:
+                message = f"{needs}, but the whole budget is {limits.budgets[name]:g}"
+                hint = "It could never start. Raise the budget, or ask for less."
+                draft.refuse(task, "resources", "demand", message, hint)

@@ -1,0 +1,78 @@
+"""Replacing each matrix task by its instances."""
+
+from itertools import product
+from math import prod
+from typing import Any
+
+from dagdispatch.graph.errors import quoted
+from dagdispatch.graph.references import OPENING, as_text
+from dagdispatch.graph.task import Task
+from dagdispatch.manifest.draft import Draft
+from dagdispatch.manifest.limits import MAX_DEPENDENCIES, MAX_TASKS
+
+_LONGEST_LABEL = 120
+
+
+def expand_matrices(draft: Draft) -> None:
+    done = {id for ids in draft.matrices.values() for id in ids}
+    pending = [task for task in draft.special if task.matrix and task.id not in done]
+    if len(draft.tasks) + sum(_size(task.matrix) - 1 for task in pending) > MAX_TASKS:
+        largest = max(pending, key=lambda task: _size(task.matrix), default=None)
+        if largest:
+            message = f"has a matrix that takes the graph past {MAX_TASKS:,} tasks"
+            draft.refuse(largest, "matrix", "limit", message, "Use fewer values.")
+            raise draft.report.error()
+    instances = {task.id: _instances(draft, task) for task in pending}
+    if instances:
+        draft.matrices |= {id: [task.id for task in each] for id, each in instances.items()}
+        draft.special = [new for old in draft.special for new in instances.get(old.id, [old])]
+        tasks = [new for old in draft.tasks.values() for new in instances.get(old.id, [old])]
+        draft.tasks = {}
+        for task in tasks:
+            if draft.tasks.setdefault(task.id, task) is not task:
+                hint = "A matrix makes this id. Remove the repeated value, or rename the task."
+                draft.refuse(task, "matrix", "duplicate_id", "is defined twice", hint)
+    if draft.matrices:
+        _depend_on_instances(draft)
+
+
+def _size(matrix: Any) -> int:
+    return len(matrix) if isinstance(matrix, list) else prod(map(len, matrix.values()))
+
+
+def _instances(draft: Draft, task: Task) -> list[Task]:
+    rows: Any = task.matrix
+    if OPENING in str(rows):
+        hint = "A matrix is fixed before the run. Use forEach for a list that is not."
+        draft.refuse(task, "matrix", "reference", "has a reference in its matrix", hint)
+    if not isinstance(rows, list):
+        rows = [dict(zip(rows, each, strict=True)) for each in product(*rows.values())]
+    instances = []
+    for number, row in enumerate(rows):
+        label = ",".join(f"{axis}={as_text(value)}" for axis, value in row.items())
+        id = f"{task.id}[{label if len(label) <= _LONGEST_LABEL else f'row={number}'}]"
+        instances.append(task.with_keys(id=id, matrix=row))
+        draft.sources.setdefault(id, draft.sources.get(task.id))
+    return instances
+
+
+def _depend_on_instances(draft: Draft) -> None:
+    matrices = draft.matrices
+    for id in matrices.keys() & draft.tasks.keys():
+        hint = f"A matrix task is called {quoted(id)} already. Rename one."
+        draft.refuse(draft.tasks[id], "id", "duplicate_id", "is defined twice", hint)
+    widened: dict[tuple[str, ...], list[str]] = {}
+    total = 0
+    for task in draft.tasks.values():
+        needs = tuple(task.depends_on)
+        if matrices.keys().isdisjoint(needs):
+            continue
+        if needs not in widened:
+            widened[needs] = list({i: None for id in needs for i in matrices.get(id, (id,))})
+        vars(task)["depends_on"] = widened[needs]
+        total += len(widened[needs])
+        if total > MAX_DEPENDENCIES:
+            message = f"takes the graph past {MAX_DEPENDENCIES:,} dependencies"
+            hint = "Put a task with no action between the two matrices."
+            draft.refuse(task, "depends_on", "limit", message, hint)
+            raise draft.report.error()

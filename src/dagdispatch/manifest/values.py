@@ -1,0 +1,226 @@
+"""Each kind of value: from what a file or a program gives to its stored form.
+
+Every function here takes its own result unchanged, so a checked graph can be checked again.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from dagdispatch.graph.errors import GraphError, quoted
+from dagdispatch.graph.references import FALSE_WORDS
+from dagdispatch.graph.settings import Rate
+from dagdispatch.manifest.limits import MAX_DEPTH, MAX_NAME_LENGTH, MAX_NUMBER, MAX_SECONDS
+from dagdispatch.manifest.nodes import Bare
+
+Convert = Callable[[Any], Any]
+
+JSON_WORDS = {"true": True, "false": False, "null": None, "~": None}
+JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(FALSE_WORDS, False)
+_UNITS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_AMOUNT = r"([0-9]++(?:\.[0-9]+)?|\.[0-9]+)\s*+([a-z]++)\s*+"
+_JSON_HINT = "Use text, finite numbers, booleans, None, lists and mappings with text keys."
+
+
+class BadValueError(GraphError):
+    """Its message continues a sentence that starts with the key's name."""
+
+    def __init__(self, message: str, hint: str) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+def expected(what: str, value: Any, hint: str) -> BadValueError:
+    if isinstance(value, Mapping | list | tuple):
+        found = "a mapping" if isinstance(value, Mapping) else "a list"
+    elif isinstance(value, str):
+        found = quoted(value)
+    else:
+        found = "empty" if value is None else f"the {type(value).__name__} {quoted(value)}"
+    return BadValueError(f"must be {what}, not {found}", hint)
+
+
+def is_nothing(value: Any) -> bool:
+    return value is None or (type(value) is Bare and value in ("null", "~"))
+
+
+def _unicode(value: str) -> str:
+    if not value.isascii() and re.search("[\ud800-\udfff]", value):
+        raise BadValueError(f"holds a lone surrogate in {quoted(value)}", "Use valid Unicode.")
+    return str.__str__(value)
+
+
+def text(value: Any) -> str:
+    """Text that can go into a command line or an environment variable."""
+    if type(value) is str and value.isprintable():
+        return value
+    if not isinstance(value, str):
+        raise expected("text", value, "Give one value, in quotes if it holds punctuation.")
+    if "\0" in value:
+        raise BadValueError("holds a NUL character", "Remove it.")
+    return _unicode(value)
+
+
+def name(value: Any) -> str:
+    checked = text(value)
+    if not 0 < len(checked) <= MAX_NAME_LENGTH:
+        raise expected(f"1 to {MAX_NAME_LENGTH} characters long", value, "Choose another name.")
+    return checked
+
+
+def shared_name(value: Any) -> str:
+    """The name of a mutex or a queue."""
+    checked = name(value)
+    if "," in checked:
+        hint = "A name has no comma. Write several mutexes as a list, [a, b]; a task has one queue."
+        raise BadValueError(f"has a comma in {quoted(checked)}", hint)
+    if not checked.isprintable():
+        raise BadValueError(f"has a control character in {quoted(checked)}", "Remove it.")
+    return checked
+
+
+def boolean(value: Any) -> bool:
+    if isinstance(value, str | int) and (word := str(value).strip().lower()) in BOOLEANS:
+        return BOOLEANS[word]
+    raise expected("true or false", value, "Write true or false.")
+
+
+def number(value: Any, least: float = -MAX_NUMBER, most: float = MAX_NUMBER) -> float:
+    try:
+        found = math.nan if isinstance(value, bool | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        found = math.nan
+    if math.isnan(found):
+        raise expected("a number", value, "Write digits only, with a point for decimals.")
+    if not least <= found <= most:
+        bound = f"at least {least:,}" if found < least else f"at most {most:,}"
+        raise BadValueError(f"must be {bound}, not {found:g}", "Change it, or leave it out.")
+    return int(found) if found.is_integer() else found
+
+
+def whole(value: Any, least: int = 0, most: int = MAX_NUMBER) -> int:
+    found = number(value, least, most)
+    if not isinstance(found, int):
+        raise expected("a whole number", value, "Write it without decimals.")
+    return found
+
+
+def duration(value: Any) -> float:
+    """Seconds."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, str) and not JSON_NUMBER.fullmatch(value):
+        value = _seconds(value)
+    return float(number(value, 0, MAX_SECONDS))
+
+
+def _seconds(typed: str) -> float:
+    spelled = typed.strip().lower()
+    if re.fullmatch(r"[0-9.]+", spelled):
+        spelled += "s"
+    parts = re.findall(_AMOUNT, spelled) if re.fullmatch(f"(?:{_AMOUNT})++", spelled) else []
+    if not parts or any(unit not in _UNITS for _, unit in parts):
+        raise expected("a duration", typed, "Write 90 (seconds), 500ms, 1.5h, 1h 30m or 2d.")
+    return sum(float(amount) * _UNITS[unit] for amount, unit in parts)
+
+
+def positive_duration(value: Any) -> float:
+    if seconds := duration(value):
+        return seconds
+    raise expected("longer than zero", value, "Leave it out for no limit.")
+
+
+def rate(value: Any) -> Rate:
+    if isinstance(value, str) and "/" in value:
+        starts, _, period = value.partition("/")
+        value = starts, (f"1{period}" if period.strip().isalpha() else period)
+    if not isinstance(value, tuple) or len(value) != 2:
+        raise expected("starts per period", value, "Write 10/s, 100/m or 5/30s.")
+    return Rate(whole(value[0], 1), positive_duration(value[1]))
+
+
+def data(value: Any, depth: int = 0, *, labels: bool = False) -> Any:
+    """A copy as plain JSON data. With `labels`, a bare `3.10` stays text, as a version would."""
+    if isinstance(value, list | tuple | Mapping):
+        if depth == MAX_DEPTH:
+            raise BadValueError(f"is nested more than {MAX_DEPTH} deep", "Flatten it.")
+        if isinstance(value, list | tuple):
+            return [data(each, depth + 1, labels=labels) for each in value]
+        return {_key(key): data(each, depth + 1, labels=labels) for key, each in value.items()}
+    if type(value) is Bare:
+        value = _typed(str(value), labels)
+    if isinstance(value, str):
+        return _unicode(value)
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        if value.bit_length() > 14_000:
+            raise BadValueError("holds an integer too long for JSON", "Pass it as text.")
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    raise expected("JSON data", value, _JSON_HINT)
+
+
+def _key(key: Any) -> str:
+    if not isinstance(key, str):
+        raise expected("keyed by text", key, _JSON_HINT)
+    return _unicode(key)
+
+
+def _typed(bare: str, labels: bool) -> Any:
+    if bare in JSON_WORDS:
+        return JSON_WORDS[bare]
+    if labels and re.fullmatch(r"[0-9]+\.[0-9]+0", bare):
+        return bare
+    try:
+        return json.loads(bare)
+    except ValueError:
+        raise expected("a shorter number", bare, "Put it in quotes to pass it as text.") from None
+
+
+def label_data(value: Any) -> Any:
+    return data(value, labels=True)
+
+
+def list_of(convert: Convert) -> Callable[[Any], list[Any]]:
+    """A list without repeats. One value stands for a list of one."""
+
+    def convert_list(value: Any) -> list[Any]:
+        if not isinstance(value, (list, tuple)):
+            value = sorted(value, key=str) if isinstance(value, set | frozenset) else (value,)
+        found = [convert(each) for each in value if each is not None]
+        return list(dict.fromkeys(found)) if len(found) > 1 else found
+
+    return convert_list
+
+
+def mapping_of(convert: Convert, key: Convert = name) -> Callable[[Any], dict[str, Any]]:
+    def convert_mapping(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            raise expected("a mapping", value, "Write {name: value}, with a space after the colon.")
+        found = {}
+        for each, given in value.items():
+            checked = key(each)
+            try:
+                found[checked] = convert(given)
+            except BadValueError as error:
+                raise BadValueError(f"{quoted(each)} {error}", error.hint) from None
+        return found
+
+    return convert_mapping
