@@ -7,11 +7,11 @@ from pathlib import Path
 from time import monotonic, sleep
 
 import psutil
-from dagdispatch.store.server import Server
 from msgspec import Raw
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.store.messages import Assignment, Row, RunContext, Step, encode
+from dagdispatch.store.server import Server
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.folders import RunFolders
 from dagdispatch.worker.job import Setup

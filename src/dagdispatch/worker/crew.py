@@ -41,7 +41,7 @@ class Crew:
     ) -> None:
         self.errands: queue.SimpleQueue[Errand] = queue.SimpleQueue()
         """Safe to fill from a signal handler."""
-        self.folders = RunFolders(shared_dir, f"{server} {server.namespace}")
+        self.folders = RunFolders(shared_dir, str(server))
         self.closed = threading.Event()
         setup = Setup(server, clocks, self.folders, tempfile.mkdtemp(prefix="dagdispatch-slots-"))
         deadlines = Deadlines(size)

@@ -13,6 +13,7 @@ from dagdispatch.errors import ServerError, UsageError
 from dagdispatch.readiness.states import FATAL, LOST, Detail, Outcome
 from dagdispatch.store.link import WorkerLink
 from dagdispatch.store.messages import Report
+from dagdispatch.store.rq_format import ticket_in
 from dagdispatch.store.server import Server
 from dagdispatch.worker.crew import Crew
 from dagdispatch.worker.endings import one_line
@@ -54,11 +55,12 @@ def failed(job: Job, _connection: Any, kind: type, error: BaseException, _traceb
     if issubclass(kind, DeserializationError):
         cause = "it cannot read the job; start it without --serializer, or use `dagdispatch worker`"
     detail = Detail(error=one_line(f"an rq worker could not run it: {cause}"))
-    _, link, name = _connect(job, job.id, Clocks.from_env())
+    ticket = ticket_in(job.data)
+    _, link, name = _connect(job, ticket, Clocks.from_env())
     link.heartbeat(1)
     try:
         slot = link.slot(0)
-        if claim := slot.claim(job.id):
+        if claim := slot.claim(ticket):
             assignment, now = claim[0], link.now()
             outcomes = [Outcome(step.task, FATAL, now, now, detail) for step in assignment.steps]
             slot.send(Report(assignment.run, assignment.token, name, [] if passing else outcomes))

@@ -120,8 +120,7 @@ class Worker:
             crew.drain()
 
     def _keep_sweeping(self, crew: Crew) -> None:
-        reader = Reader(self._server)
         while not crew.closed.is_set():
             with suppress(ServerError, OSError):
-                crew.folders.sweep(reader.run_exists)
+                crew.folders.sweep(Reader(self._server).run_exists)
             crew.closed.wait(_SWEEP_PERIOD)
