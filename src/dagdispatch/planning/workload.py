@@ -35,17 +35,17 @@ def durations(graph: Graph, measured: Mapping[str, float] = UNMEASURED) -> list[
 
 
 def demands_of(graph: Graph) -> list[Demand | None]:
-    """What each task needs when one pool serves every queue, without what nothing limits."""
+    """What each task needs when one pool serves every queue."""
     limits, plain = graph.settings.limits, Demand(_POOL)
 
-    def limited(task: Task) -> Demand:
-        queue, mutexes, category, resources = Demand.of(task, _POOL)
-        counted = category in limits.caps or category in limits.rates
-        resources = tuple(need for need in resources if need[0] in limits.budgets)
-        return Demand(queue, mutexes, category if counted else None, resources)
+    def demand(task: Task) -> Demand:
+        counted = task.category in limits.caps or task.category in limits.rates
+        if counted or task.mutex or task.resources or task.external:
+            return Demand.of(task, _POOL)
+        return plain
 
     return [
-        plain if _DEMANDING.isdisjoint(task.__dict__) else limited(task)
+        plain if _DEMANDING.isdisjoint(task.__dict__) else demand(task)
         for task in graph.tasks.values()
     ]
 
