@@ -12,7 +12,7 @@ from dagdispatch.graph.errors import InvalidGraphError, quoted
 from dagdispatch.graph.settings import Settings
 from dagdispatch.graph.task import Task
 from dagdispatch.manifest.built import read_built
-from dagdispatch.manifest.demands import check_demands, merged_limits
+from dagdispatch.manifest.demands import check_demands, merged_limits, note_idle_limits
 from dagdispatch.manifest.draft import Draft, field_line
 from dagdispatch.manifest.limits import MAX_CHILD_DEPTH, MAX_PROBLEMS, MAX_TASKS
 from dagdispatch.manifest.matrix import expand_matrices
@@ -83,6 +83,7 @@ class _Family:
             self._report.add("limit", message, "Split the graph.")
         if self._report.problems:
             raise self._report.error()
+        note_idle_limits(self._drafts, limits)
         if note := attribute_note(self._drafts):
             self._report.note(note)
         name = os.path.splitext(os.path.basename(self._path))[0] if self._path else Settings.name

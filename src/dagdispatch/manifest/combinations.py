@@ -55,8 +55,8 @@ def check_combination(draft: Draft, task: Task) -> None:
         return
     action = actions[0] if actions else None
     for field, value in fields.items():
-        if value not in ((), [], {}) and (hint := _misfit(field, action, fields)):
-            draft.refuse(task, field, "conflict", f"cannot use {TASK_KEYS[field].name}", hint)
+        if value not in ((), [], {}) and (why := _misfit(field, action, fields)):
+            draft.refuse(task, field, "conflict", f"cannot use {TASK_KEYS[field].name}", why)
     if task.finally_:
         fields.setdefault("trigger", "all_done")
 

@@ -6,7 +6,7 @@ from typing import Any
 from dagdispatch.graph.errors import quoted
 from dagdispatch.graph.settings import Limits
 from dagdispatch.manifest.draft import Draft
-from dagdispatch.manifest.report import did_you_mean
+from dagdispatch.manifest.report import did_you_mean, listed
 
 
 def merged_limits(drafts: Sequence[Draft], max_parallel: int | None) -> Limits:
@@ -21,6 +21,15 @@ def merged_limits(drafts: Sequence[Draft], max_parallel: int | None) -> Limits:
 
     rates = smallest("rates", lambda rate: rate.starts / rate.seconds)
     return Limits(smallest("caps"), smallest("budgets"), rates, max_parallel)
+
+
+def note_idle_limits(drafts: Sequence[Draft], limits: Limits) -> None:
+    """A cap whose name is a slip away from a category would silently limit nothing."""
+    if not (limits.caps or limits.rates):
+        return
+    used = {task.category for draft in drafts for task in draft.tasks.values() if task.category}
+    if idle := sorted({*limits.caps, *limits.rates} - used):
+        drafts[0].report.note(f"No task has the category of the cap or rate {listed(idle)}.")
 
 
 def check_demands(draft: Draft, limits: Limits) -> None:

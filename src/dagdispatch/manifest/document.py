@@ -15,6 +15,15 @@ _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NUMBER_STARTS = frozenset("-0123456789")
 _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*"')
 _JSON_ESCAPE = re.compile(rb"\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
+_HINTS = {
+    b"```": "Remove the Markdown fence (```).",
+    "\N{NO-BREAK SPACE}".encode(): "Replace the no-break space on or above this line by a space.",
+    b"\t": "Indent with spaces, not tabs.",
+    b"${{": "Inside [...] or {...}, put a value that holds ${{ ... }} in quotes.",
+    b"// ": "A comment starts with #, not //.",
+    b"": 'Check the indentation and brackets, and quote text that holds ": " or " #".',
+}
+"""The likely cause of a syntax error, by what its line or the one before holds."""
 
 
 def parse(data: bytes, report: Report) -> Any:
@@ -24,12 +33,20 @@ def parse(data: bytes, report: Report) -> Any:
     try:
         return _Builder(data, report).build()
     except yaml.MarkedYAMLError as error:
+        if "depth" in str(error.problem) and error.problem_mark:  # The parser's own limit.
+            raise _too_deep(report, error.problem_mark.line) from None
         raise report.fatal("syntax", *_explain(error, data)) from None
     except yaml.reader.ReaderError as error:
         message = f"the file is not readable text: {error.reason}"
         hint = "Save it as UTF-8, without control characters."
         line = data.count(b"\n", 0, error.position) + 1
         raise report.fatal("syntax", message, hint, line) from None
+
+
+def _too_deep(report: Report, at: int) -> Exception:
+    return report.fatal(
+        "limit", f"values are nested more than {MAX_DEPTH} deep", "Flatten them.", at + 1
+    )
 
 
 def _join_surrogates(escape: re.Match[bytes]) -> bytes:
@@ -44,14 +61,8 @@ def _explain(error: yaml.MarkedYAMLError, data: bytes) -> tuple[str, str, int]:
     message = str(error.problem)
     if error.context and error.context_mark:
         message += f" ({error.context}, from line {error.context_mark.line + 1})"
-    text = data.split(b"\n", at + 1)[at : at + 1] or [b""]
-    if b"\t" in text[0]:
-        hint = "Indent with spaces, not tabs."
-    elif b"${{" in text[0]:
-        hint = "Inside [...] or {...}, put a value that holds ${{ ... }} in quotes."
-    else:
-        hint = 'Check the indentation and brackets, and quote text that holds ": " or " #".'
-    return message, hint, at + 1
+    nearby = b"\n".join(data.split(b"\n", at + 1)[max(at - 1, 0) : at + 1])
+    return message, next(hint for sign, hint in _HINTS.items() if sign in nearby), at + 1
 
 
 class _Builder:
@@ -85,7 +96,7 @@ class _Builder:
                         value = Bare(value)
             elif kind in starts:
                 if len(open_nodes) == MAX_DEPTH:
-                    raise self._too_deep(event)
+                    raise _too_deep(self._report, event.start_mark.line)
                 open_nodes.append((values, lines, event, aliased))
                 values, lines = [], []
                 continue
@@ -113,10 +124,6 @@ class _Builder:
             hint = "A file holds one graph. Remove the --- line, or use one file for each."
             self._report.add("syntax", "a second document starts here", hint, line + 1)
         return written[0][0] if written else None
-
-    def _too_deep(self, event: Any) -> Exception:
-        message = f"values are nested more than {MAX_DEPTH} deep"
-        return self._report.fatal("limit", message, "Flatten them.", event.start_mark.line + 1)
 
     def _label(self, start: Any, value: Any, end: int) -> None:
         if start.tag:

@@ -85,7 +85,7 @@ def name(value: Any) -> str:
 
 def shared_name(value: Any) -> str:
     """The name of a mutex or a queue."""
-    checked = name(value)
+    checked = name(text(value).strip())
     if "," in checked:
         hint = "A name has no comma. Write several mutexes as a list, [a, b]; a task has one queue."
         raise BadValueError(f"has a comma in {quoted(checked)}", hint)
