@@ -104,6 +104,11 @@ def test_other_shells_and_long_scripts_run(slot):
     assert slot.run({"run": f"# {'x' * 200_000}\necho end"})[1] == b"end\n"
 
 
+def test_commands_still_run_after_the_temporary_files_were_cleaned_away(slot):
+    assert slot.run({"run": 'rm -r "${DAGDISPATCH_INPUTS%/*}" runs'})[0].ending == "success"
+    assert slot.result({"run": 'cd "$DAGDISPATCH_RUN_DIR"; echo 1 > "$DAGDISPATCH_OUTPUT"'}) == 1
+
+
 def test_nothing_leaks_to_the_next_task(slot, tmp_path):
     slot.run(call("make_a_mess", env={"DECLARED": "1"}))
     outcome, output = slot.run(call("look_around"))

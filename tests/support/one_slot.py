@@ -25,10 +25,25 @@ def call(name, *args, **keys):
     return {"call": f"tests.support.slot_tasks:{name}", "args": args, **keys}
 
 
+def assignment(token, tasks, guarded=False, **context):
+    """A job of tasks named t0, t1, ..."""
+    rows = [Row(0, 0, {"id": f"t{at}", **keys}) for at, keys in enumerate(tasks)]
+    steps = [Step(row.task.id, 1, row.task.timeout, True, Raw(encode(row))) for row in rows]
+    run = Raw(encode(RunContext("test", **context)))
+    return Assignment(token, "run", len(steps) > 1, guarded, 7, run, steps)
+
+
+def until(condition):
+    deadline = monotonic() + 30
+    while not (value := condition()):
+        assert monotonic() < deadline, "waited in vain"
+        sleep(0.01)
+    return value
+
+
 def pids_in(path):
     """Wait until a task has written a line of process ids."""
-    while not (path.exists() and path.read_text().endswith("\n")):
-        sleep(0.01)
+    until(lambda: path.exists() and path.read_text().endswith("\n"))
     return [int(word) for word in path.read_text().split()]
 
 
@@ -40,10 +55,7 @@ def is_alive(pid):
 
 
 def wait_until_gone(pids):
-    deadline = monotonic() + 20
-    while any(map(is_alive, pids)):
-        assert monotonic() < deadline, f"one of {pids} still runs"
-        sleep(0.01)
+    until(lambda: not any(map(is_alive, pids)))
 
 
 class OneSlot:
@@ -68,16 +80,13 @@ class OneSlot:
         future.set_result(None)
         return future
 
-    def begin(self, *tasks, guarded=False, params=None):
-        """Start a job of tasks named t0, t1, ... and give its Watch."""
+    def begin(self, *tasks, **options):
+        """Start a job and give its Watch."""
         if self.process.verdict:
             self.process.close()
             self.process = SlotProcess(self.keeper, 0)
-        rows = [Row(0, 0, {"id": f"t{at}", **keys}) for at, keys in enumerate(tasks)]
-        steps = [Step(row.task.id, 1, row.task.timeout, True, Raw(encode(row))) for row in rows]
-        context = Raw(encode(RunContext("test", params or {})))
-        job = Assignment("token", "run", len(steps) > 1, guarded, 7, context, steps)
-        self.process.begin(encode(job), len(steps), 0)
+        job = assignment("token", tasks, **options)
+        self.process.begin(encode(job), len(tasks), 0)
         return Watch(self.process, job, "worker", 0, self.post)
 
     def run(self, task, **options):

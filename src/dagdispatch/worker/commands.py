@@ -1,5 +1,6 @@
 """Running a `run`: a script or an argument list, in a process group of its own."""
 
+import errno
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from dagdispatch.graph.references import as_text
 from dagdispatch.graph.task import Task
 from dagdispatch.worker.current import Context
 from dagdispatch.worker.endings import MAX_RESULT, Ending, TaskError, exited, wrote
+from dagdispatch.worker.folders import make_private
 from dagdispatch.worker.keeper import ENDING_SIGNALS
 from dagdispatch.worker.wire import write_all
 
@@ -24,7 +26,11 @@ _DEFAULT_SIGNALS = (*ENDING_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
 
 def _overwrite(path: str, data: bytes) -> None:
     # Truncating to nothing first would make ext4 write the file to disk on close.
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o700)
+    try:
+        descriptor = os.open(path, os.O_RDWR)
+    except FileNotFoundError:
+        make_private(os.path.dirname(path))
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o700)
     try:
         if os.pread(descriptor, len(data) + 1, 0) != data:
             write_all(descriptor, data)
@@ -99,6 +105,8 @@ def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes]) -> int:
         )
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
+        if getattr(error, "errno", None) == errno.E2BIG:
+            reason = "an argument, parameter or item is too long; pass large values in a file"
         raise TaskError(f"cannot run {arguments[0]!r}: {reason}") from None
     _, status = os.waitpid(pid, 0)
     with suppress(ProcessLookupError, PermissionError):

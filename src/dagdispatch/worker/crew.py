@@ -89,6 +89,7 @@ class Crew:
     def drain(self) -> None:
         if not self._shared.draining.is_set():
             self._shared.draining.set()
+            log.info("draining: running tasks finish, and no more start")
             self.start(self._shared.persist, self._shared.link.interrupt)
 
     def halt(self, ending: str = STOPPED, detail: Detail | None = None) -> None:

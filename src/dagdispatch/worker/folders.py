@@ -6,18 +6,18 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from dagdispatch.errors import UsageError
 
 
-def _private_root() -> Path:
-    root = Path(tempfile.gettempdir(), f"dagdispatch-runs-{os.getuid()}")
-    root.mkdir(mode=0o700, exist_ok=True)
-    found = root.lstat()
+def make_private(folder: str) -> None:
+    """Make a temporary folder, also anew after a clean-up, and refuse one that a stranger made."""
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    found = os.lstat(folder)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise UsageError(f"{root} is not private to this user; remove it, or pass --shared-dir")
-    return root
+        raise UsageError(f"{folder} is not private to this user; remove it, or set TMPDIR")
 
 
 class RunFolders:
@@ -28,9 +28,11 @@ class RunFolders:
     """
 
     def __init__(self, root: str | os.PathLike[str] | None, world: str) -> None:
+        default = f"{tempfile.gettempdir()}/dagdispatch-runs-{os.getuid()}"
+        self._root = os.path.abspath(root or default)
+        self._make_root = partial(os.makedirs, exist_ok=True) if root else make_private
         try:
-            self._root = os.path.abspath(root or _private_root())
-            os.makedirs(self._root, exist_ok=True)
+            self._make_root(self._root)
         except OSError as error:
             raise UsageError(f"cannot make the folder for runs' files: {error}") from None
         digest = hashlib.sha256(world.encode()).hexdigest()[:16]
@@ -39,6 +41,7 @@ class RunFolders:
     def make(self, run: str) -> str:
         folder = f"{self._root}/{run}"
         if not os.path.isdir(folder):
+            self._make_root(self._root)
             self._marks.mkdir(parents=True, exist_ok=True)
             (self._marks / run).touch()
             os.makedirs(folder, exist_ok=True)

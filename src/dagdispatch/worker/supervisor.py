@@ -116,8 +116,8 @@ class Worker:
             crew.halt()
         else:
             self._signalled = True
-            log.info("draining: running tasks finish; a second signal stops them")
             crew.drain()
+            log.info("a second signal stops the running tasks")
 
     def _keep_sweeping(self, crew: Crew) -> None:
         while not crew.closed.is_set():

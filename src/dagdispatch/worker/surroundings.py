@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping
-from urllib.parse import urlsplit
 
 from dagdispatch.worker.endings import TaskError
 
@@ -14,7 +13,7 @@ _OUTER_TASK = ("DAGDISPATCH_PARAM_", "DAGDISPATCH_MATRIX_", "DAGDISPATCH_ITEM")
 def _is_withheld(name: str, value: str) -> bool:
     """The server's password, and the values of a task that started this worker."""
     if name in _SERVER_URLS:
-        return "@" in value or "password=" in urlsplit(value).query
+        return "@" in value or "password=" in value
     return name.startswith(_OUTER_TASK)
 
 
@@ -28,6 +27,7 @@ class Surroundings:
         # Going through os.environ costs more than all the rest of a tiny task.
         self.encoded_env: dict[bytes, bytes] = vars(os.environ)["_data"]
         self._clean_env = dict(self.encoded_env)
+        sys.path[:] = map(os.path.abspath, sys.path)  # Imports must not follow a task's `cwd`.
         self._home = os.getcwd()
         self._home_descriptor = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
         self._stdout, self._stderr = sys.stdout, sys.stderr

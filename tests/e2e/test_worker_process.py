@@ -1,0 +1,210 @@
+"""Whole workers, ours and RQ's own, on a real server."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import pytest
+
+from tests.support.desk import ROOT, Desk
+from tests.support.one_slot import call, is_alive, pids_in, until, wait_until_gone
+
+TREE = {"run": "sleep 600 & echo $$ $! > pids; wait"}
+GATED = {"run": "echo waiting; echo $$ > pids; until [ -e go ]; do sleep 0.01; done"}
+BUILD = {
+    "run": 'cat src/* > out; echo ran >> marks; echo "[1]" > "$DAGDISPATCH_OUTPUT"',
+    "cache": {"inputs": ["src/*"], "outputs": ["out"]},
+}
+SIMPLE = ("-w", "rq.worker.SimpleWorker")
+
+
+@pytest.fixture
+def desk(tmp_path):
+    with tempfile.TemporaryDirectory() as short:  # A socket's path has little room.
+        desk = Desk(tmp_path, f"{short}/redis")
+        yield desk
+        desk.close()
+    print((tmp_path / "log").read_text())
+
+
+def logged(desk, words):
+    return (desk.folder / "log").read_text().count(words)
+
+
+def test_the_example_module_runs_from_the_working_directory(desk):
+    shutil.copy(ROOT / "workers/tasks.py", desk.folder)
+    desk.worker("--import", "tasks")
+    assert desk.run({"call": "tasks:hello", "args": ["you"]}).detail.result == '"hello, you"'
+    assert desk.output() == b"attempt 1 of task t0\n"
+    assert desk.run({"call": "tasks:count_lines", "args": {"path": "absent"}}).ending == "fatal"
+    assert desk.run({"call": "tasks:summarise"}).ending == "skipped"
+    assert desk.run({"call": "tasks:summarise", "depends_on": ["a"]}).ending == "success"
+    assert (desk.folder / "runs/run/summary.txt").read_text() == "a: None\n"
+    assert desk.run({"call": "tasks:pause", "args": [0]}).ending == "success"
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "words"),
+    [
+        (["--redis-url", "unix://:secret@{}/absent"], 3, "Cannot reach"),
+        (["--import", "absent"], 2, "cannot import 'absent'"),
+        (["-q", "a,b"], 2, "without commas"),
+    ],
+)
+def test_a_worker_that_cannot_start_says_why_in_one_line(desk, options, code, words):
+    command = [sys.executable, "-m", "dagdispatch", "worker"]
+    command += [option.format(desk.folder) for option in options]
+    ended = subprocess.run(command, env=desk.env, capture_output=True, text=True)
+    (line,) = ended.stderr.splitlines()
+    assert (ended.returncode, words in line, "secret" in line) == (code, True, False)
+
+
+@pytest.mark.parametrize("how", ["SIGTERM", "rq shutdown"])
+def test_a_draining_worker_finishes_its_task_and_takes_no_other(desk, how):
+    worker, token = desk.worker(), desk.offer(GATED)
+    assert until(desk.output) == b"waiting\n"
+    if how == "SIGTERM":
+        worker.terminate()
+    else:
+        (name,) = desk.channel.one("HKEYS", desk.keys.workers)
+        order = json.dumps({"command": "shutdown"})
+        desk.channel.one("PUBLISH", desk.keys.rq_channel(name.decode()), order)
+    until(lambda: logged(desk, "draining"))
+    later = desk.offer(call("nothing"))
+    (desk.folder / "go").touch()
+    assert worker.wait() == 0
+    assert (desk.outcome(token).ending, desk.final_report(later)) == ("success", None)
+    assert desk.channel.one("ZCARD", desk.keys.leases) == 0
+
+
+def test_a_second_signal_stops_the_tasks(desk):
+    worker, token = desk.worker("-j2"), desk.offer(TREE)
+    pids = pids_in(desk.folder / "pids")
+    worker.terminate()
+    until(lambda: logged(desk, "draining"))
+    worker.send_signal(signal.SIGINT)
+    assert (worker.wait(), desk.outcome(token).ending) == (0, "stopped")
+    assert not any(map(is_alive, pids))
+
+
+def test_a_cancelled_task_is_gone_before_it_is_reported(desk):
+    desk.worker()
+    token = desk.offer(TREE, guarded=True)
+    pids = pids_in(desk.folder / "pids")
+    desk.channel.one("SADD", desk.keys.stops, token)
+    assert desk.outcome(token).ending == "stopped"
+    assert not any(map(is_alive, pids))
+    assert desk.run(call("nothing"), guarded=True).ending == "success"
+
+
+def test_nothing_outlives_a_killed_worker(desk):
+    worker = desk.worker("-j2")
+    desk.offer(TREE)
+    pids_in(desk.folder / "pids")
+    family = [child.pid for child in psutil.Process(worker.pid).children(recursive=True)]
+    worker.kill()
+    assert len(family) == 5
+    wait_until_gone(family)
+
+
+def test_a_worker_whose_keeper_dies_kills_its_tasks_and_fails(desk):
+    worker = desk.worker()
+    desk.offer(TREE)
+    pids = pids_in(desk.folder / "pids")
+    psutil.Process(worker.pid).children()[0].kill()
+    assert worker.wait() == 1
+    assert not any(map(is_alive, pids))
+
+
+def test_a_slot_that_dies_while_idle_costs_no_attempt(desk):
+    desk.worker()
+    slot = int(desk.run({"call": "os:getpid"}).detail.result)
+    os.kill(slot, signal.SIGKILL)
+    wait_until_gone([slot])
+    token = desk.offer(call("nothing"))
+    assert until(lambda: desk.final_report(token)).outcomes == []
+    assert desk.run(call("nothing")).ending == "success"
+
+
+@pytest.mark.parametrize("frozen", ["server", "supervisor"])
+def test_a_cut_off_worker_kills_only_what_holds_a_limit(desk, frozen):
+    worker = desk.worker("-j2")
+    free = desk.offer({"run": GATED["run"].replace("pids", "free")})
+    guarded = desk.offer(TREE, guarded=True)
+    pids_in(desk.folder / "free")
+    pids = pids_in(desk.folder / "pids")
+    process = desk.redis if frozen == "server" else worker
+    process.send_signal(signal.SIGSTOP)
+    wait_until_gone(pids)
+    (desk.folder / "go").touch()
+    process.send_signal(signal.SIGCONT)
+    assert (desk.outcome(guarded).ending, desk.outcome(free).ending) == ("lost", "success")
+    assert desk.run(call("nothing"), guarded=True).ending == "success"
+
+
+@pytest.mark.parametrize("options", [(), SIMPLE])
+def test_a_bare_rq_worker_runs_jobs(desk, options):
+    desk.rq_worker(*options)
+    assert desk.run(call("echo", [1]), guarded=True).detail.result == "[1]"
+    assert desk.run({"run": "echo oh; exit 4"}).detail.exit_code == 4
+    assert desk.output() == b"oh\n"
+    until(lambda: desk.channel.one("ZCARD", desk.keys.leases) == 0)
+
+
+def test_a_task_dies_with_its_bare_rq_worker(desk):
+    worker, token = desk.rq_worker(), desk.offer(TREE)
+    pids = pids_in(desk.folder / "pids")
+    worker.kill()
+    assert desk.outcome(token).ending == "lost"
+    assert not any(map(is_alive, pids))
+
+
+def test_an_rq_worker_with_another_serializer_fails_the_task_and_says_why(desk):
+    desk.rq_worker("--serializer", "json")
+    outcome = desk.run(call("nothing"))
+    assert outcome.ending == "fatal"
+    assert "--serializer" in outcome.detail.error
+
+
+def test_the_cache_reuses_only_an_identical_success(desk):
+    def build(**options):
+        detail = desk.run(BUILD | options.pop("keys", {}), **options).detail
+        assert detail.result == "[1]"
+        return "hit" if detail.cached else detail.note.removeprefix("cache miss: ")
+
+    desk.worker()
+    assert "matches no file" in desk.run(BUILD).detail.error
+    (desk.folder / "src").mkdir()
+    (desk.folder / "src/a").write_text("one")
+    assert [build(), build()] == ["no earlier success is stored", "hit"]
+    (desk.folder / "src/a").write_text("two")
+    assert [build(), build()] == ['input "src/a" changed', "hit"]
+    (desk.folder / "out").write_text("tampered")
+    assert build() == 'output "out" changed'
+    (desk.folder / "out").unlink()
+    assert build() == 'output "out" is gone'
+    assert "--no-cache" in build(no_cache=True)
+    assert build(params={"day": 1}) == 'parameter "day" is new'
+    assert 'variable "KEY" is new' in build(keys={"env": {"KEY": "hush"}})
+    assert (desk.folder / "marks").read_text().count("ran") == 7
+    stored = desk.channel.one("MGET", *desk.channel.one("KEYS", desk.keys.cache("*")))
+    assert b"hush" not in b"".join(stored)
+
+
+def test_the_cache_keeps_no_failure_and_follows_the_code_that_a_slot_runs(desk):
+    module, cache = desk.folder / "mine.py", {"inputs": [], "outputs": []}
+    module.write_text("def f(): return 1")
+    desk.worker()
+    assert [desk.run({"run": "false", "cache": cache}).ending for _ in "ab"] == ["failed"] * 2
+    task = {"call": "mine:f", "cache": cache}
+    assert desk.run(task).detail.result == "1"
+    module.write_text("def f(): return 22")
+    assert desk.run(task).detail.cached
+    desk.run(call("misbehave", "_exit"))
+    detail = desk.run(task).detail
+    assert (detail.result, detail.note) == ("22", 'cache miss: the module of "mine:f" changed')
