@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.fleet import Fleet
+
 
 @pytest.fixture(scope="session")
 def shared_data():
@@ -11,3 +13,10 @@ def shared_data():
     if not folder:
         pytest.skip("DAGDISPATCH_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path)
+    yield fleet
+    fleet.close()

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from dagdispatch.client import Client as Client
+    from dagdispatch.client import RunHandle as RunHandle
     from dagdispatch.errors import DagDispatchError as DagDispatchError
     from dagdispatch.graph.dag import Graph as Graph
     from dagdispatch.graph.errors import CycleError as CycleError
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from dagdispatch.worker.current import context as context
 
 _HOMES = {
+    "client": ("Client", "RunHandle"),
     "graph.dag": ("Graph",),
     "graph.errors": (
         "CycleError",

@@ -15,6 +15,7 @@ COMMANDS: dict[str, str] = {
     "schema": "validate",
     "plan": "plan",
     "graph": "plan",
+    "dispatcher": "dispatcher",
     "worker": "worker",
 }
 

@@ -1,6 +1,6 @@
 """What dispatcher, workers and clients say to each other. All of it travels as JSON."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw, Struct, json
 
@@ -18,6 +18,8 @@ class Row(Struct, array_like=True, gc=False):
     rank: int
     """Its place in the run's priority order."""
     keys: dict[str, Any]
+    group: str | None = None
+    """The task that it is a member of."""
 
     @property
     def task(self) -> Task:
@@ -68,6 +70,78 @@ class Report(Struct, array_like=True, tag="report", gc=False):
     """The task that still runs. Without one, the job is over."""
 
 
+class Claimed(Struct, array_like=True, tag="claimed", gc=False):
+    token: str
+    worker: str
+
+
+class Returned(Struct, array_like=True, tag="returned", gc=False):
+    """A job that no report will come for."""
+
+    token: str
+    lost: bool = False
+
+
+class Submitted(Struct, array_like=True, tag="submitted"):
+    run: str
+
+
+class FleetChanged(Struct, array_like=True, tag="fleet"):
+    """A worker came or went, or the operator changed a cap."""
+
+
+class Holding(Struct, array_like=True):
+    """A job that a worker holds or lately held, as it tells a server that may have forgotten."""
+
+    run: str
+    token: str
+    fence: int
+    guarded: bool
+    attempts: dict[str, int]
+    reports: list[Report] = []
+
+
+class Declared(Struct, array_like=True, tag="declared"):
+    worker: str
+    server_id: str
+    jobs: list[Holding]
+
+
+class Command(Struct, tag="command", array_like=True):
+    """A request about one run, which the dispatcher answers with a `Reply`."""
+
+    id: str
+    run: str
+    action: Literal["cancel", "pause", "resume", "retry", "mark", "claim"]
+    tasks: list[str] = []
+    force: bool = False
+    state: str = ""
+    result: str | None = None
+    token: str | None = None
+    most: int = 1
+    claimer: str = ""
+    lease: float | None = None
+
+
+class Claim(Struct):
+    """An external task, granted to whoever asked."""
+
+    task: str
+    token: str
+    attempt: int
+    fence: int
+    expires: float | None
+
+
+class Reply(Struct, omit_defaults=True):
+    refusal: str | None = None
+    reset: int = 0
+    claims: list[Claim] = []
+
+
+Message = Report | Claimed | Returned | Submitted | FleetChanged | Declared | Command
+
+decode_message = json.Decoder(Message).decode
 decode_row = json.Decoder(Row).decode
 decode_context = json.Decoder(RunContext).decode
 decode_assignment = json.Decoder(Assignment).decode

@@ -1,0 +1,65 @@
+"""The way in for programs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from dagdispatch.client.handle import RunHandle
+from dagdispatch.client.session import Session
+from dagdispatch.client.views import Status
+from dagdispatch.graph.dag import Graph
+from dagdispatch.store.keys import DEFAULT_NAMESPACE
+from dagdispatch.store.server import Server
+
+
+class Client:
+    """Submits and finds runs on one server. Threads may share it."""
+
+    def __init__(self, url: str | None = None, namespace: str | None = None) -> None:
+        url = url or os.environ["DAGDISPATCH_REDIS_URL"]
+        namespace = namespace or os.environ.get("DAGDISPATCH_NAMESPACE") or DEFAULT_NAMESPACE
+        self.session = Session(Server(url, namespace))
+
+    def submit(
+        self,
+        graph: Graph,
+        *,
+        params: Mapping[str, Any] | None = None,
+        key: str | None = None,
+        goal: str | Sequence[str] = (),
+        exec: str | Sequence[str] | None = None,
+        fail_fast: bool = False,
+        no_cache: bool = False,
+    ) -> RunHandle:
+        """Start a run and return at once. With a `key` that a kept run has, return that run."""
+        from dagdispatch.client.submitting import submit  # Reading a run needs none of it.
+
+        run = submit(
+            self.session,
+            graph,
+            params=params,
+            key=key,
+            goal=goal,
+            exec=exec,
+            fail_fast=fail_fast,
+            no_cache=no_cache,
+        )
+        return RunHandle(self.session, run)
+
+    def run(self, run: str | None = None) -> RunHandle:
+        """The run with this id or unique prefix; with none, the latest."""
+        return RunHandle(self.session, self.session.runs.find(run))
+
+    def runs(self, limit: int = 20) -> list[Status]:
+        """The latest runs, newest first."""
+        runs = self.session.runs
+        return [Status.of(summary) for summary in runs.summaries(runs.latest(limit))]
+
+    def close(self) -> None:
+        self.session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,133 @@
+"""Brings runs from the store into the engine, and lets go of them when they have ended."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from runpy import run_path
+from typing import TYPE_CHECKING
+
+from msgspec import Raw
+
+from dagdispatch.errors import UsageError
+from dagdispatch.graph.dag import Graph
+from dagdispatch.graph.task import Task
+from dagdispatch.readiness import plugins
+from dagdispatch.readiness.jobs import Job
+from dagdispatch.readiness.run import Chore, Run, pages
+from dagdispatch.readiness.states import FAILED, RUNNING
+from dagdispatch.readiness.steering import finish_reset
+from dagdispatch.store.fleet import read_in_flight
+from dagdispatch.store.messages import RunContext, decode_row, encode
+from dagdispatch.store.runs import Summary
+from dagdispatch.store.stored import RunInfo
+
+if TYPE_CHECKING:
+    from dagdispatch.dispatcher.term import Term
+
+
+def _parse(row: bytes) -> Task:
+    return decode_row(row).task
+
+
+class Loader:
+    def __init__(self, term: Term) -> None:
+        self._term = term
+        self._engine = term.engine
+        self.infos: dict[str, RunInfo] = {}
+        self.contexts: dict[str, Raw] = {}
+        self.command_cursors: dict[str, bytes] = {}
+        self._children: dict[str, dict[str, Graph]] = {}
+
+    def rebuild(self, active: Sequence[str]) -> None:
+        """Count what is in flight at once; the runs' tasks follow, the small runs first."""
+        engine, store = self._engine, self._term.store
+        for summary in self._term.runs.summaries(active):
+            self.load(summary)
+        tickets, _, cooling = read_in_flight(store.channel, store.keys)
+        for _, category, until in cooling:
+            engine.admission.warm(category)
+            engine.cool_at(category, until)
+        for ticket in tickets.values():
+            engine.restore(engine.runs[ticket.run], ticket)
+
+    def load_submitted(self, run: str) -> None:
+        if run not in self.infos:
+            for summary in self._term.runs.summaries([run]):
+                if summary.header.ended is None:
+                    self.load(summary)
+
+    def load(self, summary: Summary) -> None:
+        info = summary.info
+        run = Run(self._engine, info.spec, summary.header, _parse)
+        self._engine.add(run)
+        self.infos[run.id] = info
+        self.contexts[run.id] = Raw(encode(RunContext(info.name, info.params, info.no_cache)))
+        self.command_cursors[run.id] = summary.cursor
+        size = sum(summary.counts.states.values())
+        self._term.chores.start(run, self._load(run, info), size)
+
+    def unload(self, run: Run) -> None:
+        del self.infos[run.id], self.contexts[run.id], self.command_cursors[run.id]
+        self._children.pop(run.id, None)
+        self._term.chores.start(run, run.dismantle())
+
+    def children(self, run: Run) -> dict[str, Graph]:
+        if run.id not in self._children:
+            self._children[run.id] = self._term.runs.children(run.id)
+        return self._children[run.id]
+
+    def _load(self, run: Run, info: RunInfo) -> Chore:
+        problem = self._load_plugins(info)
+        add = run.add
+        for page in self._term.runs.row_pages(run.id):
+            for stored in page:
+                row = decode_row(stored)
+                add(Task.of(row.keys), row.position, row.rank, row.group, stored)
+            yield
+        yield from self._load_records(run)
+        try:
+            for name in info.filters:
+                plugins.filters[name]
+            if info.sorter and info.sorter not in plugins.BUILT_IN_SORTERS:
+                yield from _sort(run, info.sorter)
+        except UsageError as error:
+            problem = problem or str(error)
+        yield from finish_reset(run)
+        problem = problem or run.policies.problem
+        if problem and run.header.ended is None:
+            self._engine.stop(run, FAILED, problem, force=True)
+        if run.share.in_flight:
+            self._engine.stop_halted_jobs(run)
+
+    def _load_records(self, run: Run) -> Chore:
+        jobs: dict[str, Job] = {}
+        if run.share.in_flight:
+            jobs = {task: job for job in self._engine.jobs_of(run) for task in job.tasks}
+        for records in self._term.runs.record_pages(run.id):
+            for task, record in records.items():
+                run.restore(task, record)
+                if record.state == RUNNING:
+                    jobs[task].worker, jobs[task].started = record.worker, record.started
+            yield
+
+    def _load_plugins(self, info: RunInfo) -> str | None:
+        for path in info.plugins if self._term.dispatcher.private else ():
+            try:
+                run_path(path)
+            except (Exception, SystemExit) as error:
+                return f"The plugin {path} raised {error!r}."
+        return None
+
+
+def _sort(run: Run, name: str) -> Chore:
+    """Order the submitted tasks by a registered sorter's keys; its ties keep their order."""
+    sorter, keyed = plugins.sorters[name], []
+    try:
+        for page in pages(run.root.nodes):
+            keyed += [(sorter(run.parse(node.row)), node.order, node) for node in page]
+            yield
+        keyed.sort()
+    except Exception as error:
+        raise UsageError(f'sorter "{name}" raised {error!r}') from error
+    for rank, (_, order, node) in enumerate(keyed):
+        node.order = rank << 32 | order & 0xFFFFFFFF

@@ -1,0 +1,83 @@
+"""The dispatcher process: it stands by, leads when it can, and outlasts the server's faults."""
+
+import logging
+import threading
+from typing import Final
+
+from dagdispatch.clocks import Clocks, seconds_from_env
+from dagdispatch.dispatcher.term import Term
+from dagdispatch.errors import ServerError, UnfitServerError
+from dagdispatch.store.channel import StaleError
+from dagdispatch.store.leadership import Leadership
+from dagdispatch.store.server import Server
+
+log = logging.getLogger("dagdispatch.dispatcher")
+
+RETENTION: Final = 7 * 86400
+
+
+class Dispatcher:
+    def __init__(self, server: Server, *, private: bool = False) -> None:
+        """A `private` one serves a single user, so it loads the plugin files that runs name."""
+        self.server = server
+        self.private = private
+        self.clocks = Clocks.from_env()
+        self.retention = seconds_from_env("DAGDISPATCH_RETENTION", RETENTION, 0.1, 1e9)
+        self.store = Leadership(server, self.clocks)
+        self.stopping = threading.Event()
+        self.term: Term | None = None
+        """Set while it leads."""
+        self._last_said = ""
+
+    def run(self) -> None:
+        """Serve until `stop`. A server that cannot be reached at the start is an error."""
+        self.server.check(self.store.channel)
+        known_server = self.store.channel.server_id
+        while not self.stopping.is_set():
+            try:
+                self._lead_if_vacant(known_server)
+            except UnfitServerError:
+                raise
+            except StaleError as error:
+                self.say(f"No longer leading: {error}.", logging.WARNING)
+            except ServerError as error:
+                self.trouble(error)
+            except Exception:
+                log.exception("The dispatcher met a fault, and will rebuild its state.")
+                self.stopping.wait(self.clocks.heartbeat)
+            finally:
+                if self.term and self.term.recovery.finished:
+                    known_server = self.store.server_id
+                self.term = None
+        self.store.channel.close()
+
+    def stop(self) -> None:
+        """Hand over the lead and return from `run`. Any thread or signal handler may call it."""
+        self.stopping.set()
+        self.store.interrupt()
+
+    def say(self, text: str, level: int = logging.INFO) -> None:
+        """Log a change of situation, once."""
+        if text != self._last_said:
+            self._last_said = text
+            log.log(level, text)
+
+    def trouble(self, error: ServerError) -> None:
+        """Wait out a moment of an outage."""
+        if not self.stopping.is_set():
+            self.say(f"{error} Trying again.", logging.WARNING)
+            self.store.free_memory()
+            self.stopping.wait(self.clocks.reconnect)
+
+    def _lead_if_vacant(self, known_server: str) -> None:
+        handover = self.store.try_to_lead()
+        if handover is None:
+            self.say(f"Standing by on {self.server}.")
+            self.store.stand_by(self.clocks.heartbeat / 2)
+            return
+        self.server.check(self.store.channel)
+        self.say(f"Leading on {self.server}.")
+        self.term = Term(self, handover, saw_change=known_server != self.store.server_id)
+        self.term.serve()
+        self.store.resign()
+        self.say("Stopped.")

@@ -1,0 +1,77 @@
+"""What is kept of a task and of a job: all that a new dispatcher needs to carry on."""
+
+from typing import Literal, NamedTuple, TypedDict
+
+from dagdispatch.readiness.demand import Demand
+from dagdispatch.readiness.states import PENDING
+
+
+class Notes(TypedDict, total=False):
+    """The parts of a task's record that most tasks never have."""
+
+    how: Literal["cached", "completed", "marked"]
+    """It was not executed."""
+    has_result: bool
+    cache_key: str
+    error: str
+    exit_code: int
+    note: str
+    """Why it was skipped or cancelled, or what changed on a cache miss."""
+    cause: str
+    """The root failure that blocked it first."""
+    failures: int
+    losses: int
+    alone: bool
+    """It was in a lost batch, so it is never batched again."""
+    retry_at: float
+    first_started: float
+    ran_before: float
+    """Seconds spent in earlier attempts."""
+    lacked: str
+    """The kind of limit that it waited for."""
+    marking: tuple[str, str | None]
+    """The state and result to give it once its attempt has stopped."""
+    members: int | list[str]
+    """It has expanded: into so many items, or into a child graph with these ids."""
+
+
+class Record(NamedTuple):
+    state: str = PENDING
+    attempts: int = 0
+    queued: float | None = None
+    started: float | None = None
+    ended: float | None = None
+    worker: str | None = None
+    notes: Notes | None = None
+
+
+class Event(NamedTuple):
+    """One transition of a task or, with no `task`, of the run."""
+
+    time: float
+    task: str | None
+    state: str
+    attempt: int = 0
+    text: str | None = None
+
+
+class Ticket(NamedTuple):
+    """A job, from its grant until its worker has reported."""
+
+    token: str
+    run: str
+    demand: Demand
+    tasks: list[str]
+    fence: int
+    issued: float
+    quick: bool = False
+    period: float = 0.0
+    expires: float | None = None
+    """When a claim on an external task lapses."""
+
+
+class Counts(NamedTuple):
+    states: dict[str, int]
+    cached: int = 0
+    unexpanded: int = 0
+    """Tasks that may yet add others to the run."""

@@ -1,0 +1,139 @@
+"""One connection to the server. Everything that the store says goes through `call`."""
+
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+import hiredis
+import redis
+
+from dagdispatch.errors import ServerError, UsageError
+from dagdispatch.store import scripts
+
+Call = tuple[str | bytes | int | float, ...]
+"""One Redis command."""
+
+PAGE: Final = 1000
+"""Fields to a command, so that none holds the server for long."""
+
+
+class StaleError(ServerError):
+    """A script refused a dispatcher: another leads, or its picture of the store is wrong."""
+
+
+def pages(items: Sequence[Any], size: int = PAGE) -> Iterator[Sequence[Any]]:
+    return (items[at : at + size] for at in range(0, len(items), size))
+
+
+def pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def script(name: str, keys: Sequence[str], *args: str | bytes | int | float) -> Call:
+    return ("EVALSHA", scripts.sha(name), len(keys), *keys, *args)
+
+
+class Channel:
+    """Belongs to one thread. It never resends by itself, except to load a script.
+
+    It uses redis-py's connection directly: the client class above it costs more for a command
+    than the server does.
+    """
+
+    def __init__(self, connect: Callable[[], redis.Connection], label: str, timeout: float) -> None:
+        self._connect = connect
+        self._label = label
+        self._timeout = timeout
+        self._connection: redis.Connection | None = None
+        self._server_id: str | None = None
+
+    def call(self, *calls: Call, blocks: float = 0) -> list[Any]:
+        """Send commands in one round trip; one may block for `blocks` seconds.
+
+        Each must be safe to repeat. After any error the connection is dropped, since replies may
+        be outstanding.
+        """
+        try:
+            try:
+                return self._exchange(calls, blocks)
+            except redis.exceptions.NoScriptError:
+                self.close()
+                self._exchange([("SCRIPT", "LOAD", text) for text in scripts.sources()], 0)
+                return self._exchange(calls, blocks)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, redis.RedisError | OSError):
+                raise self._explain(error) from error
+            if isinstance(error, UnicodeEncodeError):
+                raise UsageError(f"{error.object!a} is not valid text.") from error
+            raise
+
+    def one(self, *call: str | bytes | int | float) -> Any:
+        return self.call(call)[0]
+
+    def optional(self, *call: str | bytes | int | float) -> Any:
+        """For a command that the server may lack or forbid: None if it does."""
+        try:
+            return self.one(*call)
+        except ServerError as error:
+            if isinstance(error.__cause__, redis.ResponseError):
+                return None
+            raise
+
+    def info(self, section: str) -> dict[str, str]:
+        lines = (self.optional("INFO", section) or b"").decode().splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    def scan(self, key: str) -> Iterator[list[bytes]]:
+        """A hash's fields and values, a page at a time. A field may come twice."""
+        cursor = b"0"
+        while True:
+            cursor, flat = self.one("HSCAN", key, cursor, "COUNT", PAGE)
+            yield flat
+            if cursor == b"0":
+                return
+
+    def fields(self, key: str, names: Sequence[str]) -> list[bytes | None]:
+        return [value for page in pages(names) for value in self.one("HMGET", key, *page)]
+
+    def now(self) -> float:
+        seconds, microseconds = self.one("TIME")
+        return int(seconds) + int(microseconds) / 1e6
+
+    @property
+    def server_id(self) -> str:
+        """Changes when the server restarts or another takes its place."""
+        if self._server_id is None:
+            run_id = self.info("server").get("run_id", "unknown")
+            self.one("PING")
+            self._server_id = run_id
+        return self._server_id
+
+    def abort(self) -> None:
+        """From another thread: make a call that is waiting fail now."""
+        with suppress(OSError, AttributeError):
+            self._connection._sock.shutdown(socket.SHUT_RDWR)  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        connection, self._connection, self._server_id = self._connection, None, None
+        if connection:
+            connection.disconnect()  # type: ignore[no-untyped-call]
+
+    def _exchange(self, calls: Sequence[Call], blocks: float) -> list[Any]:
+        if self._connection is None:
+            self._connection = self._connect()
+        connection = self._connection
+        packed = b"".join(map(hiredis.pack_command, calls))
+        connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
+        if blocks:
+            return [connection.read_response(timeout=self._timeout + blocks) for _ in calls]
+        return [connection.read_response() for _ in calls]
+
+    def _explain(self, error: Exception) -> ServerError:
+        cause = " ".join(str(error).split()).rstrip(".")
+        if "STALE " in cause:
+            return StaleError(cause.partition("STALE ")[2].split(" script:")[0])
+        if isinstance(error, redis.AuthenticationError | redis.ResponseError):
+            return ServerError(f"The server at {self._label} refused: {cause}.")
+        return ServerError(f"Cannot reach the server at {self._label}: {cause}.")

@@ -1,0 +1,97 @@
+"""What a task may read while it runs: the results of others, and the cache."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+from dagdispatch.readiness.records import Record
+from dagdispatch.readiness.states import SUCCESS
+from dagdispatch.store.channel import Channel
+from dagdispatch.store.server import Server
+from dagdispatch.store.stored import decode_record
+
+CACHE_SECONDS: Final = 30 * 86400
+"""How long a cache entry lasts after its last use."""
+
+
+class Input(NamedTuple):
+    state: str
+    result: Any
+    error: str | None
+    cache_key: str | None
+
+
+class Reader:
+    def __init__(self, server: Server, channel: Channel | None = None) -> None:
+        self._keys = server.keys
+        self._channel = channel or server.channel()
+        self._matrices: tuple[str, dict[str, list[str]]] = "", {}
+
+    def records(self, run: str, tasks: Sequence[str]) -> list[Record]:
+        stored = self._channel.fields(self._keys.run(run).records, tasks)
+        return [decode_record(record) if record else Record() for record in stored]
+
+    def inputs(self, run: str, tasks: Sequence[str]) -> dict[str, Input]:
+        records = dict(zip(tasks, self.records(run, tasks), strict=True))
+        results = self.results(run, records)
+        inputs = {}
+        for task, record in records.items():
+            notes = record.notes or {}
+            inputs[task] = Input(
+                record.state, results.get(task), notes.get("error"), notes.get("cache_key")
+            )
+        return inputs
+
+    def result(self, run: str, task: str) -> Any:
+        """A task's result; for a matrix, the list of its instances' results."""
+        instances = self.matrices(run).get(task)
+        inputs = self.inputs(run, instances or [task])
+        return [each.result for each in inputs.values()] if instances else inputs[task].result
+
+    def matrices(self, run: str) -> dict[str, list[str]]:
+        if self._matrices[0] != run:
+            stored = self._channel.one("HGET", self._keys.run(run).meta, "matrices")
+            self._matrices = run, json.loads(stored or "{}")
+        return self._matrices[1]
+
+    def results(self, run: str, records: dict[str, Record]) -> dict[str, Any]:
+        """The results that are not null. An expanded task's is made of its members'."""
+        stored, results = [], dict[str, Any]()
+        for task, record in records.items():
+            notes = record.notes or {}
+            if record.state == SUCCESS and notes.get("has_result"):
+                stored.append(task)
+            elif (members := notes.get("members")) is not None and record.ended:
+                results[task] = self._result_of_members(run, task, members)
+        texts = self._channel.fields(self._keys.run(run).results, stored)
+        return results | {
+            task: json.loads(text or "null") for task, text in zip(stored, texts, strict=True)
+        }
+
+    def _result_of_members(self, run: str, task: str, members: int | list[str]) -> Any:
+        if isinstance(members, int):
+            items = self.inputs(run, [f"{task}[{at}]" for at in range(members)])
+            return [item.result for item in items.values()]
+        inputs = self.inputs(run, [f"{task}/{member}" for member in members])
+        return {member: inputs[f"{task}/{member}"].result for member in members}
+
+    def run_exists(self, run: str) -> bool:
+        return bool(self._channel.one("EXISTS", self._keys.run(run).meta))
+
+    def cached(self, key: str) -> dict[str, Any] | None:
+        return self._entry(self._keys.cache(key))
+
+    def last_cached(self, graph: str, task: str) -> dict[str, Any] | None:
+        key = self._channel.one("GETEX", self._keys.last_cached(graph, task), "EX", CACHE_SECONDS)
+        return self.cached(key.decode()) if key else None
+
+    def store_cached(self, key: str, graph: str, task: str, entry: dict[str, Any]) -> None:
+        self._channel.call(
+            ("SET", self._keys.cache(key), json.dumps(entry), "EX", CACHE_SECONDS),
+            ("SET", self._keys.last_cached(graph, task), key, "EX", CACHE_SECONDS),
+        )
+
+    def _entry(self, key: str) -> dict[str, Any] | None:
+        stored = self._channel.one("GETEX", key, "EX", CACHE_SECONDS)
+        entry: dict[str, Any] | None = json.loads(stored) if stored else None
+        return entry

@@ -1,0 +1,113 @@
+"""The name of every key. `docs/architecture.md` says what each holds."""
+
+import os
+import re
+from typing import Final
+
+from dagdispatch.errors import UsageError
+
+FORMAT: Final = 1
+"""The version of all that is stored. Raise it, with a migration, when any of it changes."""
+
+DEFAULT_NAMESPACE: Final = "default"
+JOB_PREFIX: Final = "dagdispatch-"
+
+
+class RunKeys:
+    __slots__ = ("endings", "events", "logs", "meta", "records", "results", "rows")
+
+    def __init__(self, base: str) -> None:
+        self.meta = base
+        self.rows = f"{base}:tasks"
+        self.records = f"{base}:states"
+        self.results = f"{base}:results"
+        self.logs = f"{base}:logs"
+        self.events = f"{base}:events"
+        self.endings = f"{base}:endings"
+
+    def all(self) -> list[str]:
+        return [getattr(self, name) for name in self.__slots__]
+
+
+class Keys:
+    def __init__(self, namespace: str) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", namespace):
+            raise UsageError(f"A namespace is 1 to 64 letters, digits, _ or -, not {namespace!r}.")
+        self.namespace = namespace
+        self.base = base = f"dagdispatch:{namespace}:"
+        self.meta = base + "meta"
+        self.leader = base + "leader"
+        self.vacancy = base + "vacancy"
+        self.inbox = base + "inbox"
+        self.runs = base + "runs"
+        self.active = base + "active"
+        self.expiry = base + "expiry"
+        self.run_keys = base + "keys"
+        self.jobs = base + "jobs"
+        self.stops = base + "stops"
+        self.locks = base + "locks"
+        self.cooling = base + "cooling"
+        self.ceilings = base + "ceilings"
+        self.workers = base + "workers"
+        self.leases = base + "leases"
+        self.rq = os.environ.get("RQ_KEY_PREFIX", "rq") + ":"
+        self.rq_queues = self.rq + "queues"
+        self.rq_workers = self.rq + "workers"
+        self.rq_suspended = self.rq + "suspended"
+        self._queue_prefix = "" if namespace == DEFAULT_NAMESPACE else f"{namespace}."
+
+    def run(self, run: str) -> RunKeys:
+        return RunKeys(f"{self.base}run:{run}")
+
+    def reply(self, command: str) -> str:
+        return f"{self.base}reply:{command}"
+
+    def sent(self, command: str) -> str:
+        return f"{self.base}sent:{command}"
+
+    def history(self, graph: str) -> str:
+        return f"{self.base}history:{graph}"
+
+    def cache(self, key: str) -> str:
+        return f"{self.base}cache:{key}"
+
+    def last_cached(self, graph: str, task: str) -> str:
+        return f"{self.base}cached:{len(graph)}:{graph}:{task}"
+
+    def held(self, worker: str) -> str:
+        return f"{self.base}held:{worker}"
+
+    def nudge(self, worker: str) -> str:
+        return f"{self.base}nudge:{worker}"
+
+    def offers(self, queue: str) -> str:
+        return f"{self.base}offers:{queue}"
+
+    def wake(self, queue: str) -> str:
+        return f"{self.base}wake:{queue}"
+
+    def rq_name(self, queue: str) -> str:
+        """What RQ calls one of this namespace's queues."""
+        return self._queue_prefix + queue
+
+    def queue_of(self, rq_name: str) -> str | None:
+        prefix = self._queue_prefix
+        return rq_name.removeprefix(prefix) if rq_name.startswith(prefix) else None
+
+    def rq_queue(self, queue: str) -> str:
+        return f"{self.rq}queue:{self.rq_name(queue)}"
+
+    def rq_queue_workers(self, queue: str) -> str:
+        return f"{self.rq}workers:{self.rq_name(queue)}"
+
+    def rq_executing(self, queue: str) -> str:
+        return f"{self.rq}wip:{self.rq_name(queue)}"
+
+    def rq_job(self, token: str) -> str:
+        return f"{self.rq}job:{JOB_PREFIX}{token}"
+
+    def rq_worker(self, worker: str) -> str:
+        return f"{self.rq}worker:{worker}"
+
+    def rq_channel(self, worker: str) -> str:
+        return f"{self.rq}pubsub:{worker}"

@@ -1,0 +1,132 @@
+"""The dispatcher's side of the store: taking the lead, committing, and reading the inbox."""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, Literal, NamedTuple
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import ServerError
+from dagdispatch.readiness.records import Ticket
+from dagdispatch.store.channel import Call, StaleError, script
+from dagdispatch.store.commit import Commit
+from dagdispatch.store.keys import JOB_PREFIX
+from dagdispatch.store.link import dismiss_call
+from dagdispatch.store.messages import Message, decode_message, encode
+from dagdispatch.store.server import Server
+from dagdispatch.store.stored import LeaderInfo
+
+INBOX_BATCH: Final = 64
+
+
+class Letter(NamedTuple):
+    id: bytes
+    message: Message
+
+    @property
+    def time(self) -> float:
+        return int(self.id.partition(b"-")[0]) / 1000
+
+
+class Handover(NamedTuple):
+    """Where the last leader left off."""
+
+    cursor: bytes
+    fence: int
+    server_id: str | None
+    """The server that it had accepted."""
+    active: list[str]
+
+
+class Leadership:
+    def __init__(self, server: Server, clocks: Clocks) -> None:
+        self.server = server
+        self.keys = server.keys
+        self.channel = server.channel(max(2 * clocks.heartbeat, 2))
+        self.server_id = ""
+        self._name = encode(LeaderInfo(socket.gethostname(), os.getpid(), secrets.token_hex(4)))
+        self._lease_ms = round(clocks.leader_lease * 1000)
+        self._epoch = ""
+        self._sequence = 0
+        self._blocked = False
+
+    def try_to_lead(self) -> Handover | None:
+        keys = self.keys
+        self.server_id = self.channel.server_id
+        epoch, (cursor, fence, server_id), active = self.channel.call(
+            script(
+                "lead", [keys.meta, keys.leader], self._name, secrets.token_hex(4), self._lease_ms
+            ),
+            ("HMGET", keys.meta, "cursor", "fence", "server"),
+            ("SMEMBERS", keys.active),
+        )
+        if epoch is None:
+            return None
+        self._epoch, self._sequence = epoch.decode(), 0
+        runs = sorted(run.decode() for run in active)
+        return Handover(cursor or b"0-0", int(fence or 0), server_id and server_id.decode(), runs)
+
+    def stand_by(self, seconds: float) -> None:
+        self._block(seconds, ("BLPOP", self.keys.vacancy, seconds))
+
+    def interrupt(self) -> None:
+        """From anywhere: cut short a wait for the inbox or for the lead."""
+        if self._blocked:
+            self.channel.abort()
+
+    def _block(self, seconds: float, *calls: Call) -> list[Any]:
+        self._blocked = seconds > 0
+        try:
+            return self.channel.call(*calls, blocks=seconds)
+        finally:
+            self._blocked = False
+
+    def resign(self) -> None:
+        keys = self.keys
+        self.channel.call(script("resign", [keys.meta, keys.leader, keys.vacancy], self._epoch))
+
+    def seal(self, commit: Commit, cursor: bytes, fence: int) -> Call:
+        """Number a commit. The call may be sent any number of times, and applies once."""
+        self._sequence += 1
+        head = self._epoch, self._sequence, cursor, fence, self._lease_ms, self._name
+        return (
+            *script("commit", [self.keys.meta, self.keys.leader], *head),
+            *commit.guards,
+            *commit.writes,
+        )
+
+    def exchange(self, calls: Sequence[Call], after: bytes, wait: float) -> list[Letter]:
+        """Send `calls`, then read the inbox, waiting up to `wait` seconds for a message."""
+        if self.channel.server_id != self.server_id:
+            raise StaleError("the server has restarted, or another has taken its place")
+        block = ("BLOCK", max(1, round(wait * 1000))) if wait > 0 else ()
+        read = ("XREAD", "COUNT", INBOX_BATCH, *block, "STREAMS", self.keys.inbox, after)
+        streams = self._block(wait, *calls, read)[-1]
+        if not streams:
+            return []
+        return [Letter(id, decode_message(fields[1])) for id, fields in streams[0][1]]
+
+    def withdraw(self, ticket: Ticket, how: Literal["any", "stray", "quiet"] = "any") -> Call:
+        keys, queue, token = self.keys, ticket.demand.queue, ticket.token
+        lists = keys.offers(queue), keys.rq_queue(queue), keys.wake(queue)
+        involved = [keys.meta, keys.inbox, keys.rq_job(token), *lists]
+        return script("withdraw", involved, self._epoch, token, JOB_PREFIX + token, how)
+
+    def dismiss(self, worker: str, queues: Sequence[str]) -> Call:
+        return dismiss_call(self.keys, worker, queues, self._epoch)
+
+    def expiries(self, now: float) -> Iterator[tuple[str, Call]]:
+        """Runs whose time is up, each with the call that deletes it."""
+        keys = self.keys
+        for run in self.channel.one("ZRANGEBYSCORE", keys.expiry, "-inf", now, "LIMIT", 0, 500):
+            involved = [keys.expiry, keys.runs, keys.run_keys, keys.run(run.decode()).meta]
+            yield run.decode(), script("expire", involved + keys.run(run.decode()).all(), run)
+
+    def free_memory(self) -> None:
+        """Let a full server drop what is due, though it takes no commit."""
+        try:
+            calls = [call for _, call in self.expiries(self.channel.now())]
+            self.channel.call(*calls)
+        except ServerError:
+            return

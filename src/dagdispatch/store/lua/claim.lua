@@ -1,0 +1,52 @@
+-- Give a slot the next job of its queues, or the one job that a stock worker has popped.
+-- Jobs of other RQ applications are not in `offers`, so they stay where they are.
+-- KEYS: meta, inbox, held, RQ's suspension flag, then for each queue: offers, RQ queue, wake
+-- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or ''
+-- Returns the assignment; nil if there is none; 0 if this slot may not claim now.
+-- Emits `claimed` unless the job is quick, and `returned` for a job of a paused or stopping run.
+local meta, inbox, held, suspended = unpack(KEYS, 1, 4)
+local worker, slot, turn, server, job_keys, id_prefix, wanted = unpack(ARGV)
+
+local function take(id)
+  local key, token = job_keys .. id, string.sub(id, #id_prefix + 1)
+  local assignment, run, kind = unpack(call('HMGET', key, 'assignment', 'run', 'kind'))
+  if not assignment then return nil end
+  local gate = call('HGET', run, 'gate')
+  local open = not gate or gate == '' or (gate == 'stopping' and kind == 'cleanup')
+  if open then
+    call('HSET', held, slot, turn .. ':' .. token)
+    if kind ~= 'quick' then
+      tell(inbox, '["claimed","' .. token .. '",' .. cjson.encode(worker) .. ']')
+    end
+  else
+    give_back(inbox, token, false)
+  end
+  -- A stock worker deletes the job itself, and fails if it is gone before.
+  if wanted == '' then call('DEL', key) else call('HDEL', key, 'assignment') end
+  return open and assignment or nil
+end
+
+if call('HGET', meta, 'server') ~= server then return 0 end
+if call('HGET', held, slot) ~= turn .. ':' then
+  -- The call came over a connection that the slot has given up. Pass on the wake-up that it used.
+  for at = 5, #KEYS, 3 do
+    if call('LLEN', KEYS[at + 2]) < call('LLEN', KEYS[at]) then call('RPUSH', KEYS[at + 2], '') end
+  end
+  return 0
+end
+
+if wanted ~= '' then
+  if call('LREM', KEYS[5], 1, id_prefix .. wanted) == 1 then call('LPOP', KEYS[7]) end
+  return take(id_prefix .. wanted)
+end
+
+if call('EXISTS', suspended) == 1 then return 0 end
+for at = 5, #KEYS, 3 do
+  for _ = 1, 100 do
+    local id = call('LPOP', KEYS[at])
+    if not id then break end
+    local assignment = call('LREM', KEYS[at + 1], 1, id) == 1 and take(id)
+    if assignment then return assignment end
+  end
+end
+return nil

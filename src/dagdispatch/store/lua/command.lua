@@ -1,0 +1,13 @@
+-- Send the dispatcher a command, once. A pause or cancel also bars claims from this moment on.
+-- KEYS: inbox, active, the run's meta, the mark that this command was sent
+-- ARGV: run, command, the gate to set or ''
+-- Emits the command.
+local inbox, active, meta, sent = unpack(KEYS)
+local run, command, gate = unpack(ARGV)
+
+if not call('SET', sent, '', 'NX', 'EX', 600) then return 0 end
+if gate ~= '' and call('SISMEMBER', active, run) == 1 then
+  call('HSET', meta, 'gate', gate)
+end
+tell(inbox, command)
+return 1

@@ -1,0 +1,160 @@
+"""Where a server is, and whether it is fit to hold runs."""
+
+from collections.abc import Callable
+from typing import Any, Final, Self
+from urllib.parse import SplitResult, parse_qs, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from dagdispatch.errors import UnfitServerError, UsageError
+from dagdispatch.store.channel import Channel
+from dagdispatch.store.keys import DEFAULT_NAMESPACE, FORMAT, Keys
+
+TIMEOUT: Final = 5.0
+OLDEST_SERVER: Final = (6, 2)
+_SENTINEL: Final = "+sentinel"
+_URL_FORMS: Final = (
+    "Write it as redis://[user:password@]host:port/db, rediss://..., unix:///path or "
+    "redis+sentinel://host:port,host:port/service/db, with special characters percent-encoded."
+)
+
+Settings = dict[str, Any]
+
+
+class Server:
+    """A namespace on a server. It holds no connection, so it may cross threads and forks."""
+
+    def __init__(self, url: str, namespace: str = DEFAULT_NAMESPACE) -> None:
+        self.url = url
+        self.keys = Keys(namespace)
+        try:
+            parts = urlsplit(url)
+            self._settings = _locate(parts)
+        except ValueError:
+            # The parser's own message may quote a password.
+            raise UsageError(f"The server's URL cannot be read. {_URL_FORMS}") from None
+        self.label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        """The URL without credentials."""
+
+    @classmethod
+    def from_client(cls, client: redis.Redis, namespace: str) -> Self:
+        """The server that an existing redis-py client talks to."""
+        pool = client.connection_pool
+        server = cls("redis://", namespace)
+        kept = {
+            name: value
+            for name, value in pool.connection_kwargs.items()
+            if not name.startswith(("maint", "orig_", "oss_"))
+        }
+        server._settings = lambda _: kept | {"connection_class": pool.connection_class}
+        server.label = kept.get("path") or f"{kept.get('host', 'RQ')}:{kept.get('port', '')}"
+        return server
+
+    @classmethod
+    def from_rq(cls, client: redis.Redis, ticket: str) -> Self:
+        return cls.from_client(client, ticket.partition(":")[0])
+
+    @property
+    def namespace(self) -> str:
+        return self.keys.namespace
+
+    def __str__(self) -> str:
+        default = self.namespace == DEFAULT_NAMESPACE
+        return self.label if default else f"{self.label} (namespace {self.namespace})"
+
+    def channel(self, timeout: float = TIMEOUT) -> Channel:
+        return Channel(lambda: self.connection(timeout), self.label, timeout)
+
+    def connection(self, timeout: float) -> redis.Connection:
+        settings = self._settings(timeout) | {
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "protocol": 2,
+            "decode_responses": False,
+            "retry": Retry(NoBackoff(), 0),
+            "driver_info": None,
+        }
+        try:
+            connection: redis.Connection = settings.pop("connection_class", redis.Connection)(
+                **settings
+            )
+        except TypeError:
+            raise UsageError(f"The URL of {self.label} has an unknown option.") from None
+        return connection
+
+    def check(self, channel: Channel | None = None) -> None:
+        """Refuse a server that would lose or misread runs, and stamp the format on a new one."""
+        own = channel or self.channel()
+        try:
+            self._check_settings(own.info("default"))
+            stored = own.one("HGET", self.keys.meta, "format")
+            if stored is None:
+                own.one("HSETNX", self.keys.meta, "format", FORMAT)
+            self.check_format(stored)
+        finally:
+            if channel is None:
+                own.close()
+
+    def check_format(self, stored: bytes | None) -> None:
+        if stored is not None and int(stored) != FORMAT:
+            raise UnfitServerError(
+                f"{self} holds runs in format {int(stored)}, and this version reads format "
+                f"{FORMAT}. Upgrade dagdispatch, or use another namespace."
+            )
+
+    def _check_settings(self, info: dict[str, str]) -> None:
+        version = info.get("redis_version")
+        if info.get("cluster_enabled") == "1":
+            problem = "is a Redis Cluster. Use one server, or Sentinel, for each namespace"
+        elif info.get("redis_mode") == "sentinel":
+            problem = "is a Sentinel. Write its URL as redis+sentinel://host:port/service"
+        elif version and tuple(map(int, version.split(".")[:2])) < OLDEST_SERVER:
+            problem = f"runs Redis {version}. It needs 6.2 or later"
+        elif info.get("maxmemory_policy", "").startswith("allkeys") and info["maxmemory"] != "0":
+            problem = "evicts keys when it is full. Set maxmemory-policy to noeviction"
+        else:
+            return
+        raise UnfitServerError(f"The server at {self.label} {problem}.")
+
+
+def _locate(parts: SplitResult) -> Callable[[float], Settings]:
+    """A function that gives the settings for a new connection."""
+    if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
+        raise ValueError("a password with an unescaped character")
+    if not parts.scheme.endswith(_SENTINEL):
+        if parts.scheme != "unix" and not (parts.path.strip("/") or "0").isdecimal():
+            raise ValueError("no database number")
+        plain = f"{parts.scheme}://{parts.netloc}{parts.path}?{parts.query}"
+        settings: Settings = parse_url(plain)  # type: ignore[no-untyped-call]
+        return lambda _: settings
+
+    credentials, at, hosts = parts.netloc.rpartition("@")
+    service, _, database = parts.path.strip("/").partition("/")
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    sentinels = [(address.hostname, address.port or 26379) for address in addresses]
+    if not service:
+        raise ValueError("no service name")
+    scheme = parts.scheme.removesuffix(_SENTINEL)
+    master = _locate(urlsplit(f"{scheme}://{credentials}{at}master/{database}?{parts.query}"))(0)
+    master.pop("sentinel_password", None)
+    asking = {name: value for name, value in master.items() if name.startswith("ssl_")}
+    asking["ssl"] = scheme == "rediss"
+    asking["password"] = parse_qs(parts.query).get("sentinel_password", [None])[0]
+
+    def ask_sentinels(timeout: float) -> Settings:
+        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": None}
+        group = redis.Sentinel(sentinels, sentinel_kwargs=asking | options)  # type: ignore[no-untyped-call]
+        try:
+            host, port = group.discover_master(service)  # type: ignore[no-untyped-call]
+        except redis.ConnectionError:
+            # Its own message lists the clients' settings.
+            raise redis.ConnectionError(f'no Sentinel knows a master for "{service}"') from None
+        finally:
+            for sentinel in group.sentinels:
+                sentinel.close()
+        return master | {"host": host, "port": port}
+
+    return ask_sentinels

@@ -1,0 +1,108 @@
+"""What is stored about runs and workers besides their tasks, and how it is read back."""
+
+from typing import Any
+
+from msgspec import Struct, json
+
+from dagdispatch.graph.settings import Limits
+from dagdispatch.readiness.demand import Demand
+from dagdispatch.readiness.records import Counts, Event, Record, Ticket
+from dagdispatch.readiness.run import Header, RunSpec
+
+
+class RunInfo(Struct, omit_defaults=True, frozen=True):
+    """What was settled when a run was submitted."""
+
+    id: str
+    name: str
+    created: float
+    limits: Limits
+    params: dict[str, Any] = {}
+    path: str | None = None
+    key: str | None = None
+    fail_fast: bool = False
+    no_cache: bool = False
+    sorter: str | None = None
+    filters: tuple[str, ...] = ()
+    webhook: str | None = None
+    pool: str | None = None
+    """The one queue of a local run. The run is cancelled when that has no worker."""
+    plugins: tuple[str, ...] = ()
+    """Files that a local dispatcher loads for this run. A shared one never does."""
+    expected_seconds: float | None = None
+
+    @property
+    def spec(self) -> RunSpec:
+        return RunSpec(self.id, self.limits, self.fail_fast, self.filters, self.pool)
+
+
+class Child(Struct):
+    """A graph that `graph:` tasks expand into."""
+
+    tasks: list[dict[str, Any]]
+    params: dict[str, Any]
+    matrices: dict[str, list[str]]
+
+
+class Waiting(Struct, array_like=True):
+    """Ready tasks that have one demand."""
+
+    demand: Demand
+    count: int
+    first: str
+
+
+class Failure(Struct, array_like=True):
+    task: str
+    blocked: int
+    some_blocked: list[str]
+
+
+class Digest(Struct, omit_defaults=True):
+    """A bounded summary that the dispatcher keeps, so that `status` never reads a whole run."""
+
+    waiting: list[Waiting] = []
+    backlog: dict[str, int] = {}
+    """Ready tasks by queue."""
+    retrying: list[str] = []
+    filtered: list[str] = []
+    failures: list[Failure] = []
+
+
+class LimitInForce(Struct, array_like=True):
+    kind: str
+    name: str
+    limit: float
+    used: float
+    period: float
+    reserved_for: tuple[str, str] | None
+    """A run and a task."""
+
+
+class WorkerInfo(Struct, omit_defaults=True):
+    host: str
+    pid: int
+    queues: list[str]
+    slots: int
+    """0 while it drains."""
+    stock: bool = False
+    """A bare `rq worker`."""
+
+
+class LeaderInfo(Struct):
+    host: str
+    pid: int
+    nonce: str
+
+
+decode_info = json.Decoder(RunInfo).decode
+decode_header = json.Decoder(Header).decode
+decode_counts = json.Decoder(Counts).decode
+decode_digest = json.Decoder(Digest).decode
+decode_record = json.Decoder(Record).decode
+decode_ticket = json.Decoder(Ticket).decode
+decode_events = json.Decoder(list[Event]).decode
+decode_worker = json.Decoder(WorkerInfo).decode
+decode_leader = json.Decoder(LeaderInfo).decode
+decode_limits = json.Decoder(list[LimitInForce]).decode
+decode_children = json.Decoder(dict[str, Child]).decode

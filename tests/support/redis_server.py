@@ -1,0 +1,56 @@
+"""A real server for a test, on a loopback port."""
+
+import shutil
+import socket
+import subprocess
+
+import redis
+
+from tests.support.waiting import wait_until
+
+
+def server_program():
+    return shutil.which("valkey-server") or shutil.which("redis-server")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class RedisServer:
+    def __init__(self, folder, *options):
+        folder.mkdir(exist_ok=True)
+        self.folder = folder
+        self.options = options
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.start()
+
+    def start(self):
+        settings = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self.folder, "--save", ""]
+        command = [server_program(), *settings, "--appendonly", "yes", *self.options]
+        self.process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
+        wait_until(self._answers, what="the server to start")
+
+    def client(self, **options):
+        return redis.Redis.from_url(self.url, **options)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def _answers(self):
+        assert self.process.poll() is None, "the server exited"
+        try:
+            with self.client() as client:
+                return client.ping()
+        except redis.AuthenticationError:
+            return True
+        except redis.ConnectionError:
+            return False
