@@ -61,7 +61,6 @@ def wait_until_gone(pids):
 class OneSlot:
     def __init__(self, folder: Path):
         clocks = Clocks(heartbeat=0.1)
-        (folder / "scratch").mkdir()
         server = Server(f"unix://{folder}/no-server")
         setup = Setup(server, clocks, RunFolders(folder / "runs", "test"), f"{folder}/scratch")
         self.deadlines = Deadlines(1)
