@@ -4,15 +4,14 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
-import tempfile
 
 import psutil
 import pytest
 
-from tests.support.desk import ROOT, Desk
-from tests.support.one_slot import call, is_alive, pids_in, until, wait_until_gone
+from tests.support.desk import Desk
+from tests.support.fleet import ROOT
+from tests.support.one_slot import call, is_alive, pids_in, wait_until_gone
+from tests.support.waiting import wait_until
 
 TREE = {"run": "sleep 600 & echo $$ $! > pids; wait"}
 GATED = {"run": "echo waiting; echo $$ > pids; until [ -e go ]; do sleep 0.01; done"}
@@ -24,16 +23,10 @@ SIMPLE = ("-w", "rq.worker.SimpleWorker")
 
 
 @pytest.fixture
-def desk(tmp_path):
-    with tempfile.TemporaryDirectory() as short:  # A socket's path has little room.
-        desk = Desk(tmp_path, f"{short}/redis")
-        yield desk
-        desk.close()
-    print((tmp_path / "log").read_text())
-
-
-def logged(desk, words):
-    return (desk.folder / "log").read_text().count(words)
+def desk(fleet):
+    desk = Desk(fleet)
+    yield desk
+    desk.channel.close()
 
 
 def test_the_example_module_runs_from_the_working_directory(desk):
@@ -57,9 +50,7 @@ def test_the_example_module_runs_from_the_working_directory(desk):
     ],
 )
 def test_a_worker_that_cannot_start_says_why_in_one_line(desk, options, code, words):
-    command = [sys.executable, "-m", "dagdispatch", "worker"]
-    command += [option.format(desk.folder) for option in options]
-    ended = subprocess.run(command, env=desk.env, capture_output=True, text=True)
+    ended = desk.fleet.cli("worker", *(option.format(desk.folder) for option in options))
     (line,) = ended.stderr.splitlines()
     assert (ended.returncode, words in line, "secret" in line) == (code, True, False)
 
@@ -67,14 +58,14 @@ def test_a_worker_that_cannot_start_says_why_in_one_line(desk, options, code, wo
 @pytest.mark.parametrize("how", ["SIGTERM", "rq shutdown"])
 def test_a_draining_worker_finishes_its_task_and_takes_no_other(desk, how):
     worker, token = desk.worker(), desk.offer(GATED)
-    assert until(desk.output) == b"waiting\n"
+    assert wait_until(desk.output) == b"waiting\n"
     if how == "SIGTERM":
         worker.terminate()
     else:
         (name,) = desk.channel.one("HKEYS", desk.keys.workers)
         order = json.dumps({"command": "shutdown"})
         desk.channel.one("PUBLISH", desk.keys.rq_channel(name.decode()), order)
-    until(lambda: logged(desk, "draining"))
+    wait_until(lambda: "draining" in worker.log.read_text())
     later = desk.offer(call("nothing"))
     (desk.folder / "go").touch()
     assert worker.wait() == 0
@@ -86,7 +77,7 @@ def test_a_second_signal_stops_the_tasks(desk):
     worker, token = desk.worker("-j2"), desk.offer(TREE)
     pids = pids_in(desk.folder / "pids")
     worker.terminate()
-    until(lambda: logged(desk, "draining"))
+    wait_until(lambda: "draining" in worker.log.read_text())
     worker.send_signal(signal.SIGINT)
     assert (worker.wait(), desk.outcome(token).ending) == (0, "stopped")
     assert not any(map(is_alive, pids))
@@ -127,7 +118,7 @@ def test_a_slot_that_dies_while_idle_costs_no_attempt(desk):
     os.kill(slot, signal.SIGKILL)
     wait_until_gone([slot])
     token = desk.offer(call("nothing"))
-    assert until(lambda: desk.final_report(token)).outcomes == []
+    assert wait_until(lambda: desk.final_report(token)).outcomes == []
     assert desk.run(call("nothing")).ending == "success"
 
 
@@ -138,7 +129,7 @@ def test_a_cut_off_worker_kills_only_what_holds_a_limit(desk, frozen):
     guarded = desk.offer(TREE, guarded=True)
     pids_in(desk.folder / "free")
     pids = pids_in(desk.folder / "pids")
-    process = desk.redis if frozen == "server" else worker
+    process = desk.fleet.redis.process if frozen == "server" else worker
     process.send_signal(signal.SIGSTOP)
     wait_until_gone(pids)
     (desk.folder / "go").touch()
@@ -153,7 +144,7 @@ def test_a_bare_rq_worker_runs_jobs(desk, options):
     assert desk.run(call("echo", [1]), guarded=True).detail.result == "[1]"
     assert desk.run({"run": "echo oh; exit 4"}).detail.exit_code == 4
     assert desk.output() == b"oh\n"
-    until(lambda: desk.channel.one("ZCARD", desk.keys.leases) == 0)
+    wait_until(lambda: desk.channel.one("ZCARD", desk.keys.leases) == 0)
 
 
 def test_a_task_dies_with_its_bare_rq_worker(desk):

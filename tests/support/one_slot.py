@@ -4,7 +4,7 @@ import json
 import os
 from concurrent.futures import Future
 from pathlib import Path
-from time import monotonic, sleep
+from time import monotonic
 
 import psutil
 from msgspec import Raw
@@ -19,6 +19,7 @@ from dagdispatch.worker.keeper import Keeper
 from dagdispatch.worker.process import SlotProcess
 from dagdispatch.worker.runner import Runner
 from dagdispatch.worker.watch import Watch
+from tests.support.waiting import wait_until
 
 
 def call(name, *args, **keys):
@@ -33,17 +34,9 @@ def assignment(token, tasks, guarded=False, **context):
     return Assignment(token, "run", len(steps) > 1, guarded, 7, run, steps)
 
 
-def until(condition):
-    deadline = monotonic() + 30
-    while not (value := condition()):
-        assert monotonic() < deadline, "waited in vain"
-        sleep(0.01)
-    return value
-
-
 def pids_in(path):
     """Wait until a task has written a line of process ids."""
-    until(lambda: path.exists() and path.read_text().endswith("\n"))
+    wait_until(lambda: path.exists() and path.read_text().endswith("\n"))
     return [int(word) for word in path.read_text().split()]
 
 
@@ -55,7 +48,7 @@ def is_alive(pid):
 
 
 def wait_until_gone(pids):
-    until(lambda: not any(map(is_alive, pids)))
+    wait_until(lambda: not any(map(is_alive, pids)))
 
 
 class OneSlot:
