@@ -73,7 +73,7 @@ class Recovery:
         term, engine = self._term, self._term.engine
         held = {job.token: (job, worker) for worker, jobs in self._declared.items() for job in jobs}
         for token, job in tuple(engine.jobs.items()):
-            if not job.ticket.demand.queue.startswith(EXTERNAL):
+            if job.ticket.demand.queue != EXTERNAL:
                 term.calls.append(term.store.withdraw(job.ticket, "quiet"))
                 if token not in held:
                     engine.returned(token, lost=job.worker not in (None, *self._declared))

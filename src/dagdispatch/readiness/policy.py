@@ -6,7 +6,7 @@ from typing import Any, Final
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness import plugins
-from dagdispatch.readiness.demand import EXTERNAL, Demand
+from dagdispatch.readiness.demand import Demand
 from dagdispatch.readiness.rules import Rule
 
 TINY: Final = 0.02
@@ -54,17 +54,10 @@ _PERSONAL: Final = frozenset(
 _PLAIN: Final = _PERSONAL - {"estimate", "for_each"} | {"call"}
 
 
-def demand_in_run(task: Task, run: str, pool: str | None) -> Demand:
-    """External tasks are claimed run by run, so each run's have a queue to themselves."""
-    demand = Demand.of(task, pool)
-    return demand._replace(queue=EXTERNAL + run) if task.external else demand
-
-
 class Policies:
     """The policies of one run."""
 
-    def __init__(self, run: str, pool: str | None) -> None:
-        self._run = run
+    def __init__(self, pool: str | None) -> None:
         self._pool = pool
         self.problem: str | None = None
         """Why the run cannot go on: it names a rule that is not registered here."""
@@ -85,7 +78,7 @@ class Policies:
         alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
         return Policy(
             task=Task.of(self._shared(task) | {"id": ""}),
-            demand=demand_in_run(task, self._run, self._pool),
+            demand=Demand.of(task, self._pool),
             rule=self._rule(task.trigger),
             acts=task.has_action,
             expands=task.for_each is not None or task.graph is not None,

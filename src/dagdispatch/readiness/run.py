@@ -106,7 +106,7 @@ class Run:
         self.failures: dict[str, None] = {}
         self.blocked: dict[str, tuple[int, list[str]]] = {}
         """For each root failure: how many tasks it blocked first, and a few of them."""
-        self.policies = Policies(spec.id, spec.pool)
+        self.policies = Policies(spec.pool)
 
     def add(self, task: Task, position: int, rank: int, group: str | None, row: bytes) -> Node:
         """Take in one task. They may come in any order; `survey` must follow."""

@@ -1,6 +1,7 @@
 """What operators and outside executors ask of a run."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.readiness.demand import EXTERNAL
@@ -81,13 +82,8 @@ def claim(run: Run, most: int, claimer: str, lease: float | None) -> list[Job]:
     """Grant the next ready external tasks of a run to someone outside."""
     engine = run.engine
     engine.catch_up()
-    backlog = run.share.backlogs.get(EXTERNAL + run.id)
-    if backlog is None or not engine.admitting:
-        return []
-    queue, expires = backlog.queue, engine.now + lease if lease else None
-    queue.slots = queue.used + most
-    jobs = [engine.open(grant, expires) for grant in engine.admission.admit(only=queue.name)]
-    queue.slots = 0
+    grants = islice(engine.admission.admit_from(run.share, EXTERNAL), most * engine.admitting)
+    jobs = [engine.open(grant, engine.now + lease if lease else None) for grant in grants]
     for job in jobs:
         engine.claimed(job.ticket.token, claimer, engine.now)
     return jobs

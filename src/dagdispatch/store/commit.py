@@ -57,7 +57,7 @@ class Commit:
             self._move_locks(decisions)
         for job in decisions.stops:
             self.write("SADD", self.keys.stops, job.ticket.token)
-            if job.worker and not job.ticket.demand.queue.startswith(EXTERNAL):
+            if job.worker and job.ticket.demand.queue != EXTERNAL:
                 self.write("RPUSH", self.keys.nudge(job.worker), "")
                 self.write("EXPIRE", self.keys.nudge(job.worker), 60)
         if decisions.closed:

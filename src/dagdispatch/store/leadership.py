@@ -101,7 +101,7 @@ class Leadership:
         if self.channel.server_id != self.server_id:
             raise StaleError("the server has restarted, or another has taken its place")
         block = ("BLOCK", max(1, round(wait * 1000))) if wait > 0 else ()
-        read = ("XREAD", "COUNT", INBOX_BATCH, *block, "STREAMS", self.keys.inbox, after)
+        read: Call = ("XREAD", "COUNT", INBOX_BATCH, *block, "STREAMS", self.keys.inbox, after)
         streams = self._block(wait, *calls, read)[-1]
         if not streams:
             return []

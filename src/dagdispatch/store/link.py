@@ -212,7 +212,7 @@ class SlotLink:
         self._turn = 0
         self._keys = keys = link.server.keys
         self._own = [keys.meta, keys.inbox, keys.held(link.name)]
-        self._block = ("BLPOP", *map(keys.wake, link.queues), IDLE_SECONDS)
+        self._block: Call = ("BLPOP", *map(keys.wake, link.queues), IDLE_SECONDS)
         self._claim_keys = self._keys_to_claim_from(link.queues)
 
     def exchange(self, report: Report | None, outputs: Outputs = ()) -> Claimed | None:

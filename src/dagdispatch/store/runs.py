@@ -13,7 +13,7 @@ from dagdispatch.graph.task import Task
 from dagdispatch.readiness.records import Counts, Event, Record
 from dagdispatch.readiness.run import Header
 from dagdispatch.store import stored
-from dagdispatch.store.channel import Channel, pairs, script
+from dagdispatch.store.channel import Call, Channel, pairs, script
 from dagdispatch.store.commit import GATE_CLOSED, GATE_STOPPING
 from dagdispatch.store.inputs import Reader
 from dagdispatch.store.logs import Output, read_output
@@ -64,7 +64,7 @@ class Runs:
         return found[0]
 
     def _starting_with(self, prefix: str) -> list[str]:
-        cursor, found = b"0", set()
+        cursor, found = b"0", set[str]()
         while True:
             scan = ("ZSCAN", self._keys.runs, cursor, "MATCH", f"{prefix}*", "COUNT", 5000)
             cursor, flat = self._channel.one(*scan)
@@ -151,7 +151,7 @@ class Runs:
     def events(self, run: str, after: bytes, wait: float = 0) -> tuple[list[Event], bytes]:
         """The next events after the cursor `after`, and the cursor to go on from."""
         block = ("BLOCK", max(1, round(wait * 1000))) if wait else ()
-        read = ("XREAD", "COUNT", 100, *block, "STREAMS", self._keys.run(run).events, after)
+        read: Call = ("XREAD", "COUNT", 100, *block, "STREAMS", self._keys.run(run).events, after)
         streams = self._channel.call(read, blocks=wait)[0]
         entries = streams[0][1] if streams else []
         events = [event for _, fields in entries for event in stored.decode_events(fields[1])]

@@ -134,7 +134,7 @@ def _locate(parts: SplitResult) -> Callable[[float], Settings]:
     credentials, at, hosts = parts.netloc.rpartition("@")
     service, _, database = parts.path.strip("/").partition("/")
     addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    sentinels = [(address.hostname, address.port or 26379) for address in addresses]
+    sentinels = [(address.hostname or "localhost", address.port or 26379) for address in addresses]
     if not service:
         raise ValueError("no service name")
     scheme = parts.scheme.removesuffix(_SENTINEL)
@@ -146,9 +146,9 @@ def _locate(parts: SplitResult) -> Callable[[float], Settings]:
 
     def ask_sentinels(timeout: float) -> Settings:
         options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": None}
-        group = redis.Sentinel(sentinels, sentinel_kwargs=asking | options)  # type: ignore[no-untyped-call]
+        group = redis.Sentinel(sentinels, sentinel_kwargs=asking | options)
         try:
-            host, port = group.discover_master(service)  # type: ignore[no-untyped-call]
+            host, port = group.discover_master(service)
         except redis.ConnectionError:
             # Its own message lists the clients' settings.
             raise redis.ConnectionError(f'no Sentinel knows a master for "{service}"') from None

@@ -68,7 +68,7 @@ def store_run(
             *(word for pair in meta.items() for word in pair),
         )
         answer = _insist(channel, create)
-        created = bool(answer) and answer[0].decode() == info.id
+        created = answer is not None and answer[0].decode() == info.id
     finally:
         if not created:
             _discard(channel, keys, info.id)
