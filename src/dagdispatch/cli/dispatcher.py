@@ -4,7 +4,7 @@ import signal
 
 import click
 
-from dagdispatch.cli.options import log_options, server_options, shared_server
+from dagdispatch.cli.options import log_options, probe_options, server_options, shared_server
 
 
 @click.command()
@@ -15,9 +15,12 @@ from dagdispatch.cli.options import log_options, server_options, shared_server
     metavar="MODULE",
     help="Import this module first, to register trigger rules, sorters and filters.",
 )
+@probe_options("metrics", "/metrics, /healthz and /readyz")
 @server_options
 @log_options
-def dispatcher(plugins: tuple[str, ...], url: str | None, namespace: str) -> None:
+def dispatcher(
+    plugins: tuple[str, ...], port: int | None, host: str, url: str | None, namespace: str
+) -> None:
     """Decide what runs next, for every run on a shared server.
 
     Start two or more: one leads, and the others stand by.
@@ -31,6 +34,10 @@ def dispatcher(plugins: tuple[str, ...], url: str | None, namespace: str) -> Non
 
     load_plugins(plugins)
     service = Dispatcher(shared_server(url, namespace))
+    if port:
+        from dagdispatch.dashboard.probes import start_probes
+
+        start_probes(service.server, host, port, service.alive, metrics=True)
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: service.stop())
     service.run()

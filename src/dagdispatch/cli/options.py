@@ -48,6 +48,22 @@ def server_options(command: F) -> F:
     return url(namespace(command))
 
 
+def probe_options(name: str, what: str) -> Callable[[F], F]:
+    """`--NAME-port` and `--NAME-host`. They pass `port` and `host` to the command."""
+    port = click.option(
+        f"--{name}-port", "port", type=click.IntRange(1, 65535), metavar="N", help=f"Serve {what}."
+    )
+    host = click.option(
+        f"--{name}-host",
+        "host",
+        default="127.0.0.1",
+        show_default=True,
+        metavar="HOST",
+        help="The address to serve them on.",
+    )
+    return lambda command: port(host(command))
+
+
 def shared_server(url: str | None, namespace: str) -> Server:
     """The server of a long-running process."""
     from dagdispatch.store.server import Server

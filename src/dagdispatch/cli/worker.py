@@ -2,7 +2,7 @@
 
 import click
 
-from dagdispatch.cli.options import log_options, server_options, shared_server
+from dagdispatch.cli.options import log_options, probe_options, server_options, shared_server
 
 
 @click.command()
@@ -39,6 +39,7 @@ from dagdispatch.cli.options import log_options, server_options, shared_server
     "  [default: a private temporary folder]",
 )
 @click.option("--name", help="The start of the worker's name.  [default: host and process id]")
+@probe_options("health", "/healthz and /readyz")
 @server_options
 @log_options
 def worker(
@@ -47,6 +48,8 @@ def worker(
     imports: tuple[str, ...],
     shared_dir: str | None,
     name: str | None,
+    port: int | None,
+    host: str,
     url: str | None,
     namespace: str,
 ) -> None:
@@ -57,4 +60,13 @@ def worker(
     """
     from dagdispatch.worker.supervisor import Worker
 
-    Worker(shared_server(url, namespace), slots, queues, imports, shared_dir, name).run()
+    server = shared_server(url, namespace)
+    service = Worker(server, slots, queues, imports, shared_dir, name)
+
+    def serve_health() -> None:
+        if port:
+            from dagdispatch.dashboard.probes import start_probes
+
+            start_probes(server, host, port, service.alive, metrics=False)
+
+    service.run(serve_health)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
@@ -55,6 +56,10 @@ class Dispatcher:
         """Hand over the lead and return from `run`. Any thread or signal handler may call it."""
         self.stopping.set()
         self.store.interrupt()
+
+    def alive(self) -> bool:
+        """From any thread. Every turn of the loop tries the server, also through an outage."""
+        return time.monotonic() - self.store.channel.last_call < 30 * max(self.clocks.heartbeat, 1)
 
     def say(self, text: str, level: int = logging.INFO) -> None:
         """Log a change of situation, once."""

@@ -18,6 +18,7 @@ from dagdispatch.dispatcher.leases import Leases
 from dagdispatch.dispatcher.loading import Loader
 from dagdispatch.dispatcher.questions import answer_questions
 from dagdispatch.dispatcher.recovery import Recovery
+from dagdispatch.dispatcher.timings import Timings
 from dagdispatch.errors import ServerError
 from dagdispatch.readiness.engine import Engine
 from dagdispatch.store.channel import Call, StaleError
@@ -48,6 +49,7 @@ class Term:
         self.capacity = Capacity(self.engine)
         self.leases = Leases(self)
         self.digests = Digests(self)
+        self.timings = Timings(self.engine)
         self._clock_offset = self.fleet.now - time.monotonic()
         self._next_upkeep = 0.0
         self.loader.rebuild(handover.active)
@@ -60,6 +62,7 @@ class Term:
             self._decide()
             letters = self._exchange(self._patience())
         self.digests.publish(at_once=True)
+        self.timings.publish(self.commit)
         self._exchange(0)
 
     def upkeep_now(self) -> None:
@@ -89,6 +92,7 @@ class Term:
             self.commit.add_decisions(decisions, self.loader.contexts, self.dispatcher.retention)
             tickets.recall_unwanted(self, decisions)
         self.digests.note(decisions)
+        self.timings.note(decisions)
         if engine.ended:
             ended, engine.ended = engine.ended, []
             for run in ended:
@@ -106,6 +110,7 @@ class Term:
             tickets.recall_stale(self)
             pools.cancel_orphans(self)
         expiry.delete_due(self)
+        self.timings.publish(self.commit)
         # Any commit renews the leader's lease.
         self.commit.trim(self.inbox.cursor, self.engine.now)
 

@@ -208,6 +208,7 @@ class Engine:
         if run.spec.filters and not self._eligible(run, node):
             return
         if policy.acts:
+            node.ready = self.now
             self.admission.offer(run.share, policy.demand, node, node.order, policy.task.weight)
         else:
             run.settle(node, SUCCESS, {})

@@ -19,7 +19,7 @@ NO_NOTES: Final[Notes] = {}
 class Node:
     __slots__ = (
         "attempts", "cause", "decided", "dependencies", "dependents", "group", "id", "members",
-        "notes", "order", "others", "plain_inputs", "policy", "row", "state", "unfinished",
+        "notes", "order", "others", "plain_inputs", "policy", "ready", "row", "state", "unfinished",
     )  # fmt: skip
 
     policy: Policy
@@ -43,6 +43,8 @@ class Node:
         self.cause: str | None = None
         """The first root failure upstream."""
         self.plain_inputs = True
+        self.ready = 0.0
+        """When it was last offered for admission."""
         self.decided = False
         """Its rule has held, and it waits for something else."""
 

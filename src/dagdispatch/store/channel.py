@@ -1,6 +1,7 @@
 """One connection to the server. Everything that the store says goes through `call`."""
 
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Final
@@ -47,6 +48,8 @@ class Channel:
         self._timeout = timeout
         self._connection: redis.Connection | None = None
         self._server_id: str | None = None
+        self.last_call = time.monotonic()
+        """When its thread last tried the server, whatever came of it."""
 
     def call(self, *calls: Call, blocks: float = 0) -> list[Any]:
         """Send commands in one round trip; one may block for `blocks` seconds.
@@ -54,6 +57,7 @@ class Channel:
         Each must be safe to repeat. After any error the connection is dropped, since replies may
         be outstanding.
         """
+        self.last_call = time.monotonic()
         try:
             try:
                 return self._exchange(calls, blocks)

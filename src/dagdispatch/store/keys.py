@@ -50,6 +50,8 @@ class Keys:
         self.ceilings = base + "ceilings"
         self.workers = base + "workers"
         self.leases = base + "leases"
+        self.totals = base + "totals"
+        self.known_queues = base + "queues"
         self.rq = os.environ.get("RQ_KEY_PREFIX", "rq") + ":"
         self.rq_queues = self.rq + "queues"
         self.rq_workers = self.rq + "workers"

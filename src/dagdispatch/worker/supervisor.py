@@ -7,7 +7,8 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from dagdispatch.clocks import Clocks
@@ -76,8 +77,11 @@ class Worker:
         self._drain_asked = False
         self._signalled = False
 
-    def run(self) -> None:
-        """Serve until drained. Call it in the main thread, before any other thread starts."""
+    def run(self, started: Callable[[], None] = lambda: None) -> None:
+        """Serve until drained. Call it in the main thread, before any other thread starts.
+
+        `started` is called once threads may start.
+        """
         clocks = Clocks.from_env()
         _allow_files(self.slots)
         self._server.check()
@@ -91,7 +95,7 @@ class Worker:
             for number in (signal.SIGTERM, signal.SIGINT)
         }
         try:
-            crew.run(Slot.serve, ready=lambda: self._ready(crew))
+            crew.run(Slot.serve, ready=lambda: self._ready(crew, started))
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
@@ -103,7 +107,15 @@ class Worker:
         if crew := self._crew:
             crew.errands.put(crew.drain)
 
-    def _ready(self, crew: Crew) -> None:
+    def alive(self) -> bool:
+        """From any thread: whether the main loop still runs errands."""
+        answered = threading.Event()
+        if crew := self._crew:
+            crew.errands.put(answered.set)
+        return answered.wait(5)
+
+    def _ready(self, crew: Crew, started: Callable[[], None]) -> None:
+        started()
         queues = ", ".join(self.queues)
         log.info("worker %s: %d slots for %s on %s", self.name, self.slots, queues, self._server)
         crew.start(self._keep_sweeping, crew)

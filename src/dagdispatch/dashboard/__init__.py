@@ -1,0 +1,1 @@
+"""What the processes serve over HTTP: the dashboard, metrics and health checks."""

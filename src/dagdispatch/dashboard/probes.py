@@ -1,0 +1,47 @@
+"""`/healthz`, `/readyz` and `/metrics`, for any process."""
+
+import threading
+from collections.abc import Callable
+
+from flask import Flask, Response
+from prometheus_client import CollectorRegistry, make_wsgi_app
+
+from dagdispatch.client.session import Session
+from dagdispatch.dashboard.metrics import StoreCollector
+from dagdispatch.dashboard.serving import listen, plain
+from dagdispatch.errors import ServerError
+from dagdispatch.store.metrics import ping
+from dagdispatch.store.server import Server
+
+
+def add_health(app: Flask, session: Session, alive: Callable[[], bool]) -> None:
+    @app.get("/healthz")
+    def healthz() -> Response:
+        """It never asks the server: restarting a process does not end an outage."""
+        return plain("ok") if alive() else plain("the main loop is stuck", 503)
+
+    @app.get("/readyz")
+    def readyz() -> Response:
+        try:
+            ping(session.channel)
+        except ServerError:
+            return plain("the server cannot be reached", 503)
+        return plain("ok")
+
+
+def add_metrics(app: Flask, session: Session) -> None:
+    registry = CollectorRegistry()
+    registry.register(StoreCollector(session))
+    exposition = make_wsgi_app(registry)
+    app.add_url_rule("/metrics", "metrics", lambda: exposition)
+
+
+def start_probes(
+    server: Server, host: str, port: int, alive: Callable[[], bool], *, metrics: bool
+) -> None:
+    """Answer from other threads, for as long as the process lives."""
+    app, session = Flask(__name__, static_folder=None), Session(server)
+    add_health(app, session, alive)
+    if metrics:
+        add_metrics(app, session)
+    threading.Thread(target=listen(app, host, port).serve, name="probes", daemon=True).start()

@@ -1,0 +1,66 @@
+"""Puts an application on a port."""
+
+import ipaddress
+import logging
+import socket
+from collections.abc import Callable
+from typing import Final, NamedTuple
+from urllib.parse import urlsplit
+
+import waitress
+from flask import Flask, Response, request
+
+from dagdispatch.errors import UsageError
+
+THREADS: Final = 8
+"""Enough that requests which wait for a silent server leave some for `/healthz`."""
+MOST_REQUEST_BYTES: Final = 64 * 1024
+
+
+class Listener(NamedTuple):
+    url: str
+    serve: Callable[[], None]
+
+
+def plain(text: str, status: int = 200) -> Response:
+    return Response(text + "\n", status, mimetype="text/plain")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def listen(app: Flask, host: str, port: int) -> Listener:
+    if is_loopback(host):
+        app.before_request(_refuse_other_hosts)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        bound = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise UsageError(f"Cannot listen on {host!r}, port {port}: {reason}.") from None
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+    server = waitress.create_server(
+        app,
+        sockets=[bound],
+        threads=THREADS,
+        ident="dagdispatch",
+        max_request_body_size=MOST_REQUEST_BYTES,
+        # A worker with many slots has more open files than `select` takes.
+        asyncore_use_poll=True,
+    )
+    shown = f"[{host}]" if family == socket.AF_INET6 else host
+    return Listener(f"http://{shown}:{bound.getsockname()[1]}/", server.run)
+
+
+def _refuse_other_hosts() -> Response | None:
+    """A site whose name was pointed at 127.0.0.1 (DNS rebinding) still sends that name."""
+    try:
+        if is_loopback(urlsplit(f"//{request.host}").hostname or ""):
+            return None
+    except ValueError:
+        pass
+    return plain("This server answers only to localhost and loopback addresses.", 403)
