@@ -1,0 +1,43 @@
+"""Prints the table of `docs/performance.md`. It needs Linux, make, and a machine at rest."""
+
+from pathlib import Path
+
+import click
+
+from benchmarks import against_peers, delay, idle, scale
+from benchmarks.chart import chart
+
+PARTS = {
+    "shapes": against_peers.shapes,
+    "efficiency": against_peers.efficiency,
+    "processes": against_peers.processes,
+    "sizes": scale.sizes,
+    "growth": scale.growth,
+    "idle": idle.idle,
+    "neighbour": scale.neighbour,
+    "delay": delay.delayed,
+}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--chart", "chart_path", type=Path, help="Draw the five shapes into this SVG file.")
+def main(parts: tuple[str, ...], chart_path: Path | None) -> None:
+    print("| work | dagdispatch | beside it | ratio | target | met |\n" + "|---" * 6 + "|")
+    missed = 0
+    for part in parts or PARTS:
+        for *cells, met in PARTS[part]():
+            missed += met is False
+            print(
+                "|",
+                " | ".join([*cells, {True: "yes", False: "**no**", None: ""}[met]]),
+                "|",
+                flush=True,
+            )
+    if chart_path and against_peers.rates:
+        chart_path.write_text(chart(against_peers.rates))
+    raise SystemExit(1 if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
