@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dagdispatch import Client
+from dagdispatch.store.audit import audit
 from tests.support.marks import Marks
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import wait_until
@@ -76,6 +77,10 @@ class Fleet:
             return leader and next((p for p in alive if p.pid == leader.pid), None)
 
         return wait_until(find, what="a leader")
+
+    def audit(self, **options):
+        """The violations that `dagdispatch doctor` would report."""
+        return audit(self.client.session.server, **options)
 
     def cli(self, *words, **options):
         command = [sys.executable, "-m", "dagdispatch", *map(str, words)]

@@ -17,6 +17,11 @@ COMMANDS: dict[str, str] = {
     "graph": "plan",
     "dispatcher": "dispatcher",
     "worker": "worker",
+    "report": "report",
+    "workers": "operations",
+    "locks": "operations",
+    "cap": "operations",
+    "doctor": "operations",
 }
 
 

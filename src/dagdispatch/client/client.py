@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from dagdispatch.client.handle import RunHandle
+from dagdispatch.client.operations import Operations
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Status
 from dagdispatch.graph.dag import Graph
@@ -12,7 +13,7 @@ from dagdispatch.store.keys import DEFAULT_NAMESPACE
 from dagdispatch.store.server import Server
 
 
-class Client:
+class Client(Operations):
     """Submits and finds runs on one server. Threads may share it."""
 
     def __init__(self, url: str | None = None, namespace: str | None = None) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
+from dagdispatch.client.report import Report, make_report
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Status, TaskView
 from dagdispatch.errors import NotFoundError, RefusedError, WaitTimeoutError
@@ -53,6 +54,10 @@ class RunHandle:
             task.id: TaskView(task, records.get(task.id, Record()), results.get(task.id))
             for task in (row.task for row in rows)
         }
+
+    def report(self) -> Report:
+        """Where the time went; so far, if the run has not ended."""
+        return make_report(self.session, self.id)
 
     def result(self, task: str) -> Any:
         return self.session.runs.reader.result(self.id, task)

@@ -1,0 +1,241 @@
+"""Where a run's time went: the path that bounded it, its slowest tasks, and its use of slots."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from heapq import nlargest
+from typing import Final
+
+from dagdispatch.client.session import Session
+from dagdispatch.readiness.records import Record
+from dagdispatch.readiness.states import CANCELLED, FINISHED, PAUSED, RUNNING
+from dagdispatch.store.picture import Picture
+from dagdispatch.store.runs import Runs, Summary
+
+SLOWEST: Final = 10
+WORKER: Final = "worker"
+RETRY: Final = "retry"
+CLAIM: Final = "claim"
+DISPATCH: Final = "dispatch"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One task on the path. Its seconds add up to `ended - ready`."""
+
+    task: str
+    state: str
+    ready: float
+    ended: float
+    seconds: dict[str, float]
+    """`running`, and each thing that it waited for: `mutex`, `cap`, `budget`, `rate`,
+    `maxParallel`, `worker`, `retry`, `claim` (an external task), `paused` or `dispatch`."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    task: str
+    state: str
+    seconds: float
+    """In all its attempts."""
+    attempts: int
+
+
+@dataclass(frozen=True)
+class SlotUse:
+    busy_seconds: float
+    mean: float
+    peak: int
+    by_worker: dict[str, float]
+    """Busy seconds, of each task's last attempt."""
+
+
+@dataclass(frozen=True)
+class Report:
+    run: str
+    state: str
+    seconds: float
+    """From submit to the end, or to now."""
+    split: dict[str, float]
+    """The seconds of the path, summed by kind, the largest first. They add up to `seconds`."""
+    path: list[Step]
+    slowest: list[Timing]
+    slots: SlotUse
+
+
+def make_report(session: Session, run: str) -> Report:
+    summary = session.runs.summary(run)
+    picture = Picture(session.runs, run)
+    picture.read_records()
+    end = summary.header.ended or session.channel.now()
+    return summarize(summary, picture, end, list(_pauses(session.runs, run, end)))
+
+
+def summarize(
+    summary: Summary, picture: Picture, end: float, pauses: list[tuple[float, float]]
+) -> Report:
+    start = summary.info.created
+    path = _Walk(picture, summary, end, pauses).path()
+    split: defaultdict[str, float] = defaultdict(float)
+    for step in path:
+        for kind, seconds in step.seconds.items():
+            split[kind] += seconds
+    split[DISPATCH] += end - (path[-1].ended if path else start)
+    # A success that was taken over from an earlier run took none of this run's time.
+    ran = {
+        task: record
+        for task, record in picture.records.items()
+        if record.started and (record.ended or end) >= start
+    }
+    slowest = nlargest(SLOWEST, ran, key=lambda task: _running(ran[task], end))
+    on_workers = [record for task, record in ran.items() if not _external(picture, task)]
+    return Report(
+        summary.info.id,
+        summary.header.state,
+        end - start,
+        {kind: split[kind] for kind in sorted(split, key=lambda k: -split[k]) if split[kind] > 0},
+        path,
+        [Timing(t, ran[t].state, _running(ran[t], end), ran[t].attempts) for t in slowest],
+        _slot_use(on_workers, start, end),
+    )
+
+
+def _external(picture: Picture, task: str) -> bool:
+    return task in picture.rows and bool(picture.rows[task].keys.get("external"))
+
+
+def _running(record: Record, now: float) -> float:
+    last = (record.ended or now) - record.started if record.started else 0.0
+    return last + record.notes.get("ran_before", 0.0) if record.notes else last
+
+
+def _pauses(runs: Runs, run: str, end: float) -> Iterator[tuple[float, float]]:
+    since = None
+    events, cursor = runs.events(run, b"0-0")
+    while events and events[0].time <= end:
+        for event in events:
+            if event.task is None:
+                if since:
+                    yield since, event.time
+                since = event.time if event.state == PAUSED else None
+        events, cursor = runs.events(run, cursor)
+    if since:
+        yield since, end
+
+
+def _slot_use(records: list[Record], start: float, end: float) -> SlotUse:
+    by_worker: defaultdict[str, float] = defaultdict(float)
+    for record in records:
+        by_worker[record.worker or ""] += (record.ended or end) - (record.started or end)
+    starts = sorted(record.started or end for record in records)
+    ends = sorted(record.ended or end for record in records)
+    peak = ended = 0
+    for begun, moment in enumerate(starts, 1):
+        while ended < begun - 1 and ends[ended] <= moment:
+            ended += 1
+        peak = max(peak, begun - ended)
+    busy = sum(_running(record, end) for record in records)
+    return SlotUse(busy, busy / (end - start) if end > start else 0.0, peak, dict(by_worker))
+
+
+class _Walk:
+    """Back from the task that ended last, each time to the task whose end let it go ahead."""
+
+    def __init__(
+        self, picture: Picture, summary: Summary, end: float, pauses: list[tuple[float, float]]
+    ) -> None:
+        self._picture = picture
+        self._start = summary.info.created
+        self._retried = summary.header.started
+        self._over = summary.header.ended is not None
+        self._end = end
+        self._pauses = pauses
+
+    def path(self) -> list[Step]:
+        tasks: dict[str, None] = {}
+        task = self._last_task()
+        while task is not None and task not in tasks:
+            tasks[task] = None
+            task = self._before(task)
+        steps, ready = [], self._start
+        for task in reversed(tasks):
+            steps.append(self._step(task, ready))
+            ready = steps[-1].ended
+        return steps
+
+    def _last_task(self) -> str | None:
+        picture = self._picture
+        if not self._over:
+            unfinished = (t for t in picture.rows if picture.record(t).state not in FINISHED)
+            going = [
+                t
+                for t in unfinished
+                if not picture.expanded(t) and picture.verdict(picture.rows[t])
+            ]
+            if going:
+                return min(going, key=lambda task: picture.record(task).started or self._end)
+        # What a stop cancelled before it began held nothing up.
+        return self._latest(
+            task
+            for task, record in picture.records.items()
+            if task in picture.rows and (record.state != CANCELLED or record.started)
+        )
+
+    def _latest(self, tasks: Iterable[str]) -> str | None:
+        record = self._picture.record
+        last = max(tasks, key=lambda task: record(task).ended or 0.0, default=None)
+        return last if last is not None and (record(last).ended or 0.0) >= self._start else None
+
+    def _before(self, task: str) -> str | None:
+        picture = self._picture
+        if picture.expanded(task) and (member := self._latest(picture.groups.get(task, ()))):
+            return member
+        while task in picture.rows:
+            row, awaited = picture.rows[task], self._deciding(task)
+            if row.task.finally_:
+                awaited += picture.ordinary(row.group)
+            if (last := self._latest(awaited)) is not None or row.group is None:
+                return last
+            task = row.group
+        return None
+
+    def _deciding(self, task: str) -> list[str]:
+        """The dependencies that had ended when the task's rule was decided."""
+        picture = self._picture
+        row = picture.rows[task]
+        ends = {name: picture.record(name).ended for name in picture.dependencies(row)}
+        if (picture.record(task).notes or {}).get("how") == "completed":
+            return []
+        if row.task.trigger == "all_success" and picture.record(task).started:
+            return list(ends)
+        times = sorted(end for end in ends.values() if end)
+        first = bisect_left(times, True, key=lambda time: bool(picture.verdict(row, time)))
+        return [name for name, end in ends.items() if end and end in times[first : first + 1]]
+
+    def _step(self, task: str, ready: float) -> Step:
+        record = self._picture.record(task)
+        notes = record.notes or {}
+        ended = max(ready, min(record.ended or self._end, self._end))
+        external = _external(self._picture, task)
+        lacked = notes.get("lacked") or (CLAIM if external else WORKER)
+        stages: list[tuple[str, float]] = [(RETRY, self._retried)] if ended > self._retried else []
+        if first := notes.get("first_started"):
+            # Earlier attempts are known only by their sum, so they count as one.
+            stages += [(lacked, first), (RUNNING, first + notes.get("ran_before", 0.0))]
+            lacked = RETRY
+        elif record.ended and not (record.queued or external):
+            lacked = DISPATCH
+        stages += [(lacked, record.queued or ended), (WORKER, record.started or ended)]
+        seconds: defaultdict[str, float] = defaultdict(float)
+        at = ready
+        for kind, until in (*stages, (RUNNING, ended)):
+            until = max(at, min(until, ended))
+            paused = 0.0 if kind == RUNNING else self._paused(at, until)
+            seconds[PAUSED] += paused
+            seconds[kind] += until - at - paused
+            at = until
+        return Step(task, record.state, ready, ended, {k: s for k, s in seconds.items() if s > 0})
+
+    def _paused(self, since: float, until: float) -> float:
+        return sum(max(0.0, min(until, end) - max(since, start)) for start, end in self._pauses)
