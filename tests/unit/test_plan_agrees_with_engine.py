@@ -12,8 +12,9 @@ from dagdispatch.planning import improvement
 from dagdispatch.planning.order import ranks
 from dagdispatch.planning.plan import make_plan
 from dagdispatch.readiness.engine import Engine
+from dagdispatch.readiness.header import Header, RunSpec
 from dagdispatch.readiness.rules import RULES
-from dagdispatch.readiness.run import Header, Run, RunSpec
+from dagdispatch.readiness.run import Run
 from dagdispatch.readiness.states import SUCCESS, Outcome
 
 

@@ -6,6 +6,7 @@ from typing import Final
 
 from dagdispatch.graph.errors import printable
 from dagdispatch.planning.bottlenecks import CRITICAL_PATH, Bottleneck
+from dagdispatch.planning.durations import duration
 from dagdispatch.planning.plan import Plan, Span
 from dagdispatch.planning.workload import SLOTS
 
@@ -36,14 +37,6 @@ def describe(plan: Plan) -> str:
     if plan.total > LARGE:
         sections.append(["This is a summary; --json gives every task."])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.3g}s"
-    minutes, rest = divmod(round(seconds), 60)
-    parts = zip((*divmod(minutes, 60), rest), "hms", strict=True)
-    return " ".join(f"{amount}{unit}" for amount, unit in parts if amount)
 
 
 def _section(title: str, lines: Iterable[str], most: int, colon: str = ":") -> list[str]:

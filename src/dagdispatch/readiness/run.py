@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import TYPE_CHECKING, Final
 
-from dagdispatch.graph.settings import Limits
 from dagdispatch.graph.task import Task
+from dagdispatch.readiness.header import Header, RunSpec
 from dagdispatch.readiness.lanes import Share
 from dagdispatch.readiness.nodes import NO_NOTES, Group, Node
 from dagdispatch.readiness.policy import Policies
@@ -21,7 +20,6 @@ from dagdispatch.readiness.states import (
     FINISHED,
     PAUSED,
     PENDING,
-    RUNNING,
     SUCCESS,
     TASK_STATES,
 )
@@ -43,41 +41,6 @@ def pages(nodes: Iterable[Node]) -> Iterator[list[Node]]:
     rest = iter(nodes)
     while page := list(islice(rest, PAGE)):
         yield page
-
-
-@dataclass(frozen=True)
-class RunSpec:
-    """What the engine needs of a run's settings."""
-
-    id: str
-    limits: Limits
-    fail_fast: bool = False
-    filters: tuple[str, ...] = ()
-    pool: str | None = None
-
-
-class Reset(NamedTuple):
-    """A `retry` or `mark` under way. It may span commits, so a new dispatcher can finish it."""
-
-    redo: list[str]
-    failures: bool = False
-    after: list[str] = []  # noqa: RUF012
-    """Tasks that stay as they are while their descendants are reset."""
-
-
-class Header(NamedTuple):
-    """A run's own state, as stored."""
-
-    state: str = RUNNING
-    stopping: str | None = None
-    """Why nothing more starts: CANCELLED or FAILED."""
-    forced: bool = False
-    """Not even `finally` tasks start."""
-    reason: str | None = None
-    reset: Reset | None = None
-    started: float = 0.0
-    """When it was submitted, or last retried."""
-    ended: float | None = None
 
 
 class Run:

@@ -5,10 +5,11 @@ from itertools import islice
 
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.readiness.demand import EXTERNAL
+from dagdispatch.readiness.header import Reset
 from dagdispatch.readiness.jobs import Job, marked
 from dagdispatch.readiness.nodes import Node
 from dagdispatch.readiness.records import Notes, Record
-from dagdispatch.readiness.run import Chore, Reset, Run, pages
+from dagdispatch.readiness.run import Chore, Run, pages
 from dagdispatch.readiness.states import (
     BLOCKED,
     CANCELLED,

@@ -8,21 +8,20 @@ from msgspec import Raw
 
 from dagdispatch.readiness.decisions import Decisions, RunChanges
 from dagdispatch.readiness.demand import EXTERNAL
+from dagdispatch.readiness.header import Header
 from dagdispatch.readiness.jobs import Job
 from dagdispatch.readiness.records import Ticket
-from dagdispatch.readiness.run import Header, Run
+from dagdispatch.readiness.run import Run
 from dagdispatch.readiness.states import PAUSED
 from dagdispatch.store import rq_format
 from dagdispatch.store.channel import PAGE, pages
 from dagdispatch.store.keys import JOB_PREFIX, Keys
 from dagdispatch.store.messages import Assignment, Reply, Step, encode
-from dagdispatch.store.stored import Digest, LimitInForce
+from dagdispatch.store.stored import GATE_CLOSED, GATE_STOPPING, Digest, LimitInForce
 
 EVENT_ENTRIES: Final = 100_000
 """A run keeps the events of about this many commits, the latest."""
 REPLY_SECONDS: Final = 600
-GATE_CLOSED: Final = "closed"
-GATE_STOPPING: Final = "stopping"
 
 Word = str | bytes | int | float
 

@@ -10,17 +10,15 @@ from dagdispatch.errors import NotFoundError, UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.settings import Settings
 from dagdispatch.graph.task import Task
+from dagdispatch.readiness.header import Header
 from dagdispatch.readiness.records import Counts, Event, Record
-from dagdispatch.readiness.run import Header
 from dagdispatch.store import stored
 from dagdispatch.store.channel import Call, Channel, pairs, script
-from dagdispatch.store.commit import GATE_CLOSED, GATE_STOPPING
 from dagdispatch.store.inputs import Reader
 from dagdispatch.store.logs import Output, read_output
 from dagdispatch.store.messages import Command, Reply, Row, decode_row, encode
 from dagdispatch.store.server import Server
-from dagdispatch.store.stored import Digest, RunInfo
-from dagdispatch.store.submit import graph_identity
+from dagdispatch.store.stored import GATE_CLOSED, GATE_STOPPING, Digest, RunInfo, graph_identity
 
 _FIELDS = ("info", "header", "counts", "digest", "cursor")
 

@@ -1,13 +1,21 @@
 """What is stored about runs and workers besides their tasks, and how it is read back."""
 
-from typing import Any
+from hashlib import sha256
+from typing import Any, Final
 
 from msgspec import Struct, json
 
 from dagdispatch.graph.settings import Limits
 from dagdispatch.readiness.demand import Demand
+from dagdispatch.readiness.header import Header, RunSpec
 from dagdispatch.readiness.records import Counts, Event, Record, Ticket
-from dagdispatch.readiness.run import Header, RunSpec
+
+GATE_CLOSED: Final = "closed"
+GATE_STOPPING: Final = "stopping"
+
+
+def graph_identity(name: str, path: str | None) -> str:
+    return sha256(json.encode([name, path and path.encode(errors="replace")])).hexdigest()[:24]
 
 
 class RunInfo(Struct, omit_defaults=True, frozen=True):

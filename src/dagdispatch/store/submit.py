@@ -11,14 +11,14 @@ from msgspec.json import Encoder
 
 from dagdispatch.errors import RefusedError, ServerError
 from dagdispatch.graph.dag import Graph
+from dagdispatch.readiness.header import Header
 from dagdispatch.readiness.records import Counts, Record
-from dagdispatch.readiness.run import Header
 from dagdispatch.readiness.states import PENDING, TASK_STATES
 from dagdispatch.store.channel import PAGE, Call, Channel, script
 from dagdispatch.store.inputs import CACHE_SECONDS
 from dagdispatch.store.keys import Keys
 from dagdispatch.store.messages import Row, encode
-from dagdispatch.store.stored import Child, RunInfo
+from dagdispatch.store.stored import Child, RunInfo, graph_identity
 
 UPLOAD_SECONDS: Final = 60
 """An upload that has been silent for this long is deleted."""
@@ -35,10 +35,6 @@ class Kept(NamedTuple):
 
 def new_run_id() -> str:
     return secrets.token_hex(6)
-
-
-def graph_identity(name: str, path: str | None) -> str:
-    return sha256(encode([name, path and path.encode(errors="replace")])).hexdigest()[:24]
 
 
 def store_run(
