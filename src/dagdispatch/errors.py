@@ -29,6 +29,12 @@ class UnfitServerError(ServerError):
     """The server answers, but its settings or stored format rule it out."""
 
 
+class NoDispatcherError(DagDispatchError):
+    """A request needs a dispatcher's answer, and none is running."""
+
+    exit_code = 3
+
+
 class WaitTimeoutError(DagDispatchError, TimeoutError):
     """A wait ran out of time. What it waited for goes on."""
 

@@ -1,17 +1,22 @@
 """One run, as a program holds it."""
 
-import json
-import secrets
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Final
 
+from dagdispatch.client import external
+from dagdispatch.client.asking import ask, tell
+from dagdispatch.client.explaining import Explainer
+from dagdispatch.client.following import Events, attempt_of, follow_output
+from dagdispatch.client.overview import overview
+from dagdispatch.client.reading import Tasks
 from dagdispatch.client.report import Report, make_report
 from dagdispatch.client.session import Session
-from dagdispatch.client.views import Status, TaskView
-from dagdispatch.errors import NotFoundError, RefusedError, WaitTimeoutError
-from dagdispatch.readiness.records import Event, Record
-from dagdispatch.store.messages import Claim, Command, Reply, decode_row
+from dagdispatch.client.views import ClaimedTask, Overview, Status, TaskView, Why
+from dagdispatch.errors import WaitTimeoutError
+from dagdispatch.readiness.records import Event
+from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED
 
 _POLL: Final = 1.0
 
@@ -41,75 +46,80 @@ class RunHandle:
             if left <= 0:
                 raise WaitTimeoutError(f"Run {self.id} has not ended after {timeout:g} s.")
 
-    def tasks(self) -> dict[str, TaskView]:
+    def overview(self) -> Overview:
+        """The status, with what runs, what failed, and what waits and why."""
+        return overview(self.session, self.id)
+
+    def why(self, task: str) -> Why:
+        """Why a task waits, or ended as it did."""
+        return Explainer(self.session, self.id).why(task)
+
+    def task(self, task: str) -> TaskView:
+        """One task, with its result and causes."""
+        tasks = self._tasks()
+        view = tasks.one(task)
+        return tasks.with_results({task: replace(view, causes=tasks.causes(view))})[task]
+
+    def tasks(self, *, results: bool = True) -> dict[str, TaskView]:
         """Every task, in the file's order."""
-        runs = self.session.runs
-        rows = [decode_row(row) for page in runs.row_pages(self.id) for row in page]
-        records = {
-            task: record for page in runs.record_pages(self.id) for task, record in page.items()
-        }
-        results = runs.reader.results(self.id, records)
-        rows.sort(key=lambda row: row.position)
-        return {
-            task.id: TaskView(task, records.get(task.id, Record()), results.get(task.id))
-            for task in (row.task for row in rows)
-        }
+        tasks = self._tasks()
+        return tasks.with_results(tasks.all()) if results else tasks.all()
 
     def report(self) -> Report:
         """Where the time went; so far, if the run has not ended."""
         return make_report(self.session, self.id)
 
     def result(self, task: str) -> Any:
-        return self.session.runs.reader.result(self.id, task)
+        """A task's result; for a matrix, a list. It is an error unless the task succeeded."""
+        return self._tasks().result(task)
 
     def logs(self, task: str, attempt: int | None = None) -> bytes:
-        runs = self.session.runs
-        if not runs.rows(self.id, [task]):
-            raise NotFoundError(f'Run {self.id} has no task "{task}".')
-        attempt = attempt or runs.reader.records(self.id, [task])[0].attempts
-        return runs.output(self.id, task, attempt).since()
+        """Both streams of the task's latest attempt, or of the given one."""
+        attempt = attempt_of(self.session, self.id, task, attempt)
+        return self.session.runs.output(self.id, task, attempt).since()
 
-    def events(self) -> Iterator[Event]:
-        cursor = b"0-0"
-        while True:
-            events, cursor = self.session.runs.events(self.id, cursor)
-            if not events:
-                return
-            yield from events
+    def follow_logs(self, task: str, attempt: int | None = None) -> Iterator[bytes]:
+        """The task's output as it comes, until the task, or the given attempt, has ended."""
+        return follow_output(self.session, self.id, task, attempt)
 
-    def cancel(self, *, force: bool = False) -> None:
-        """Stop what runs and start nothing more, apart from `finally` tasks unless `force`."""
-        self._ask("cancel", force=force)
+    def events(self, *, follow: bool = False) -> Iterator[Event]:
+        """Every transition so far or, with `follow`, until the run has ended."""
+        events = Events(self.session, self.id)
+        return events.until_the_end() if follow else events.so_far()
 
-    def pause(self) -> None:
-        self._ask("pause")
+    def cancel(self, *, force: bool = False) -> bool:
+        """Stop what runs and start nothing more, apart from `finally` tasks unless `force`.
 
-    def resume(self) -> None:
-        self._ask("resume")
+        Like `pause` and `resume`, it returns False if no dispatcher is there to answer. The
+        request is then recorded, and the next dispatcher applies it.
+        """
+        return tell(self.session, self.id, "cancel", force=force)
+
+    def pause(self) -> bool:
+        """Start nothing more until `resume`. What runs goes on."""
+        return tell(self.session, self.id, "pause")
+
+    def resume(self) -> bool:
+        return tell(self.session, self.id, "resume")
 
     def retry(self, from_: str | Sequence[str] = ()) -> int:
         """Run again what failed, and `from_` with its descendants. Returns how many tasks."""
-        return self._ask("retry", tasks=[from_] if isinstance(from_, str) else list(from_)).reset
+        named = [from_] if isinstance(from_, str) else from_
+        redo = [view.id for name in named for view in self._tasks().named(name)]
+        status = self.status()
+        if not (redo or any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))):
+            return 0
+        return ask(self.session, self.id, "retry", tasks=redo).reset
 
     def mark(self, task: str, state: str, result: Any = None, token: str | None = None) -> None:
-        text = None if result is None else json.dumps(result)
-        self._ask("mark", tasks=[task], state=state, result=text, token=token)
+        """Make a task success, failed or skipped. With a `token`, only while that claim lasts."""
+        text = external.checked_mark(state, result)
+        self._tasks().one(task)
+        ask(self.session, self.id, "mark", tasks=[task], state=state, result=text, token=token)
 
-    def claim(self, n: int = 1, lease: float | None = None) -> list[Claim]:
-        return self._ask("claim", most=n, lease=lease, claimer="external").claims
+    def claim(self, n: int = 1, lease: float | None = None) -> list[ClaimedTask]:
+        """Take up to `n` ready external tasks. After `lease` seconds they are offered again."""
+        return external.claim(self.session, self.id, n, lease)
 
-    def _ask(self, action: Any, **details: Any) -> Reply:
-        session = self.session
-        command = Command(secrets.token_hex(8), self.id, action, **details)
-
-        def ask() -> Reply | None:
-            # Sent each time: it counts once, and a server that forgot it hears it again.
-            session.runs.send(command)
-            return session.runs.reply(command, _POLL)
-
-        reply = ask()
-        while reply is None:
-            reply = session.patiently(ask)
-        if reply.refusal:
-            raise RefusedError(reply.refusal)
-        return reply
+    def _tasks(self) -> Tasks:
+        return Tasks(self.session.runs, self.id)

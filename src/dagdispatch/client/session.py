@@ -20,6 +20,8 @@ _PAUSE: Final = 0.2
 
 
 class Session:
+    local: object | None = None
+
     def __init__(self, server: Server) -> None:
         self.server = server
         self.keys = server.keys
