@@ -1,16 +1,12 @@
 """A real server for a test, on a loopback port."""
 
-import shutil
 import socket
 import subprocess
 
 import redis
 
+from dagdispatch.local.program import server_program
 from tests.support.waiting import wait_until
-
-
-def server_program():
-    return shutil.which("valkey-server") or shutil.which("redis-server")
 
 
 def free_port():

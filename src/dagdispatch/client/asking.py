@@ -19,16 +19,19 @@ def tell(session: Session, run: str, action: Any, **details: Any) -> bool:
     header = session.runs.summary(run).header
     if header.ended is not None:
         raise RefusedError(f"Run {run} has already ended: {header.state}.")
-    return _exchange(session, Command(secrets.token_hex(8), run, action, **details), 0) is not None
+    session.summon_dispatcher()
+    request = Command(secrets.token_hex(8), run, action, **details)
+    return _exchange(session, request, PATIENCE if session.local else 0) is not None
 
 
 def ask(session: Session, run: str, action: Any, **details: Any) -> Reply:
     """For a command that may be refused. It is sent only when a dispatcher is there to answer."""
+    session.summon_dispatcher()
     give_up = time.monotonic() + PATIENCE
     while not session.fleet().leader:
         if time.monotonic() > give_up:
             raise _no_dispatcher(session, "Nothing was changed")
-        time.sleep(_POLL / 10)
+        time.sleep(_POLL / 50)
     reply = _exchange(session, Command(secrets.token_hex(8), run, action, **details), PATIENCE)
     if reply is None:
         raise _no_dispatcher(session, f"The {action} is recorded for the next one")

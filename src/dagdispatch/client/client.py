@@ -9,6 +9,8 @@ from dagdispatch.client.operations import Operations
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Status
 from dagdispatch.graph.dag import Graph
+from dagdispatch.local.home import Home
+from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.store.keys import DEFAULT_NAMESPACE
 from dagdispatch.store.server import Server
 
@@ -17,9 +19,11 @@ class Client(Operations):
     """Submits and finds runs on one server. Threads may share it."""
 
     def __init__(self, url: str | None = None, namespace: str | None = None) -> None:
-        url = url or os.environ["DAGDISPATCH_REDIS_URL"]
+        url = url or os.environ.get("DAGDISPATCH_REDIS_URL")
         namespace = namespace or os.environ.get("DAGDISPATCH_NAMESPACE") or DEFAULT_NAMESPACE
-        self.session = Session(Server(url, namespace))
+        self.session = Session(
+            Server(url, namespace) if url else LocalServer(Home.from_env(), namespace)
+        )
 
     def submit(
         self,
@@ -31,8 +35,17 @@ class Client(Operations):
         exec: str | Sequence[str] | None = None,
         fail_fast: bool = False,
         no_cache: bool = False,
+        slots: int | None = None,
+        plugins: Sequence[str] = (),
+        detach: bool = False,
+        resume: str | None = None,
     ) -> RunHandle:
-        """Start a run and return at once. With a `key` that a kept run has, return that run."""
+        """Start a run and return at once. With a `key` that a kept run has, return that run.
+
+        `resume` names an earlier run whose unchanged successes to keep. A local run gets `slots`
+        of its own, loads `plugins` (modules or .py files) and, unless `detach`, is cancelled if
+        this process is killed or its `wait` is interrupted.
+        """
         from dagdispatch.client.submitting import submit  # Reading a run needs none of it.
 
         run = submit(
@@ -44,6 +57,10 @@ class Client(Operations):
             exec=exec,
             fail_fast=fail_fast,
             no_cache=no_cache,
+            slots=slots,
+            plugins=plugins,
+            detach=detach,
+            resume=resume,
         )
         return RunHandle(self.session, run)
 
@@ -53,6 +70,8 @@ class Client(Operations):
 
     def runs(self, limit: int = 20) -> list[Status]:
         """The latest runs, newest first."""
+        if self.session.local and self.session.local.unused:
+            return []
         runs = self.session.runs
         return [Status.of(summary) for summary in runs.summaries(runs.latest(limit))]
 

@@ -26,6 +26,7 @@ from dagdispatch.readiness.states import (
 from dagdispatch.store.channel import pages
 
 _NOT_EXECUTED = {
+    "resumed": "Kept from the run that this one resumes, so not executed",
     "cached": "Cached: an identical earlier success was reused",
     "completed": "Completed before this run, so it was not run",
 }

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Final
 
@@ -9,12 +10,14 @@ from dagdispatch.client import external
 from dagdispatch.client.asking import ask, tell
 from dagdispatch.client.explaining import Explainer
 from dagdispatch.client.following import Events, attempt_of, follow_output
+from dagdispatch.client.hosting import reopening
 from dagdispatch.client.overview import overview
 from dagdispatch.client.reading import Tasks
 from dagdispatch.client.report import Report, make_report
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import ClaimedTask, Overview, Status, TaskView, Why
 from dagdispatch.errors import WaitTimeoutError
+from dagdispatch.local import launching
 from dagdispatch.readiness.records import Event
 from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED
 
@@ -34,6 +37,15 @@ class RunHandle:
 
     def wait(self, timeout: float | None = None) -> Status:
         """Block until the run has ended. It rides out a short outage of the server."""
+        try:
+            return self._wait(timeout)
+        except KeyboardInterrupt:
+            if launching.owns(self.id):
+                with suppress(RefusedError):
+                    self.cancel()
+            raise
+
+    def _wait(self, timeout: float | None) -> Status:
         until = None if timeout is None else time.monotonic() + timeout
         while True:
             left = _POLL if until is None else min(_POLL, until - time.monotonic())
@@ -102,20 +114,24 @@ class RunHandle:
     def resume(self) -> bool:
         return tell(self.session, self.id, "resume")
 
-    def retry(self, from_: str | Sequence[str] = ()) -> int:
+    def retry(
+        self, from_: str | Sequence[str] = (), slots: int | None = None, detach: bool = False
+    ) -> int:
         """Run again what failed, and `from_` with its descendants. Returns how many tasks."""
         named = [from_] if isinstance(from_, str) else from_
         redo = [view.id for name in named for view in self._tasks().named(name)]
         status = self.status()
-        if not (redo or any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))):
-            return 0
-        return ask(self.session, self.id, "retry", tasks=redo).reset
+        with reopening(self.session, self.id, slots, detach=detach):
+            if not (redo or any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))):
+                return 0
+            return ask(self.session, self.id, "retry", tasks=redo).reset
 
     def mark(self, task: str, state: str, result: Any = None, token: str | None = None) -> None:
         """Make a task success, failed or skipped. With a `token`, only while that claim lasts."""
         text = external.checked_mark(state, result)
         self._tasks().one(task)
-        ask(self.session, self.id, "mark", tasks=[task], state=state, result=text, token=token)
+        with reopening(self.session, self.id, None, detach=True):
+            ask(self.session, self.id, "mark", tasks=[task], state=state, result=text, token=token)
 
     def claim(self, n: int = 1, lease: float | None = None) -> list[ClaimedTask]:
         """Take up to `n` ready external tasks. After `lease` seconds they are offered again."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Final, TypeVar
 
 from dagdispatch.errors import ServerError, UnfitServerError
+from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.store.channel import Channel
 from dagdispatch.store.fleet import Fleet, read_fleet
 from dagdispatch.store.runs import Runs
@@ -25,6 +26,8 @@ class Session:
     def __init__(self, server: Server) -> None:
         self.server = server
         self.keys = server.keys
+        self.local = server if isinstance(server, LocalServer) else None
+        """The private server, if no URL named a shared one."""
         self._stores: dict[tuple[int, int], tuple[Channel, Runs]] = {}
 
     @property
@@ -37,6 +40,11 @@ class Session:
 
     def fleet(self) -> Fleet:
         return read_fleet(self.channel, self.keys)
+
+    def summon_dispatcher(self) -> None:
+        """A local one is started on demand. A shared server's are its operator's to run."""
+        if self.local:
+            self.local.wake(dispatcher=True)
 
     def patiently(self, action: Callable[[], T], until: float | None = None) -> T:
         """Repeat `action` while the server is away, at most `until` this monotonic time."""

@@ -1,11 +1,15 @@
 """From a graph to a stored run: check it, order its tasks, upload it."""
 
 import gc
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Final
 
+from dagdispatch.client.hosting import Pooling, check_options, plugin_files
+from dagdispatch.client.resuming import kept_from, resumable
 from dagdispatch.client.session import Session
+from dagdispatch.errors import UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.manifest.prepare import prepare
 from dagdispatch.planning.order import expected_seconds, ranks
@@ -16,6 +20,8 @@ from dagdispatch.store.submit import new_run_id, store_run
 
 MEASURED_TASKS: Final = 20_000
 """Larger graphs are not worth reading the times of earlier runs for."""
+REMEMBERED_RESUMES: Final = 20
+_IMPORTER: Final = ("dagdispatch.worker.calls", "load")
 
 
 def submit(
@@ -28,30 +34,57 @@ def submit(
     exec: str | Sequence[str] | None,
     fail_fast: bool,
     no_cache: bool,
+    slots: int | None,
+    plugins: Sequence[str],
+    detach: bool,
+    resume: str | None,
 ) -> str:
+    _refuse_on_import()
+    check_options(session, slots, plugins)
+    files = plugin_files(plugins)
     with _collector_off():
         graph = prepare(graph, params, goal, exec)
-        session.server.check(session.channel)
-        fleet, settings = session.fleet(), graph.settings
-        slots = sum(worker.slots for worker in fleet.workers.values()) or None
-        measured = _measured(session, graph)
-        order = ranks(graph, slots, measured)
-        info = RunInfo(
-            id=new_run_id(),
-            name=settings.name,
-            created=session.channel.now(),
-            limits=settings.limits,
-            params=dict(settings.params),
-            path=settings.path,
-            key=key,
-            fail_fast=fail_fast,
-            no_cache=no_cache,
-            sorter=settings.sorter,
-            filters=tuple(settings.filters),
-            webhook=settings.webhook,
-            expected_seconds=expected_seconds(graph, order, slots, measured),
-        )
-        return store_run(session.channel, session.keys, info, graph, order, {})
+        earlier = None if resume is None else resumable(session, resume)
+        settings, run = graph.settings, new_run_id()
+        with Pooling(session, run, settings.path, slots, key) as pooling:
+            session.server.check(session.channel)
+            slots = pooling.slots()
+            measured = _measured(session, graph)
+            order = ranks(graph, slots, measured)
+            kept = kept_from(session.runs, earlier, graph, order) if earlier else {}
+            expected = None if kept else expected_seconds(graph, order, slots, measured)
+            pooling.await_workers()
+            info = RunInfo(
+                id=run,
+                name=settings.name,
+                created=session.channel.now(),
+                limits=settings.limits,
+                params=dict(settings.params),
+                path=settings.path,
+                key=key,
+                fail_fast=fail_fast,
+                no_cache=no_cache,
+                sorter=settings.sorter,
+                filters=tuple(settings.filters),
+                webhook=settings.webhook,
+                pool=pooling.queue,
+                plugins=files,
+                expected_seconds=expected,
+                resumes=(earlier.id, *earlier.resumes)[:REMEMBERED_RESUMES] if earlier else (),
+            )
+            stored = store_run(session.channel, session.keys, info, graph, order, kept)
+            pooling.settle(stored, detach=detach)
+            return stored
+
+
+def _refuse_on_import() -> None:
+    """A script that submits whenever it is imported would do so again for each task it holds."""
+    for frame, _ in traceback.walk_stack(None):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _IMPORTER:
+            raise UsageError(
+                "This module submits a run when it is imported, and a worker imports it to call "
+                'its functions. Put the submit under `if __name__ == "__main__":`.'
+            )
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The private server, dispatcher and pools behind a client that has no URL."""

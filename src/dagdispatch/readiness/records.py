@@ -9,7 +9,7 @@ from dagdispatch.readiness.states import PENDING
 class Notes(TypedDict, total=False):
     """The parts of a task's record that most tasks never have."""
 
-    how: Literal["cached", "completed", "marked"]
+    how: Literal["cached", "completed", "marked", "resumed"]
     """It was not executed."""
     has_result: bool
     cache_key: str

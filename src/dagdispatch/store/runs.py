@@ -77,6 +77,9 @@ class Runs:
         runs = self._channel.one("ZREVRANGE", self._keys.runs, 0, limit - 1)
         return [run.decode() for run in runs]
 
+    def has_key(self, key: str) -> bool:
+        return bool(self._channel.one("HEXISTS", self._keys.run_keys, key))
+
     def active(self) -> list[str]:
         return sorted(run.decode() for run in self._channel.one("SMEMBERS", self._keys.active))
 

@@ -38,6 +38,8 @@ class RunInfo(Struct, omit_defaults=True, frozen=True):
     plugins: tuple[str, ...] = ()
     """Files that a local dispatcher loads for this run. A shared one never does."""
     expected_seconds: float | None = None
+    resumes: tuple[str, ...] = ()
+    """The run that it took successes and files from, then the one that that resumed, and so on."""
 
     @property
     def spec(self) -> RunSpec:

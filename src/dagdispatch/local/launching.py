@@ -1,0 +1,142 @@
+"""Gives a local run its pool: a fresh process with the caller's environment and import path."""
+
+import atexit
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import BinaryIO, Final
+
+from msgspec import DecodeError, json
+
+from dagdispatch.errors import UsageError
+from dagdispatch.local.home import try_lock
+from dagdispatch.local.on_demand import LocalServer
+from dagdispatch.local.orders import JOINED, OWNED, RELEASED, Orders, Place
+from dagdispatch.local.spawning import spawn
+from dagdispatch.store.runs import Runs
+
+_HANDOVER: Final = 5.0
+"""How long the pool of a run that has ended may take to notice."""
+
+_owned: dict[tuple[int, str], "Launch"] = {}
+"""By process and run: those that are cancelled if this process is killed."""
+
+
+def place_for(graph_path: str | None, slots: int | None) -> Place:
+    from dagdispatch.worker.supervisor import usable_cpus  # Only here is the worker needed.
+
+    if graph_path:
+        return Place(os.path.dirname(graph_path), slots or usable_cpus())
+    return Place(os.getcwd(), slots or usable_cpus(), os.path.abspath(sys.path[0]))
+
+
+class Launch:
+    """A pool, from its start until it is left to itself."""
+
+    def __init__(self, server: LocalServer, run: str, place: Place, lock: BinaryIO) -> None:
+        self._log = server.home.log
+        self._run = run
+        lock.truncate(0)
+        lock.write(json.encode(place))
+        lock.flush()
+        folders = filter(None, (place.script_folder, *map(os.path.abspath, sys.path)))
+        orders = json.encode(Orders(server.namespace, run, place, list(folders)))
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(True)
+        with theirs:
+            spawn("pool", server.home, [lock.fileno(), theirs.fileno()])
+        self._say(orders + b"\n")
+
+    def await_joining(self) -> None:
+        answer = b""
+        with suppress(OSError), self._socket.makefile("rb") as lines:
+            answer = lines.readline()
+        if answer != JOINED:
+            self.close()
+            why = answer.decode(errors="replace").strip() or f"see {self._log}"
+            raise UsageError(f"The run's local workers did not start: {why}")
+
+    def hand_over(self, *, detach: bool) -> None:
+        """The run exists now. Unless `detach`, it is cancelled if this process is killed."""
+        _forget_ended()
+        if detach:
+            self.release()
+        else:
+            self._say(OWNED)
+            _owned[os.getpid(), self._run] = self
+
+    def release(self) -> None:
+        self._say(RELEASED)
+        self.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def has_left(self) -> bool:
+        with suppress(BlockingIOError, ConnectionError):
+            return not self._socket.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+        return False
+
+    def _say(self, words: bytes) -> None:
+        with suppress(OSError):
+            self._socket.sendall(words, getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+def launch(server: LocalServer, run: str, place: Place) -> Launch:
+    """Start the first pool of a run that is about to be stored."""
+    with _lock_file(server, run) as lock:
+        try_lock(lock.fileno())
+        return Launch(server, run, place, lock)
+
+
+def await_departure(server: LocalServer, runs: Runs, run: str) -> None:
+    """Let the pool of an ended run go, so that what reopens the run gets fresh code."""
+    give_up = time.monotonic() + _HANDOVER
+    while runs.summary(run).header.ended is not None and time.monotonic() < give_up:
+        with _lock_file(server, run) as lock:
+            if try_lock(lock.fileno()):
+                return
+        time.sleep(0.005)
+
+
+def relaunch(server: LocalServer, runs: Runs, run: str, slots: int | None, *, detach: bool) -> None:
+    """Start another pool, if the run is unfinished and has none."""
+    summary = runs.summary(run)
+    with _lock_file(server, run) as lock:
+        if summary.header.ended is not None or not try_lock(lock.fileno()):
+            return
+        lock.seek(0)
+        try:
+            place = json.decode(lock.read(), type=Place)
+        except DecodeError:
+            place = place_for(summary.info.path, slots)
+        place.slots = slots or place.slots
+        pool = Launch(server, run, place, lock)
+    pool.await_joining()
+    pool.hand_over(detach=detach)
+
+
+def owns(run: str) -> bool:
+    return (os.getpid(), run) in _owned
+
+
+def _lock_file(server: LocalServer, run: str) -> BinaryIO:
+    server.home.prepare()
+    return (server.home.pools / run).open("a+b")
+
+
+def _forget_ended() -> None:
+    for key, pool in list(_owned.items()):
+        with suppress(OSError):
+            if pool.has_left() and _owned.pop(key, None):
+                pool.close()
+
+
+@atexit.register
+def _release_all() -> None:
+    """A program that simply ends leaves its runs going."""
+    for (process, _), pool in list(_owned.items()):
+        if process == os.getpid():
+            pool.release()
