@@ -9,6 +9,8 @@ from click.testing import CliRunner
 
 from dagdispatch import InvalidGraphError, load
 from dagdispatch.cli.root import main
+from dagdispatch.graph.expansion import members
+from dagdispatch.graph.references import Lookup
 from dagdispatch.manifest import prepare
 from dagdispatch.manifest.schema import json_schema
 
@@ -170,3 +172,16 @@ def test_the_debian_graph_gives_its_cycles_and_what_they_block(shared_data):
         load(shared_data / "debian/bookworm-desktop.yaml")
     first = raised.value.problems[0]
     assert (len(first.cycles), len(first.blocked) - sum(map(len, first.cycles))) == (6, 1652)
+
+
+@pytest.mark.parametrize(("given", "expected"), [("/data", "/data"), ("out", "sub/out")])
+def test_a_childs_folder_goes_in_front_of_a_relative_parameter_only(read, given, expected):
+    child = "params: {dir: null}\ntasks: {x: {run: x, cwd: '${{ params.dir }}'}}"
+    graph = read(f"- {{id: a, graph: sub/c.yaml, params: {{dir: {given}}}}}", **{"sub/c": child})
+    [member] = members(graph.tasks["a"], Lookup(), graph.settings.children)
+    assert member.cwd == expected
+
+
+def test_a_bad_reference_in_a_matrix_task_is_reported_once(read):
+    text = f"- {{id: a, matrix: {{n: {list(range(1500))}}}, run: [x, '${{{{ params.no }}}}']}}"
+    assert [problem.kind for problem in problems_of(read, text)] == ["reference"]

@@ -4,6 +4,7 @@ A member's `scope` says what its references mean: `item`, and inside a child gra
 its siblings' ids), `params` and `matrices`.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ from dagdispatch.graph.task import Task
 MAX_ITEMS = 100_000
 NAME_KEYS = ("mutex", "queue", "cwd", "cache")
 """The keys that may read only params and matrix values, which are filled in before dispatch."""
+_JOIN_LATER = "/./"
+"""Parts a child graph's folder from a `cwd` that may yet turn out to be absolute."""
 _DECIDED_FOR_THE_GROUP = frozenset({"for_each", "when", "finally_", "completed", "trigger"})
 
 
@@ -59,6 +62,13 @@ def members(task: Task, lookup: Lookup, children: Mapping[str, Graph]) -> list[T
     return _child_tasks(task, children[task.graph], expand(task.params, lookup))
 
 
+def under_folder(folder: str, cwd: str | None) -> str:
+    """The `cwd` of a task whose graph file is in `folder`."""
+    if cwd and cwd.startswith(OPENING):
+        return folder + _JOIN_LATER + cwd
+    return os.path.join(folder, cwd) if cwd else folder
+
+
 def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
     """`task` with the references in its `NAME_KEYS` filled in."""
     keys = vars(task)
@@ -70,6 +80,8 @@ def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
         key: map_templates(keys[key], lambda text: as_text(expand(text, lookup)))
         for key in templates
     }
+    if "cwd" in bound and _JOIN_LATER + OPENING in keys["cwd"]:
+        bound["cwd"] = os.path.join(*bound["cwd"].split(_JOIN_LATER, 1))
     if "mutex" in bound:
         bound["mutex"] = list(dict.fromkeys(bound["mutex"]))
     task = task.with_keys(**bound)

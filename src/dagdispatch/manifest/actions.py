@@ -8,13 +8,17 @@ from functools import lru_cache, reduce
 from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic_core.core_schema import nullable_schema
+
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import ExpansionError, quoted
 from dagdispatch.graph.expansion import MAX_ITEMS
 from dagdispatch.graph.references import as_text, condition
 from dagdispatch.manifest import values
-from dagdispatch.manifest.values import BadValueError, expected
+from dagdispatch.manifest.kinds import SCALAR, BadValueError, checker, expected, list_of, read_by
 
+ON_LOST = ["rerun", "fail"]
+FUNCTION = r"^[\w-]+(\.[\w-]+)*:\w+(\.\w+)*$"
 _IMPORTABLE = "Workers import it by name, so define it at the top level of a module."
 
 
@@ -45,7 +49,7 @@ def function(value: Any) -> str:
 @lru_cache(maxsize=256)
 def _function_name(value: Any) -> str:
     if isinstance(value, str):
-        if not re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*", value):
+        if not re.fullmatch(FUNCTION, value):
             raise expected("module:function", value, "Write it like reports.daily:build.")
         return str(value)
     module, qualname = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
@@ -89,9 +93,12 @@ def _identifier(value: Any) -> str:
     return str(value)
 
 
+_named = checker(values.mapping_of(read_by(values.label_data), _identifier))
+
+
 def named_values(value: Any) -> dict[str, Any]:
     """Params, or one row of a matrix."""
-    found = values.mapping_of(values.label_data, _identifier)(value)
+    found: dict[str, Any] = _named(value)
     if len({each.upper().replace("-", "_") for each in found}) < len(found):
         hint = "They would share one environment variable, so rename one."
         raise BadValueError("has names that differ only in case, _ or -", hint)
@@ -104,15 +111,20 @@ def _variable(value: Any) -> str:
     return str(value)
 
 
-environment = values.mapping_of(lambda value: "" if value is None else word(value), _variable)
+ENVIRONMENT = values.mapping_of(
+    read_by(lambda value: "" if value is None else word(value), nullable_schema(SCALAR)), _variable
+)
+PATHS = list_of(read_by(path))
+CACHE_KEYS = ("inputs", "outputs")
+_path_lists = checker(values.mapping_of(PATHS, lambda key: values.name(key).lower()))
 
 
 def cache(value: Any) -> dict[str, list[str]]:
-    given = values.mapping_of(values.list_of(path), lambda key: values.name(key).lower())(value)
-    if len(given) < len(value) or given.keys() - {"inputs", "outputs"}:
+    given = _path_lists(value)
+    if len(given) < len(value) or given.keys() - CACHE_KEYS:
         hint = "Write {inputs: [globs], outputs: [paths]}."
         raise BadValueError("takes only inputs and outputs, once each", hint)
-    return {"inputs": [], "outputs": []} | given
+    return {key: given.get(key, []) for key in CACHE_KEYS}
 
 
 def when(value: Any) -> str | bool:
@@ -153,7 +165,7 @@ def items(value: Any) -> str | list[Any]:
 
 
 def on_lost(value: Any) -> str:
-    if (choice := values.text(value).lower()) not in ("rerun", "fail"):
+    if (choice := values.text(value).lower()) not in ON_LOST:
         raise expected("rerun or fail", value, "It says what a dead worker means for the task.")
     return choice
 

@@ -10,15 +10,15 @@ from dagdispatch.manifest import actions, values
 from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.fields import FieldReader
 from dagdispatch.manifest.keys import TASK_KEYS
+from dagdispatch.manifest.kinds import BadValueError, Convert, checker, read_by
 from dagdispatch.manifest.limits import MAX_TASKS
 from dagdispatch.manifest.spelling import TASK, TOP, near_miss
 from dagdispatch.manifest.tasks import add_task
-from dagdispatch.manifest.values import BadValueError
 
-_ATTRIBUTES = values.mapping_of(values.data)
+_ATTRIBUTES = checker(values.mapping_of(read_by(values.data)))
 # `Graph` has made `depends_on` a sequence without repeats, and each must equal a checked id.
-_CONVERTERS: dict[str, values.Convert] = {
-    **{field: key.kind.convert for field, key in TASK_KEYS.items()},
+_CONVERTERS: dict[str, Convert] = {
+    **{field: checker(key.kind) for field, key in TASK_KEYS.items()},
     "depends_on": tuple,
     "attrs": _ATTRIBUTES,
 }

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import InvalidGraphError, quoted
+from dagdispatch.graph.expansion import under_folder
 from dagdispatch.graph.settings import Settings
 from dagdispatch.graph.task import Task
 from dagdispatch.manifest.built import read_built
@@ -159,7 +160,7 @@ class _Family:
                 draft.report.add("child", message, "Set it in the top graph.", line)
         for task in draft.tasks.values() if offset != "." else ():
             if task.graph is None:
-                vars(task)["cwd"] = os.path.join(offset, task.cwd) if task.cwd else offset
+                vars(task)["cwd"] = under_folder(offset, task.cwd)
         self._sizes[key] = self._size(draft)
         self._children[key] = Graph.of(draft.tasks.values(), _settings(draft, key), checked=True)
 

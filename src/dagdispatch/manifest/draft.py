@@ -29,10 +29,16 @@ class Draft:
     """The tasks that use more than plain fields and a plain action. Most rules read only these."""
     matrices: dict[str, list[str]] = field(default_factory=dict)
     exec_defaults: dict[str, Any] = field(default_factory=dict)
+    _refused: set[tuple[int, str, str]] = field(default_factory=set)
 
     def refuse(self, task: Task, field: str, kind: str, message: str, hint: str | None) -> None:
         """Report a fault in one field. `message` continues a sentence about the task."""
-        line = field_line(self.sources.get(task.id), field, TASK)
+        source = self.sources.get(task.id)
+        # The instances of a matrix share their source, and one of them speaks for all.
+        if (fault := (id(source or task), field, message)) in self._refused:
+            return
+        self._refused.add(fault)
+        line = field_line(source, field, TASK)
         self.report.add(kind, f"task {quoted(task.id)} {message}", hint, line)
 
 

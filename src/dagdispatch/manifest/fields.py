@@ -5,10 +5,10 @@ from typing import Any
 
 from dagdispatch.graph.errors import quoted
 from dagdispatch.manifest import values
+from dagdispatch.manifest.kinds import BadValueError, Convert, checker
 from dagdispatch.manifest.nodes import Bare, line_of
 from dagdispatch.manifest.report import Report
 from dagdispatch.manifest.spelling import Vocabulary
-from dagdispatch.manifest.values import BadValueError
 
 
 class FieldReader:
@@ -18,7 +18,7 @@ class FieldReader:
         self._vocabulary = vocabulary
         self._report = report
         self._subject = subject
-        self._known: dict[str, tuple[str, values.Convert]] = {}
+        self._known: dict[str, tuple[str, Convert]] = {}
 
     def read(self, given: Mapping[str, Any]) -> dict[str, Any]:
         known = self._known
@@ -47,7 +47,7 @@ class FieldReader:
     def _learn(self, key: str) -> bool:
         field = self._vocabulary.field(key)
         if field:
-            self._known[key] = field, self._vocabulary.keys[field].kind.convert
+            self._known[key] = field, checker(self._vocabulary.keys[field].kind)
         return bool(field)
 
     def _keep_attribute(self, given: Mapping[str, Any], key: str, fields: dict[str, Any]) -> None:

@@ -1,138 +1,126 @@
-"""Every key of a graph file: how its value is read, and how the schema describes it."""
+"""Every key of a graph file, and its kind of value."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from pydantic_core import CoreSchema
+from pydantic_core import core_schema as cs
 
 from dagdispatch.manifest import actions, values
-from dagdispatch.manifest.values import Convert, list_of, mapping_of, number, whole
-
-
-class Kind(NamedTuple):
-    convert: Convert
-    schema: dict[str, Any]
+from dagdispatch.manifest.kinds import SCALAR, either, list_of, number, read_by
+from dagdispatch.manifest.values import COUNT, mapping_of
 
 
 class Key(NamedTuple):
     name: str
     """As the docs spell it."""
-    kind: Kind
+    kind: CoreSchema
     summary: str
     aliases: tuple[str, ...] = ()
 
 
-def _one_or_list(kind: Kind) -> Kind:
-    either = [kind.schema, {"type": "array", "items": kind.schema}]
-    return Kind(list_of(kind.convert), {"anyOf": either})
-
-
-def _mapping(kind: Kind) -> Kind:
-    schema = {"type": "object", "additionalProperties": kind.schema}
-    return Kind(mapping_of(kind.convert), schema)
-
-
-# An editor reads `id: 010` or `run: true` as a number or a boolean, where we keep the text.
-_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean"]}
-_OBJECT: dict[str, Any] = {"type": "object"}
-_SPAN = {"type": ["string", "number"], "minimum": 0, "pattern": r"^\s*[0-9.]"}
-_TEXT = Kind(values.text, _SCALAR)
-_NAME = Kind(values.name, _SCALAR)
-_SHARED_NAME = Kind(values.shared_name, _SCALAR | {"pattern": "^[^,]+$"})
-_BOOLEAN = Kind(values.boolean, {"enum": [True, False, *values.BOOLEANS]})
-_DURATION = Kind(values.duration, _SPAN)
-_CAP = Kind(partial(whole, least=1), {"type": "integer", "minimum": 1})
-_AMOUNTS = _mapping(Kind(partial(number, least=0), {"type": "number", "minimum": 0}))
-_EXIT_CODES = _one_or_list(
-    Kind(partial(whole, least=1, most=255), {"type": "integer", "minimum": 1, "maximum": 255})
+_SPAN = either(cs.str_schema(pattern=r"^\s*[0-9.]"), cs.float_schema(ge=0))
+_TEXT = read_by(values.text)
+_NAME = read_by(values.name)
+_SHARED_NAME = read_by(
+    values.shared_name,
+    either(cs.str_schema(pattern="^[^,]+$"), cs.float_schema(), cs.bool_schema()),
 )
-_PARAMS = Kind(actions.named_values, _OBJECT)
-_PATHS = _one_or_list(_TEXT).schema
-_CACHE = _OBJECT | {
-    "properties": {"inputs": _PATHS, "outputs": _PATHS},
-    "additionalProperties": False,
-}
+_BOOLEAN = read_by(values.boolean, cs.literal_schema([True, False, *values.BOOLEANS]))
+_DURATION = read_by(values.duration, _SPAN)
+_AMOUNTS = mapping_of(number(0))
+_EXIT_CODES = list_of(number(1, 255, whole=True))
+_PARAMS = read_by(actions.named_values, cs.dict_schema())
+_CACHE = cs.typed_dict_schema(
+    dict.fromkeys(actions.CACHE_KEYS, cs.typed_dict_field(actions.PATHS, required=False)),
+    extra_behavior="forbid",
+)
 
 TASK_KEYS = {
     "id": Key("id", _NAME, "The task's identity, kept as typed."),
     "title": Key("title", _TEXT, "A label for people."),
     "depends_on": Key(
         "dependsOn",
-        _one_or_list(_TEXT),
+        list_of(_TEXT),
         "Ids that this task needs.",
         ("needs", "deps", "depends", "dependencies"),
     ),
     "run": Key(
         "run",
-        Kind(actions.command, _PATHS),
+        read_by(actions.command, actions.PATHS),
         "A shell script, or an argument list.",
         ("command", "cmd", "script"),
     ),
     "shell": Key("shell", _NAME, "The shell for `run`. Default: bash -eo pipefail."),
     "call": Key(
         "call",
-        Kind(actions.function, {"type": "string", "pattern": "^[^:]+:[^:]+$"}),
+        read_by(actions.function, cs.str_schema(pattern=actions.FUNCTION)),
         "A Python function, as module:function.",
     ),
-    "args": Key("args", Kind(actions.arguments, {}), "A list or mapping of arguments for `call`."),
-    "graph": Key("graph", Kind(actions.child, _SCALAR), "Another graph file, run as a child."),
+    "args": Key(
+        "args",
+        read_by(actions.arguments, cs.any_schema()),
+        "A list or mapping of arguments for `call`.",
+    ),
+    "graph": Key("graph", read_by(actions.child), "Another graph file, run as a child."),
     "params": Key("params", _PARAMS, "The child graph's parameters."),
     "external": Key("external", _BOOLEAN, "A person or a program claims it and reports."),
-    "mutex": Key("mutex", _one_or_list(_SHARED_NAME), "Names that it holds while in flight."),
+    "mutex": Key("mutex", list_of(_SHARED_NAME), "Names that it holds while in flight."),
     "category": Key("category", _NAME, "Which cap and rate count it."),
     "resources": Key("resources", _AMOUNTS, "Amounts of budgets that it holds."),
     "queue": Key("queue", _SHARED_NAME, "The queue, and so the worker pool."),
-    "weight": Key(
-        "weight", Kind(number, {"type": "number"}), "Priority, higher first.", ("priority",)
-    ),
+    "weight": Key("weight", number(), "Priority, higher first.", ("priority",)),
     "estimate": Key("estimate", _DURATION, "How long it is expected to take."),
     "trigger": Key(
         "trigger", _NAME, "Which endings of its dependencies let it run.", ("trigger_rule",)
     ),
-    "when": Key("when", Kind(actions.when, _SCALAR), "One reference; if false, it is skipped."),
+    "when": Key("when", read_by(actions.when), "One reference; if false, it is skipped."),
     "finally_": Key("finally", _BOOLEAN, "It runs after all other tasks, also after a cancel."),
     "completed": Key("completed", _BOOLEAN, "It was done before this run."),
-    "retries": Key("retries", Kind(whole, {"type": "integer", "minimum": 0}), "Extra attempts."),
+    "retries": Key("retries", number(0, whole=True), "Extra attempts."),
     "retry_delay": Key("retryDelay", _DURATION, "The wait before the first retry; it doubles."),
     "retry_max_delay": Key("retryMaxDelay", _DURATION, "The longest wait before a retry."),
     "retry_on_exit": Key("retryOnExit", _EXIT_CODES, "Retry only after these exit codes."),
-    "timeout": Key("timeout", Kind(values.positive_duration, _SPAN), "The limit per attempt."),
+    "timeout": Key("timeout", read_by(values.positive_duration, _SPAN), "The limit per attempt."),
     "on_lost": Key(
-        "onLost", Kind(actions.on_lost, {"enum": ["rerun", "fail"]}), "If its worker dies."
+        "onLost",
+        read_by(actions.on_lost, cs.literal_schema(actions.ON_LOST)),
+        "If its worker dies.",
     ),
     "allow_failure": Key("allowFailure", _BOOLEAN, "Its failure blocks and fails nothing."),
     "skip_on_exit": Key("skipOnExit", _EXIT_CODES, "Exit codes that mean skipped."),
-    "env": Key("env", Kind(actions.environment, _OBJECT), "Added environment variables."),
-    "cwd": Key("cwd", Kind(actions.path, _SCALAR), "The directory that it runs in."),
-    "cache": Key("cache", Kind(actions.cache, _CACHE), "Reuse an earlier, identical success."),
+    "env": Key("env", actions.ENVIRONMENT, "Added environment variables."),
+    "cwd": Key("cwd", read_by(actions.path), "The directory that it runs in."),
+    "cache": Key("cache", read_by(actions.cache, _CACHE), "Reuse an earlier, identical success."),
     "matrix": Key(
         "matrix",
-        Kind(actions.matrix, {"type": ["object", "array"], "items": _OBJECT}),
+        read_by(actions.matrix, either(cs.dict_schema(), cs.list_schema(cs.dict_schema()))),
         "One task per combination, or per row.",
     ),
     "for_each": Key(
         "forEach",
-        Kind(actions.items, {"type": ["string", "number", "array"]}),
+        read_by(actions.items, either(SCALAR, cs.list_schema())),
         "One task per item of a list, of a dependency's result or of a reference.",
     ),
 }
 """By the name of the field in `Task`."""
 
-_AS_GIVEN = Kind(lambda value: value, {})
+_AS_GIVEN = read_by(lambda value: value, cs.any_schema())
 TOP_KEYS = {
     "name": Key("name", _NAME, "The graph's name. Default: the file's."),
     "params": Key("params", _PARAMS, "Parameters and their defaults; null means required."),
-    "caps": Key("caps", _mapping(_CAP), "Per category, the most tasks in flight."),
+    "caps": Key("caps", mapping_of(COUNT), "Per category, the most tasks in flight."),
     "budgets": Key("budgets", _AMOUNTS, "How much there is of each resource."),
     "rates": Key(
         "rates",
-        _mapping(Kind(values.rate, {"type": "string", "pattern": "/"})),
+        mapping_of(read_by(values.rate, cs.str_schema(pattern="/"))),
         "Per category, the most starts a period, such as 10/s.",
     ),
-    "max_parallel": Key("maxParallel", _CAP, "The most tasks of this run in flight."),
+    "max_parallel": Key("maxParallel", COUNT, "The most tasks of this run in flight."),
     "sorter": Key("sorter", _NAME, "The registered order of ready tasks."),
-    "filters": Key("filters", _one_or_list(_NAME), "Registered filters of ready tasks."),
+    "filters": Key("filters", list_of(_NAME), "Registered filters of ready tasks."),
     "webhook": Key(
         "webhook",
-        Kind(actions.url, {"type": "string", "pattern": "^https?://"}),
+        read_by(actions.url, cs.str_schema(pattern="^https?://")),
         "A URL that is told when the run ends.",
     ),
     "defaults": Key("defaults", _AS_GIVEN, "Task keys for every task that does not give them."),

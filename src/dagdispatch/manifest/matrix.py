@@ -48,11 +48,12 @@ def _instances(draft: Draft, task: Task) -> list[Task]:
     if not isinstance(rows, list):
         rows = [dict(zip(rows, each, strict=True)) for each in product(*rows.values())]
     instances = []
+    source = draft.sources.get(task.id) or {"id": task.id}
     for number, row in enumerate(rows):
         label = ",".join(f"{axis}={as_text(value)}" for axis, value in row.items())
         id = f"{task.id}[{label if len(label) <= _LONGEST_LABEL else f'row={number}'}]"
         instances.append(task.with_keys(id=id, matrix=row))
-        draft.sources.setdefault(id, draft.sources.get(task.id))
+        draft.sources.setdefault(id, source)
     return instances
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.errors import quoted
 from dagdispatch.manifest import values
+from dagdispatch.manifest.kinds import BadValueError, expected
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
 from dagdispatch.manifest.report import Report, did_you_mean, listed
-from dagdispatch.manifest.values import BadValueError
 
 
 def parse_params(pairs: Iterable[str]) -> dict[str, str]:
@@ -60,5 +60,5 @@ def _like(default: Any, value: Any) -> Any:
         parsed = None
     if type(parsed) not in kinds:
         what = "a number" if int in kinds else "a JSON list" if list in kinds else "a JSON mapping"
-        raise values.expected(what, value, f"Its default is {json.dumps(default)[:80]}.")
+        raise expected(what, value, f"Its default is {json.dumps(default)[:80]}.")
     return parsed

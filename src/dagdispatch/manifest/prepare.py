@@ -10,9 +10,9 @@ from dagdispatch.graph.expansion import bind_names
 from dagdispatch.graph.references import OPENING
 from dagdispatch.manifest import actions
 from dagdispatch.manifest.checker import check
+from dagdispatch.manifest.kinds import BadValueError
 from dagdispatch.manifest.params import bind
 from dagdispatch.manifest.report import Report, did_you_mean
-from dagdispatch.manifest.values import BadValueError
 
 ONLY_WALKS = (
     "No task has an action, so a run only walks the graph. Give each a command with --exec CMD."

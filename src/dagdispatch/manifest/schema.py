@@ -3,32 +3,42 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import CoreSchema
+from pydantic_core import core_schema as cs
+
 from dagdispatch.manifest.keys import TASK_KEYS, TOP_KEYS, Key
+from dagdispatch.manifest.kinds import either
 from dagdispatch.readiness.rules import RULES
 
 
 def json_schema() -> dict[str, Any]:
     """It checks single values under their usual spellings; `validate` checks the rest."""
-    task = {"$ref": "#/definitions/task"}
-    task_keys, top_keys = _properties(TASK_KEYS), _properties(TOP_KEYS)
-    task_keys["trigger"]["examples"] = list(RULES)
-    task_list = {"type": "array", "items": {"allOf": [task], "type": "object", "required": ["id"]}}
-    task_mapping = {"type": ["object", "null"], "additionalProperties": task}
-    top_keys["defaults"]["anyOf"] = [task]
-    top_keys["tasks"]["anyOf"] = [task_list, task_mapping]
-    return {
-        "$schema": "http://json-schema.org/draft-07/schema#",
-        "title": "dagdispatch graph",
-        "type": ["object", "array", "null"],
-        "properties": top_keys,
-        "items": task_list["items"],
-        "definitions": {"task": {"type": ["object", "null"], "properties": task_keys}},
-    }
+    task = cs.definition_reference_schema("task")
+    listed = cs.list_schema({**task, "metadata": _adding(required=["id"])})
+    tasks = either(listed, cs.dict_schema(cs.str_schema(), cs.nullable_schema(task)))
+    top = _mapping(TOP_KEYS, "top", defaults=task, tasks=tasks)
+    trigger = cs.str_schema(metadata=_adding(examples=list(RULES)))
+    file = cs.definitions_schema(
+        cs.nullable_schema(either(top, listed)), [_mapping(TASK_KEYS, "task", trigger=trigger)]
+    )
+    generator = GenerateJsonSchema(union_format="primitive_type_array")
+    header = {"$schema": generator.schema_dialect, "title": "dagdispatch graph"}
+    return header | generator.generate(file)
 
 
-def _properties(keys: Mapping[str, Key]) -> dict[str, dict[str, Any]]:
-    return {
-        name: {"description": key.summary, "anyOf": [key.kind.schema, {"type": "null"}]}
+def _mapping(keys: Mapping[str, Key], name: str, **kinds: CoreSchema) -> CoreSchema:
+    fields = {
+        spelling: cs.typed_dict_field(
+            cs.nullable_schema(kinds.get(field, key.kind)),
+            required=False,
+            metadata=_adding(title=key.name, description=key.summary),
+        )
         for field, key in keys.items()
-        for name in (key.name, field.rstrip("_"), *key.aliases)
+        for spelling in (key.name, field.rstrip("_"), *key.aliases)
     }
+    return cs.typed_dict_schema(fields, ref=name)
+
+
+def _adding(**keywords: Any) -> dict[str, Any]:
+    return {"pydantic_js_updates": keywords}

@@ -10,6 +10,7 @@ from dagdispatch.manifest import values
 from dagdispatch.manifest.combinations import HELD, action_of, check_combination, with_defaults
 from dagdispatch.manifest.draft import PLAIN_FIELDS, Draft, field_line, written_key
 from dagdispatch.manifest.fields import FieldReader
+from dagdispatch.manifest.kinds import expected
 from dagdispatch.manifest.limits import MAX_TASKS
 from dagdispatch.manifest.nodes import Pairs, line_of, lines_of
 from dagdispatch.manifest.report import listed
@@ -75,7 +76,7 @@ def _sources(draft: Draft) -> Iterator[Mapping[str, Any]]:
     for entry, line in zip(given, lines_of(given), strict=True):
         source = given[entry] if isinstance(given, dict) else entry
         if not isinstance(source, Pairs) and not values.is_nothing(source):
-            error = values.expected("a mapping of keys", source, "Write {id: a, run: COMMAND}.")
+            error = expected("a mapping of keys", source, "Write {id: a, run: COMMAND}.")
             draft.report.add("invalid_value", f"a task {error}", error.hint, line)
         elif isinstance(given, dict):
             yield _keyed(draft, entry, source if isinstance(source, Pairs) else None, line or 1)

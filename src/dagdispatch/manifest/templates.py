@@ -20,8 +20,8 @@ from dagdispatch.graph.references import (
 from dagdispatch.graph.task import Task
 from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.keys import TASK_KEYS
+from dagdispatch.manifest.kinds import BadValueError
 from dagdispatch.manifest.report import did_you_mean
-from dagdispatch.manifest.values import BadValueError
 
 _FIXED = frozenset({"shell", "category", "graph"})
 _FIELDS = _FIXED | {*DISPATCHER_KEYS, *WORKER_KEYS, *NAME_KEYS}
@@ -49,17 +49,18 @@ class _Checker:
         fields = vars(task)
         if isinstance(task.for_each, str) and OPENING not in task.for_each:
             fields["for_each"] = str(Reference("results", (task.for_each,)))
-        faults = len(self._draft.report.problems)
+        sound = True
         templated = [f for f in fields if f in _FIELDS and OPENING in str(fields[f])]
         for field in templated:
             try:
                 fields[field] = map_templates(fields[field], partial(self._text, task, field))
             except (BadValueError, ExpansionError) as error:
+                sound = False
                 message = f"has a fault in {TASK_KEYS[field].name}: {error}"
                 self._draft.refuse(
                     task, field, "reference", message, getattr(error, "hint", _FORMS)
                 )
-        if templated and task.matrix and faults == len(self._draft.report.problems):
+        if templated and task.matrix and sound:
             self._bind_matrix(task)
 
     def _bind_matrix(self, task: Task) -> None:

@@ -6,17 +6,18 @@ Every function here takes its own result unchanged, so a checked graph can be ch
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from dagdispatch.graph.errors import GraphError, quoted
+from pydantic_core import CoreSchema, core_schema
+
+from dagdispatch.graph.errors import quoted
 from dagdispatch.graph.references import FALSE_WORDS
 from dagdispatch.graph.settings import Rate
-from dagdispatch.manifest.limits import MAX_DEPTH, MAX_NAME_LENGTH, MAX_NUMBER, MAX_SECONDS
+from dagdispatch.manifest.kinds import BadValueError, Convert, checker, expected, number, read_by
+from dagdispatch.manifest.limits import MAX_DEPTH, MAX_NAME_LENGTH, MAX_SECONDS
 from dagdispatch.manifest.nodes import Bare
-
-Convert = Callable[[Any], Any]
 
 JSON_WORDS = {"true": True, "false": False, "null": None, "~": None}
 JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
@@ -34,25 +35,10 @@ _UNITS = {
     for spelling in spellings.split()
 }
 _AMOUNT = r"([0-9]++(?:\.[0-9]+)?|\.[0-9]+)\s*+([a-z]++)\s*+"
+COUNT = number(1, whole=True)
+_count = checker(COUNT)
+_span = checker(number(0, MAX_SECONDS))
 _JSON_HINT = "Use text, finite numbers, booleans, None, lists and mappings with text keys."
-
-
-class BadValueError(GraphError):
-    """Its message continues a sentence that starts with the key's name."""
-
-    def __init__(self, message: str, hint: str) -> None:
-        super().__init__(message)
-        self.hint = hint
-
-
-def expected(what: str, value: Any, hint: str) -> BadValueError:
-    if isinstance(value, Mapping | list | tuple):
-        found = "a mapping" if isinstance(value, Mapping) else "a list"
-    elif isinstance(value, str):
-        found = quoted(value)
-    else:
-        found = "empty" if value is None else f"the {type(value).__name__} {quoted(value)}"
-    return BadValueError(f"must be {what}, not {found}", hint)
 
 
 def is_nothing(value: Any) -> bool:
@@ -100,33 +86,13 @@ def boolean(value: Any) -> bool:
     raise expected("true or false", value, "Write true or false.")
 
 
-def number(value: Any, least: float = -MAX_NUMBER, most: float = MAX_NUMBER) -> float:
-    try:
-        found = math.nan if isinstance(value, bool | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        found = math.nan
-    if math.isnan(found):
-        raise expected("a number", value, "Write digits only, with a point for decimals.")
-    if not least <= found <= most:
-        bound = f"at least {least:,}" if found < least else f"at most {most:,}"
-        raise BadValueError(f"must be {bound}, not {found:g}", "Change it, or leave it out.")
-    return int(found) if found.is_integer() else found
-
-
-def whole(value: Any, least: int = 0, most: int = MAX_NUMBER) -> int:
-    found = number(value, least, most)
-    if not isinstance(found, int):
-        raise expected("a whole number", value, "Write it without decimals.")
-    return found
-
-
 def duration(value: Any) -> float:
     """Seconds."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     elif isinstance(value, str) and not JSON_NUMBER.fullmatch(value):
         value = _seconds(value)
-    return float(number(value, 0, MAX_SECONDS))
+    return float(_span(value))
 
 
 def _seconds(typed: str) -> float:
@@ -151,7 +117,7 @@ def rate(value: Any) -> Rate:
         value = starts, (f"1{period}" if period.strip().isalpha() else period)
     if not isinstance(value, tuple) or len(value) != 2:
         raise expected("starts per period", value, "Write 10/s, 100/m or 5/30s.")
-    return Rate(whole(value[0], 1), positive_duration(value[1]))
+    return Rate(_count(value[0]), positive_duration(value[1]))
 
 
 def data(value: Any, depth: int = 0, *, labels: bool = False) -> Any:
@@ -198,29 +164,5 @@ def label_data(value: Any) -> Any:
     return data(value, labels=True)
 
 
-def list_of(convert: Convert) -> Callable[[Any], list[Any]]:
-    """A list without repeats. One value stands for a list of one."""
-
-    def convert_list(value: Any) -> list[Any]:
-        if not isinstance(value, (list, tuple)):
-            value = sorted(value, key=str) if isinstance(value, set | frozenset) else (value,)
-        found = [convert(each) for each in value if each is not None]
-        return list(dict.fromkeys(found)) if len(found) > 1 else found
-
-    return convert_list
-
-
-def mapping_of(convert: Convert, key: Convert = name) -> Callable[[Any], dict[str, Any]]:
-    def convert_mapping(value: Any) -> dict[str, Any]:
-        if not isinstance(value, Mapping):
-            raise expected("a mapping", value, "Write {name: value}, with a space after the colon.")
-        found = {}
-        for each, given in value.items():
-            checked = key(each)
-            try:
-                found[checked] = convert(given)
-            except BadValueError as error:
-                raise BadValueError(f"{quoted(each)} {error}", error.hint) from None
-        return found
-
-    return convert_mapping
+def mapping_of(kind: CoreSchema, key: Convert = name) -> CoreSchema:
+    return core_schema.dict_schema(read_by(key), kind)
