@@ -11,6 +11,8 @@ from dagdispatch.cli.options import log_options, probe_options, server_options, 
     "--slots",
     type=click.IntRange(min=1),
     metavar="N",
+    envvar="DAGDISPATCH_WORKER_SLOTS",
+    show_envvar=True,
     help="How many tasks to run at once.  [default: the number of CPUs]",
 )
 @click.option(
@@ -21,6 +23,8 @@ from dagdispatch.cli.options import log_options, probe_options, server_options, 
     multiple=True,
     default=["default"],
     show_default=True,
+    envvar="DAGDISPATCH_WORKER_QUEUES",
+    show_envvar=True,
     help="A queue to serve; repeat it for several.",
 )
 @click.option(
@@ -28,6 +32,8 @@ from dagdispatch.cli.options import log_options, probe_options, server_options, 
     "imports",
     metavar="MODULE",
     multiple=True,
+    envvar="DAGDISPATCH_WORKER_IMPORTS",
+    show_envvar=True,
     help="Import this before the slots start, to set an application up.",
 )
 @click.option(
