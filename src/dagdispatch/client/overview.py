@@ -86,15 +86,15 @@ def _failures(explainer: Explainer, whole: dict[str, TaskView] | None) -> Iterat
             exit_code=view.notes.get("exit_code"),
             attempts=view.attempts,
             allowed=view.task.allow_failure,
-            last_lines=_last_lines(output),
+            last_lines=last_lines(output),
             blocked=blocked[:NAMED],
             blocked_count=count,
         )
 
 
-def _last_lines(output: bytes) -> list[str]:
+def last_lines(output: bytes, most: int = LAST_LINES) -> list[str]:
     """As a terminal would have left them, without colours."""
-    lines = output.rstrip().rsplit(b"\n", LAST_LINES)[-LAST_LINES:] if output.strip() else []
+    lines = output.rstrip().rsplit(b"\n", most)[-most:] if output.strip() else []
     texts = [line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace") for line in lines]
     plain = [_COLOUR.sub("", text).expandtabs() for text in texts]
     return [line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "..." for line in plain]

@@ -69,7 +69,7 @@ def make_report(session: Session, run: str) -> Report:
     picture = Picture(session.runs, run)
     picture.read_records()
     end = summary.header.ended or session.channel.now()
-    return summarize(summary, picture, end, list(_pauses(session.runs, run, end)))
+    return summarize(summary, picture, end, list(read_pauses(session.runs, run, end)))
 
 
 def summarize(
@@ -110,7 +110,7 @@ def _running(record: Record, now: float) -> float:
     return last + record.notes.get("ran_before", 0.0) if record.notes else last
 
 
-def _pauses(runs: Runs, run: str, end: float) -> Iterator[tuple[float, float]]:
+def read_pauses(runs: Runs, run: str, end: float) -> Iterator[tuple[float, float]]:
     since = None
     events, cursor = runs.events(run, b"0-0")
     while events and events[0].time <= end:
