@@ -80,7 +80,7 @@ def locks(url: str | None, namespace: str, as_json: bool) -> None:
 
 
 def _lock_row(lock: LockView, now: float) -> tuple[str, ...]:
-    from dagdispatch.planning.wording import duration
+    from dagdispatch.planning.durations import duration
 
     names = [f"{waiter.task} ({waiter.run})" for waiter in lock.waiters]
     waiting = _some(names, sum(waiter.count for waiter in lock.waiters))

@@ -46,7 +46,7 @@ def _label(kind: str) -> str:
 
 
 def _sections(made: Report) -> Iterator[str]:
-    from dagdispatch.planning.wording import duration
+    from dagdispatch.planning.durations import duration
 
     def short(seconds: float) -> str:
         return duration(round(seconds, 3))

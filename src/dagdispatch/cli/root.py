@@ -1,27 +1,66 @@
 """The `dagdispatch` command: it finds a subcommand, and turns errors into exit codes."""
 
+import sys
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Any
 
 import click
 
 from dagdispatch import __version__
+from dagdispatch.cli.options import server_options
+from dagdispatch.cli.terminal import INTERRUPTED, say
 from dagdispatch.errors import DagDispatchError
+from dagdispatch.graph.errors import printable, quoted
 
 # Each command is the function of its name in this module of `dagdispatch.cli`. The modules import
 # redis, rq and pydantic only inside a command, so that `--help` stays quick.
 COMMANDS: dict[str, str] = {
+    "submit": "submit",
+    "wait": "submit",
+    "retry": "submit",
+    "status": "status",
+    "why": "status",
+    "runs": "status",
+    "logs": "logs",
+    "events": "logs",
+    "cancel": "steer",
+    "pause": "steer",
+    "resume": "steer",
+    "mark": "external",
+    "claim": "external",
     "validate": "validate",
     "schema": "validate",
     "plan": "plan",
     "graph": "plan",
     "dispatcher": "dispatcher",
     "worker": "worker",
+    "dashboard": "dashboard",
     "report": "report",
     "workers": "operations",
     "locks": "operations",
     "cap": "operations",
     "doctor": "operations",
+    "schedule": "schedule",
+}
+_GROUPS = {
+    "Run a graph": "submit wait",
+    "Look at a run": "status why logs events runs report dashboard",
+    "Steer a run": "retry cancel pause resume mark claim",
+    "Check a file, with no server": "validate plan graph schema",
+    "Operate a fleet": "dispatcher worker workers locks cap doctor schedule",
+}
+# What other tools call our commands.
+_SYNONYMS = {
+    "run": "submit",
+    "start": "submit",
+    "ls": "runs",
+    "list": "runs",
+    "stop": "cancel",
+    "kill": "cancel",
+    "check": "validate",
+    "lint": "validate",
+    "explain": "why",
 }
 
 
@@ -36,15 +75,53 @@ class Root(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0]
+        if name not in COMMANDS and not name.startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {quoted(name)}.{_hint(name)}")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _GROUPS.items():
+            commands = {name: self.get_command(ctx, name) for name in names.split()}
+            rows = [
+                (f"{name:<10}", command.get_short_help_str(formatter.width - 16))
+                for name, command in commands.items()
+                if command
+            ]
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except DagDispatchError as error:
-            click.echo(error, err=True)
+            say(str(error).split("\n"), err=True)
             ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
 
 
-@click.group(cls=Root)
+def _hint(name: str) -> str:
+    from difflib import get_close_matches
+
+    if name.endswith((".yaml", ".yml", ".json")):
+        return f" To run it: dagdispatch submit {printable(name)}"
+    close = [_SYNONYMS[name]] if name in _SYNONYMS else get_close_matches(name.lower(), COMMANDS)
+    return f" Did you mean {quoted(close[0])}?" if close else ""
+
+
+@click.group(cls=Root, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
-def main() -> None:
-    """Run a graph of tasks on a fleet of workers, or on this machine."""
+@server_options
+def main(url: str | None, namespace: str) -> None:
+    """Run a graph of tasks on a fleet of workers, or on this machine.
+
+    \b
+    Example:
+      dagdispatch submit graph.yaml
+    """

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.client.operations import Operations
+from dagdispatch.client.scheduling import Scheduling
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Status
 from dagdispatch.graph.dag import Graph
@@ -74,6 +75,10 @@ class Client(Operations):
             return []
         runs = self.session.runs
         return [Status.of(summary) for summary in runs.summaries(runs.latest(limit))]
+
+    @property
+    def schedules(self) -> Scheduling:
+        return Scheduling(self)
 
     def close(self) -> None:
         self.session.close()

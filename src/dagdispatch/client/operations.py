@@ -170,7 +170,7 @@ class Operations:
             what = "A budget is a number" if budget else "A cap is a whole number"
             raise UsageError(f"{what} from 0 to {MOST:,}, not {quoted(limit)}.")
         session = self.session
-        session.server.check(session.channel)
+        session.prepare_to_write()
         set_ceiling(session.channel, session.keys, BUDGET if budget else CAP, name, limit)
 
     def queues(self) -> list[QueueView]:

@@ -21,8 +21,6 @@ _PAUSE: Final = 0.2
 
 
 class Session:
-    local: object | None = None
-
     def __init__(self, server: Server) -> None:
         self.server = server
         self.keys = server.keys
@@ -45,6 +43,12 @@ class Session:
         """A local one is started on demand. A shared server's are its operator's to run."""
         if self.local:
             self.local.wake(dispatcher=True)
+
+    def prepare_to_write(self) -> None:
+        """Set up the local server if this is its first use, and refuse an unfit one."""
+        if self.local and self.local.unused:
+            self.local.wake(dispatcher=True)
+        self.server.check(self.channel)
 
     def patiently(self, action: Callable[[], T], until: float | None = None) -> T:
         """Repeat `action` while the server is away, at most `until` this monotonic time."""

@@ -18,13 +18,15 @@ from dagdispatch.dispatcher.leases import Leases
 from dagdispatch.dispatcher.loading import Loader
 from dagdispatch.dispatcher.questions import answer_questions
 from dagdispatch.dispatcher.recovery import Recovery
+from dagdispatch.dispatcher.schedules import Firing
 from dagdispatch.dispatcher.timings import Timings
+from dagdispatch.dispatcher.webhooks import Webhooks
 from dagdispatch.errors import ServerError
 from dagdispatch.readiness.engine import Engine
 from dagdispatch.store.channel import Call, StaleError
 from dagdispatch.store.commit import Commit
 from dagdispatch.store.fleet import read_fleet
-from dagdispatch.store.leadership import Handover, Letter
+from dagdispatch.store.leadership import INBOX_BATCH, Handover, Letter
 from dagdispatch.store.runs import Runs
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class Term:
         self.capacity = Capacity(self.engine)
         self.leases = Leases(self)
         self.digests = Digests(self)
+        self.firing = Firing(self)
+        self.webhooks = Webhooks(self)
         self.timings = Timings(self.engine)
         self._clock_offset = self.fleet.now - time.monotonic()
         self._next_upkeep = 0.0
@@ -97,6 +101,7 @@ class Term:
             ended, engine.ended = engine.ended, []
             for run in ended:
                 pools.forget(self, run)
+                self.webhooks.note_end(run, decisions)
                 self.loader.unload(run)
 
     def _upkeep(self) -> None:
@@ -110,6 +115,8 @@ class Term:
             tickets.recall_stale(self)
             pools.cancel_orphans(self)
         expiry.delete_due(self)
+        self.firing.attend(self.fleet.now)
+        self.webhooks.attend(self.fleet.now)
         self.timings.publish(self.commit)
         # Any commit renews the leader's lease.
         self.commit.trim(self.inbox.cursor, self.engine.now)
@@ -133,6 +140,7 @@ class Term:
         self.calls = []
         last_try = troubled = False
         while True:
+            asked = time.monotonic()
             try:
                 letters = store.exchange(calls, self.inbox.last_read, wait)
             except StaleError:
@@ -144,6 +152,8 @@ class Term:
                 self.leases.lost_contact()
                 wait, troubled, last_try = 0, True, self.dispatcher.stopping.is_set()
             else:
+                if len(letters) < INBOX_BATCH:
+                    self.inbox.read_up_to = asked
                 if troubled and not last_try:
                     self.dispatcher.say(f"Leading on {store.server}.")
                 return letters

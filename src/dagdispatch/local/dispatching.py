@@ -9,20 +9,23 @@ from dagdispatch.errors import ServerError, UnfitServerError
 from dagdispatch.local.address import Address
 from dagdispatch.local.home import Home
 from dagdispatch.store.runs import Runs
+from dagdispatch.store.webhooks import Outbox
 
 
 class Dispatching:
     def __init__(self, home: Home, namespace: str) -> None:
         server = Address(home, namespace)
         self._home = home
-        self._runs = Runs(server, server.channel())
+        channel = server.channel()
+        self._runs = Runs(server, channel)
+        self._outbox = Outbox(server.keys, channel)
         self._dispatcher = Dispatcher(server, private=True)
         self._thread = threading.Thread(target=self._serve, name=namespace, daemon=True)
         self._thread.start()
 
     def has_work(self) -> bool:
         try:
-            return self._thread.is_alive() and bool(self._runs.active())
+            return self._thread.is_alive() and bool(self._runs.active() or self._outbox)
         except ServerError:
             return True
 

@@ -50,6 +50,9 @@ class Keys:
         self.ceilings = base + "ceilings"
         self.workers = base + "workers"
         self.leases = base + "leases"
+        self.schedules = base + "schedules"
+        self.schedules_due = base + "schedules:due"
+        self.webhooks = base + "webhooks"
         self.totals = base + "totals"
         self.known_queues = base + "queues"
         self.rq = os.environ.get("RQ_KEY_PREFIX", "rq") + ":"
@@ -60,6 +63,9 @@ class Keys:
 
     def run(self, run: str) -> RunKeys:
         return RunKeys(f"{self.base}run:{run}")
+
+    def scheduled_graph(self, id: str) -> str:
+        return f"{self.base}schedules:graph:{id}"
 
     def reply(self, command: str) -> str:
         return f"{self.base}reply:{command}"

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 from dagdispatch.readiness.demand import EXTERNAL
+from dagdispatch.readiness.header import Header
 from dagdispatch.readiness.records import Counts, Record, Ticket
-from dagdispatch.readiness.run import Header
 from dagdispatch.store import stored
 from dagdispatch.store.channel import PAGE, Call, Channel, pages, pairs, script
 from dagdispatch.store.fleet import Fleet, read_fleet, read_in_flight

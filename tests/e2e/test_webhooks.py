@@ -1,0 +1,103 @@
+"""A run's webhook is told of its end, by way of a receiver on loopback."""
+
+import json
+import queue
+import threading
+from base64 import b64encode
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from dagdispatch import Graph, load
+from dagdispatch.store.server import Server
+from tests.support.waiting import wait_until
+
+
+class Receiver(ThreadingHTTPServer):
+    """Holds each request until the test gives it a status."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.requests, self.statuses = [], queue.Queue()
+        self.url = f"http://me:s3%40cret@127.0.0.1:{self.server_port}/s3path?token=s3 query"
+
+    def answer(self, *statuses):
+        for status in statuses:
+            self.statuses.put(status)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "0")
+        self.server.requests.append(self)
+        self.send_response(self.server.statuses.get(timeout=60))
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+
+    do_GET = do_POST
+
+
+@pytest.fixture
+def receiver(fleet):
+    fleet.env["no_proxy"] = "127.0.0.1"
+    fleet.quick_clocks()
+    with Receiver() as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        graph = {"name": "hooked", "webhook": server.url, "tasks": {"a": {"run": "false"}}}
+        server.file = fleet.folder / "hooked.json"
+        server.file.write_text(json.dumps(graph))
+        yield server
+        server.shutdown()
+
+
+def owed(fleet):
+    return fleet.redis.client().zrange(Server(fleet.url).keys.webhooks, 0, -1)
+
+
+def test_it_is_sent_until_it_is_taken_and_follows_no_redirect(fleet, receiver):
+    receiver.answer(302, 500, 204, 200)
+    run = fleet.start().client.submit(load(receiver.file))
+    wait_until(lambda: len(receiver.requests) == 3 and not owed(fleet))
+    first = receiver.requests[0]
+    assert (first.body["run"], first.body["state"]) == (run.id, "failed")
+    assert first.headers["Authorization"] == f"Basic {b64encode(b'me:s3@cret').decode()}"
+    sent = {(each.path, each.headers["Idempotency-Key"]) for each in receiver.requests}
+    assert sent == {("/s3path?token=s3%20query", first.body["id"])}
+    log = fleet.leader().log.read_text()
+    assert "status 302" in log and "s3" not in log
+
+    run.retry()
+    wait_until(lambda: len(receiver.requests) == 4)
+    assert receiver.requests[3].body["id"] != first.body["id"]
+
+
+def test_a_silent_receiver_holds_up_no_run_and_the_next_leader_sends_again(fleet, receiver):
+    fleet.start().client.submit(load(receiver.file))
+    wait_until(lambda: receiver.requests)
+    assert fleet.client.submit(Graph().add_node("b", run="true")).wait(60).state == "success"
+    fleet.leader().kill()
+    fleet.dispatcher()
+    wait_until(lambda: len(receiver.requests) >= 2)
+    assert owed(fleet)
+    receiver.answer(200, 200, 200)
+    wait_until(lambda: not owed(fleet))
+    assert len({request.body["id"] for request in receiver.requests}) == 1
+
+
+def test_it_is_given_up_after_a_day(fleet, receiver):
+    notice = dict.fromkeys(("id", "namespace", "run", "name", "key", "state", "reason"), "old")
+    delivery = {"url": receiver.url, "notice": notice | {"counts": {}, "created": 1, "ended": 2}}
+    fleet.redis.client().zadd(Server(fleet.url).keys.webhooks, {json.dumps(delivery): 0})
+    receiver.answer(503)
+    dispatcher = fleet.dispatcher()
+    wait_until(lambda: not owed(fleet))
+    assert len(receiver.requests) == 1 and "Giving up" in dispatcher.log.read_text()
+
+
+def test_the_local_host_stays_until_it_is_delivered(fleet, receiver):
+    del fleet.env["DAGDISPATCH_REDIS_URL"]
+    receiver.answer(500, 500, 500, 200)
+    code = "import dagdispatch as d; d.Client().submit(d.load('hooked.json')).wait()"
+    (fleet.folder / "submitter.py").write_text(code)
+    assert fleet.spawn("submitter").wait(60) == 0
+    wait_until(lambda: len(receiver.requests) == 4)
