@@ -11,6 +11,7 @@ from dagdispatch.cli.logs_setup import configure_logging
 from dagdispatch.errors import UsageError
 
 if TYPE_CHECKING:
+    from dagdispatch.client import RunHandle
     from dagdispatch.store.server import Server
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,6 +27,41 @@ log_options = click.option(
     callback=lambda _context, _option, value: configure_logging(value),
     help="How to write log lines.",
 )
+run_option = click.option(
+    "--run", "run_id", metavar="ID", help="A run's id, or a unique prefix. Default: the latest run."
+)
+steered_run_option = click.option(
+    "--run",
+    "run_id",
+    metavar="ID",
+    required=True,
+    help="A run's id, or a unique prefix. `dagdispatch runs` lists them.",
+)
+
+
+class Duration(click.ParamType[float]):
+    """Seconds, written as in a graph file."""
+
+    name = "duration"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        from dagdispatch.manifest.values import BadValueError, duration
+
+        try:
+            return duration(value)
+        except BadValueError as error:
+            self.fail(f"it {error}. {error.hint or ''}", param, ctx)
+
+
+def _or_before_the_command(context: click.Context, option: click.Parameter, value: Any) -> Any:
+    """A flag after the command wins, then one before it, then the environment."""
+    root = context.find_root()
+    for level in (context, root):
+        if level.get_parameter_source(option.name) is click.core.ParameterSource.COMMANDLINE:
+            return value if level is context else root.params[option.name]
+    return value
 
 
 def server_options(command: F) -> F:
@@ -36,13 +72,15 @@ def server_options(command: F) -> F:
         metavar="URL",
         envvar="DAGDISPATCH_REDIS_URL",
         show_envvar=True,
-        help="A shared server.",
+        callback=_or_before_the_command,
+        help="A shared server. Default: a private one on this machine.",
     )
     namespace = click.option(
         "--namespace",
         default="default",
         envvar="DAGDISPATCH_NAMESPACE",
         show_envvar=True,
+        callback=_or_before_the_command,
         help="A separate world on that server.",
     )
     return url(namespace(command))
@@ -62,6 +100,13 @@ def probe_options(name: str, what: str) -> Callable[[F], F]:
         help="The address to serve them on.",
     )
     return lambda command: port(host(command))
+
+
+def open_run(url: str | None, namespace: str, run_id: str | None) -> RunHandle:
+    """A run, through a client that is closed when the command ends."""
+    from dagdispatch.client import Client
+
+    return click.get_current_context().with_resource(Client(url, namespace)).run(run_id)
 
 
 def shared_server(url: str | None, namespace: str) -> Server:

@@ -50,9 +50,8 @@ def attempt_of(session: Session, run: str, task: str, attempt: int | None) -> in
     """The attempt that was asked for, or the latest: 0 if there has been none."""
     attempts = Tasks(session.runs, run).one(task).attempts
     if attempt is not None and not 1 <= attempt <= attempts:
-        raise NotFoundError(
-            f"Task {quoted(task)} has no attempt {attempt}: it has had {counted(attempts, 'attempt')}."
-        )
+        had = counted(attempts, "attempt")
+        raise NotFoundError(f"Task {quoted(task)} has no attempt {attempt}: it has had {had}.")
     return attempt or attempts
 
 

@@ -1,0 +1,96 @@
+"""`claim` and `mark`: for people and programs that do a task's work themselves."""
+
+import json
+from typing import Any
+
+import click
+
+from dagdispatch.cli.options import (
+    Duration,
+    json_option,
+    open_run,
+    server_options,
+    steered_run_option,
+)
+from dagdispatch.cli.terminal import say, say_json
+from dagdispatch.errors import UsageError
+
+
+@click.command()
+@click.argument("task")
+@click.argument("state", type=click.Choice(["success", "failed", "skipped"]))
+@steered_run_option
+@click.option("--result", metavar="JSON", help="The result of a success; - reads standard input.")
+@click.option("--token", metavar="T", help="From `claim`: refuse if that claim has ended.")
+@json_option
+@server_options
+def mark(
+    task: str,
+    state: str,
+    run_id: str,
+    result: str | None,
+    token: str | None,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
+) -> None:
+    """Report an external task, or overrule any other.
+
+    A running task is stopped first. If TASK had ended, what follows it is decided again.
+
+    \b
+    Examples:
+      dagdispatch mark approve success --run 3f2a
+      dagdispatch mark scan success --run 3f2a --result '{"findings": 0}' --token 9c41d07e
+    """
+    value = None if result is None else _parse(result)
+    run = open_run(url, namespace, run_id)
+    run.mark(task, state, value, token)
+    if as_json:
+        say_json(run.status().as_json() | {"task": task, "marked": state})
+    else:
+        say(f"Marked {task} as {state} in run {run.id}.")
+
+
+def _parse(result: str) -> Any:
+    try:
+        return json.loads(click.get_binary_stream("stdin").read() if result == "-" else result)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"""--result is not JSON: {error}. Text needs quotes of its own: --result '"ok"'"""
+        ) from None
+
+
+@click.command()
+@steered_run_option
+@click.option("-n", default=1, show_default=True, metavar="N", help="Take at most N tasks.")
+@click.option(
+    "--lease", type=Duration(), help="Offer a task again if it is not marked in time: 90, 10m."
+)
+@json_option
+@server_options
+def claim(
+    run_id: str, n: int, lease: float | None, as_json: bool, url: str | None, namespace: str
+) -> None:
+    """Take the next ready external tasks of a run.
+
+    They hold their mutexes and caps until `mark` reports them. With none ready it prints no task
+    and exits 0.
+
+    \b
+    Example:
+      dagdispatch claim --run 3f2a -n 4 --lease 10m --json
+    """
+    run = open_run(url, namespace, run_id)
+    claimed = run.claim(n, lease)
+    if as_json:
+        say_json(run.status().as_json() | {"tasks": [each.as_json() for each in claimed]})
+        return
+    for each in claimed:
+        facts = {"title": each.title, **each.attributes, "inputs": each.inputs or None}
+        say(f"{each.task} (token {each.token})")
+        say(
+            f"  {k}: {json.dumps(v, ensure_ascii=False)}" for k, v in facts.items() if v is not None
+        )
+    if not claimed:
+        say(f"No external task of run {run.id} is ready.", err=True)

@@ -1,0 +1,175 @@
+"""Shows a run on standard error while it goes on, and then how it ended."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Final, NoReturn
+
+from dagdispatch.cli import rendering
+from dagdispatch.cli.terminal import INTERRUPTED, Draw, is_terminal, live, say, say_json
+from dagdispatch.client import RunHandle
+from dagdispatch.client.following import Events
+from dagdispatch.client.views import Overview, Status
+from dagdispatch.client.wording import command
+from dagdispatch.errors import RefusedError, WaitTimeoutError
+from dagdispatch.readiness.records import Event
+from dagdispatch.readiness.states import BLOCKED, FINISHED, PENDING, RUNNING, SUCCESS
+
+LINE_BY_LINE: Final = 500
+"""A run of more tasks gets counts, and no line for each task."""
+_MOST_NOTICES: Final = 50
+_POOL_START: Final = 10.0
+_FRAME: Final = 0.2
+_PLAIN_FRAME: Final = 0.5
+
+
+class Journal:
+    """The lines that stay: each task's news, and each thing that a person may have to act on."""
+
+    def __init__(self, run: RunHandle, events: Events, *, plain: bool) -> None:
+        self._events = events
+        self._plain = plain
+        self._local = run.session.local is not None
+        self._began = time.monotonic()
+        self._next_count = 2.0
+        self._counts: dict[str, int] = {}
+        self._started: dict[str, float] = {}
+        self._said: set[object] = set()
+
+    def settling(self) -> bool:
+        """A local run's dispatcher and pool are on their way, so they are not missing."""
+        return self._local and time.monotonic() - self._began < _POOL_START
+
+    def news(self, overview: Overview) -> Iterator[str]:
+        status = overview.status
+        if status.counts["total"] <= LINE_BY_LINE:
+            yield from filter(None, map(self._line, self._events.so_far()))
+        elif status.ended is None:
+            for failure in overview.failures:
+                yield from self._once(failure.task, f"failed    {rendering.failure_line(failure)}")
+            yield from self._count(status)
+        if self._plain:
+            yield from self._notices(overview)
+
+    def _line(self, event: Event) -> str | None:
+        when, task, state, attempt, text = event
+        if task is None:
+            return None
+        if state == RUNNING:
+            self._started[task] = when
+            again = f" (attempt {attempt})" if attempt > 1 else ""
+            return f"started   {task}{again}" if self._plain else None
+        started = self._started.pop(task, None)
+        if state in FINISHED:
+            took = None if started is None else rendering.elapsed(when - started)
+            text = f"by {text}" if state == BLOCKED else text
+            details = ", ".join(filter(None, [took, text]))
+            return f"{state:<9} {task}" + (f" ({details})" if details else "")
+        return f"{state:<9} {task} ({text})" if state == PENDING and started else None
+
+    def _count(self, status: Status) -> Iterator[str]:
+        """Ever less often, so that a long run does not flood a log."""
+        age = time.monotonic() - self._began
+        if self._plain and age >= self._next_count and status.counts != self._counts:
+            self._next_count, self._counts = age + min(max(2, age / 5), 60), status.counts
+            yield f"[{rendering.fraction(status)}] {rendering.tally(status)}"
+
+    def _notices(self, overview: Overview) -> Iterator[str]:
+        for reason in [] if self.settling() else overview.missing:
+            yield from self._once(reason, reason.text)
+        for entry in overview.waiting:
+            for reason, line in zip(entry.reasons, rendering.waits(entry), strict=True):
+                elsewhere = reason.run not in (None, overview.status.run)
+                limited = reason.kind in ("cap", "budget") and not overview.running
+                if elsewhere or limited or reason.kind in ("external", "paused", "filter"):
+                    key = reason.kind, reason.name or reason.text, reason.run
+                    yield from self._once(key, f"waiting   {line}")
+        for line in rendering.deadlock(overview) if overview.status.ended is None else ():
+            yield from self._once(line, line)
+
+    def _once(self, key: object, line: str) -> Iterator[str]:
+        if key not in self._said and len(self._said) < _MOST_NOTICES:
+            self._said.add(key)
+            yield line
+
+
+def overviews(run: RunHandle, period: float, until: float | None = None) -> Iterator[Overview]:
+    """One each `period`, and the last as soon as the run ends or `until` has passed."""
+    while True:
+        overview = run.session.patiently(run.overview, until)
+        yield overview
+        left = period if until is None else min(period, until - time.monotonic())
+        if overview.status.ended is not None or left <= 0:
+            return
+        run.session.patiently(lambda: run.session.runs.await_ending(run.id, left), until)  # noqa: B023
+
+
+def see_through(
+    run: RunHandle, events: Events, *, owned: bool, as_json: bool, timeout: float | None = None
+) -> NoReturn:
+    """Watch `run` and exit with its outcome. Ctrl-C cancels it only if it is `owned`."""
+    journal = Journal(run, events, plain=not is_terminal(err=True))
+    until = None if timeout is None else time.monotonic() + timeout
+    interrupts = 0
+    while True:
+        try:
+            if interrupts:
+                _cancel(run, force=interrupts > 1)
+            overview = _watch(run, journal, until)
+            break
+        except KeyboardInterrupt:
+            interrupts += 1
+            if not owned or interrupts > 2:
+                _leave(run)
+    _conclude(run, overview, as_json)
+    if overview.status.ended is None:
+        raise WaitTimeoutError(f"Run {run.id} has not ended after {timeout:g} s. It goes on.")
+    raise SystemExit(0 if overview.status.state == SUCCESS else 1)
+
+
+def _watch(run: RunHandle, journal: Journal, until: float | None) -> Overview:
+    if not is_terminal(err=True):
+        for overview in overviews(run, _PLAIN_FRAME, until):
+            say(journal.news(overview), err=True)
+        return overview
+    with live(err=True) as (redraw, above):
+        for overview in overviews(run, _FRAME, until):
+            above(journal.news(overview))
+            _draw(redraw, overview, journal)
+    return overview
+
+
+def _draw(redraw: Draw, overview: Overview, journal: Journal) -> None:
+    lines = [rendering.bar(overview), rendering.tally(overview.status)]
+    if not (overview.missing and journal.settling()):
+        lines += (reason.text for reason in overview.missing)
+        lines += (*rendering.running(overview, 8), *rendering.waiting(overview, 4))
+    redraw([*lines, *rendering.deadlock(overview)])
+
+
+def _cancel(run: RunHandle, *, force: bool) -> None:
+    again = "Ctrl-C again stops `finally` tasks too."
+    say("Cancelling every task." if force else f"Cancelling. {again}", err=True)
+    with suppress(RefusedError):  # It has just ended.
+        run.cancel(force=force)
+
+
+def _leave(run: RunHandle) -> NoReturn:
+    cancel = command(run.session, "cancel", "--run", run.id)
+    say(["", f"Stopped watching. Run {run.id} goes on; to cancel it: {cancel}"], err=True)
+    raise SystemExit(INTERRUPTED)
+
+
+def _conclude(run: RunHandle, overview: Overview, as_json: bool) -> None:
+    status = overview.status
+    if trouble := [*rendering.failures(overview), *rendering.deadlock(overview)]:
+        say(["", *trouble, ""], err=True)
+    if overview.failures:
+        logs = command(run.session, "logs", overview.failures[0].task, "--run", run.id)
+        say(f"All output: {logs}", err=True)
+    if status.ended is not None and status.state != SUCCESS:
+        say(f"To go on from here: {command(run.session, 'retry', '--run', run.id)}", err=True)
+    if as_json:
+        say_json(overview.as_json())
+    else:
+        say(rendering.headline(overview))

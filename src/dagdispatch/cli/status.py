@@ -1,0 +1,130 @@
+"""`status`, `why` and `runs`: how runs are doing."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from dagdispatch.cli.options import json_option, open_run, run_option, server_options
+from dagdispatch.cli.tables import table
+from dagdispatch.cli.terminal import is_terminal, live, say, say_json
+
+if TYPE_CHECKING:
+    from dagdispatch.client import RunHandle
+    from dagdispatch.client.views import Overview
+
+_WATCH_PERIOD = 0.5
+
+
+@click.command()
+@run_option
+@click.option("--tasks", is_flag=True, help="List every task too.")
+@click.option("--watch", "-w", is_flag=True, help="Keep showing it until the run ends.")
+@json_option
+@server_options
+def status(
+    run_id: str | None, tasks: bool, watch: bool, as_json: bool, url: str | None, namespace: str
+) -> None:
+    """Show what runs, what failed, and what waits and why.
+
+    It exits 0 whenever it can answer, and needs no dispatcher.
+
+    \b
+    Examples:
+      dagdispatch status
+      dagdispatch status --run 3f2a --tasks --json
+    """
+    from dagdispatch.cli import rendering
+
+    run = open_run(url, namespace, run_id)
+    overview = _watch(run, as_json) if watch else run.overview()
+    if as_json:
+        listed = {task: view.as_json() for task, view in run.tasks().items()} if tasks else None
+        say_json(overview.as_json() | ({} if listed is None else {"tasks": listed}))
+        return
+    say(rendering.whole(overview))
+    if tasks:
+        rows = rendering.task_rows(run.tasks(results=False))
+        click.echo("\n" + table(("TASK", "STATE", "ATTEMPTS", "TIME", "DETAIL"), rows))
+
+
+def _watch(run: RunHandle, as_json: bool) -> Overview:
+    """Show the run until it has ended, and return how it did."""
+    from dagdispatch.cli import rendering
+    from dagdispatch.cli.progress import overviews
+
+    if is_terminal(err=False) and not as_json:
+        with live(err=False) as (redraw, _):
+            for overview in overviews(run, _WATCH_PERIOD):
+                redraw(rendering.whole(overview))
+        return overview
+    shown = None
+    for overview in overviews(run, 2 * _WATCH_PERIOD):
+        if overview.status.ended is None and shown != (overview.status, overview.missing):
+            shown = overview.status, overview.missing
+            if as_json:
+                say_json(overview.as_json())
+            else:
+                say([*rendering.whole(overview), ""])
+    return overview
+
+
+@click.command()
+@click.argument("task")
+@run_option
+@json_option
+@server_options
+def why(task: str, run_id: str | None, as_json: bool, url: str | None, namespace: str) -> None:
+    """Say why TASK waits, or why it ended as it did.
+
+    \b
+    Example:
+      dagdispatch why deploy
+    """
+    answer = open_run(url, namespace, run_id).why(task)
+    if as_json:
+        say_json(answer.as_json())
+    else:
+        say([f"{task}: {answer.state}", *(f"  {reason.text}" for reason in answer.reasons)])
+
+
+@click.command()
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(1, 10_000),
+    default=20,
+    show_default=True,
+    metavar="N",
+    help="How many runs to list.",
+)
+@json_option
+@server_options
+def runs(limit: int, as_json: bool, url: str | None, namespace: str) -> None:
+    """List the latest runs, the newest first.
+
+    \b
+    Example:
+      dagdispatch runs -n 5
+    """
+    from dagdispatch.cli.rendering import elapsed, fraction, state_of
+    from dagdispatch.client import Client
+
+    with Client(url, namespace) as client:
+        found = client.runs(limit)
+    rows = [
+        (
+            *(each.run, each.name, state_of(each), fraction(each)),
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.created)),
+            elapsed(each.ended - each.started) if each.ended else "",
+        )
+        for each in found
+    ]
+    if as_json:
+        say_json([each.as_json() for each in found])
+    elif rows:
+        click.echo(table(("RUN", "NAME", "STATE", "ENDED TASKS", "SUBMITTED", "TOOK"), rows))
+    else:
+        say("There is no run yet. Start one with: dagdispatch submit FILE", err=True)

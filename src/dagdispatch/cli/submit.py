@@ -1,0 +1,202 @@
+"""`submit`, `retry` and `wait`: the commands that see a run through to its end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dagdispatch.cli.options import (
+    Duration,
+    json_option,
+    open_run,
+    run_option,
+    server_options,
+    steered_run_option,
+)
+from dagdispatch.cli.terminal import say, say_json
+from dagdispatch.errors import UsageError
+
+if TYPE_CHECKING:
+    from dagdispatch.client import RunHandle
+
+_slots_option = click.option(
+    "-j",
+    "--jobs",
+    "slots",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Run N tasks at once (local only). Default: one for each CPU.",
+)
+_detach_option = click.option(
+    "--detach", "-d", is_flag=True, help="Print the run's id and return at once."
+)
+
+
+@click.command()
+@click.argument("file", type=click.Path(allow_dash=True, readable=False))
+@_slots_option
+@click.option("-p", "--param", "params", multiple=True, metavar="K=V", help="Set a parameter.")
+@click.option("--goal", multiple=True, metavar="ID", help="Run only this task and its ancestors.")
+@click.option("--exec", metavar="CMD", help="The command of tasks that have no action.")
+@click.option("--key", metavar="K", help="The same key gives the same run, while that is kept.")
+@click.option("--fail-fast", is_flag=True, help="Stop the run at its first failure.")
+@click.option("--no-cache", is_flag=True, help="Run cached tasks again.")
+@click.option("--resume", metavar="RUN", help="Keep the unchanged successes of an earlier run.")
+@click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    metavar="MODULE",
+    help="Import a module that registers rules, sorters or filters (local only).",
+)
+@_detach_option
+@json_option
+@server_options
+def submit(
+    file: str,
+    slots: int | None,
+    params: tuple[str, ...],
+    plugins: tuple[str, ...],
+    detach: bool,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
+    **settings: Any,
+) -> None:
+    """Run the graph in FILE, and exit with its outcome.
+
+    With no --redis-url it starts all that it needs on this machine, and Ctrl-C cancels the run.
+    On a shared server Ctrl-C only stops watching.
+
+    \b
+    Examples:
+      dagdispatch submit graph.yaml -j 8 -p day=2027-01-02
+      run=$(dagdispatch submit graph.yaml --detach --redis-url redis://localhost:6379)
+    """
+    from dagdispatch.cli.progress import see_through
+    from dagdispatch.client import Client
+    from dagdispatch.client.following import Events
+    from dagdispatch.manifest import load, prepare
+    from dagdispatch.manifest.params import parse_params
+    from dagdispatch.readiness.plugins import load_plugins
+
+    _refuse_on_shared_server(url, slots, plugins)
+    given = parse_params(params)
+    load_plugins(plugins)
+    graph = load(file)
+    noted = graph if settings["exec"] is not None else prepare(graph, given, settings["goal"])
+    say(noted.settings.notes, err=True)
+    with Client(url, namespace) as client:
+        run = client.submit(
+            graph, params=given, slots=slots, plugins=plugins, detach=detach, **settings
+        )
+        del graph, noted
+        if detach:
+            _hand_over(run, as_json)
+        else:
+            say(f"Run {run.id} submitted.", err=True)
+            see_through(run, Events(run.session, run.id), owned=not url, as_json=as_json)
+
+
+@click.command()
+@steered_run_option
+@click.option(
+    "--from",
+    "from_",
+    multiple=True,
+    metavar="TASK",
+    help="Also redo this task and its descendants, even if it succeeded.",
+)
+@_slots_option
+@_detach_option
+@json_option
+@server_options
+def retry(
+    run_id: str,
+    from_: tuple[str, ...],
+    slots: int | None,
+    detach: bool,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
+) -> None:
+    """Run again what failed, and wait as `submit` does.
+
+    Cancelled and blocked tasks run too, and successes are kept. A failure that `allowFailure`
+    tolerated is redone only by --from.
+
+    \b
+    Examples:
+      dagdispatch retry --run 3f2a
+      dagdispatch retry --run 3f2a --from build
+    """
+    from dagdispatch.cli.progress import see_through
+    from dagdispatch.client.following import Events
+    from dagdispatch.client.wording import counted
+
+    _refuse_on_shared_server(url, slots, ())
+    run = open_run(url, namespace, run_id)
+    events = Events(run.session, run.id)
+    events.skip()
+    if reset := run.retry(from_, slots=slots, detach=detach):
+        say(f"Retrying {counted(reset, 'task')} of run {run.id}.", err=True)
+    else:
+        hint = "To redo a success or a tolerated failure, name it with --from."
+        say(f"Nothing to retry in run {run.id}. {hint}", err=True)
+    if detach:
+        _hand_over(run, as_json)
+    else:
+        see_through(run, events, owned=bool(reset) and not url, as_json=as_json)
+
+
+@click.command()
+@run_option
+@click.option(
+    "--timeout", type=Duration(), help="Give up after this long, with exit code 1: 90, 10m, 2h."
+)
+@json_option
+@server_options
+def wait(
+    run_id: str | None, timeout: float | None, as_json: bool, url: str | None, namespace: str
+) -> None:
+    """Wait for a run to end, and exit with its outcome.
+
+    On a shared server --run is required, since the latest run may be someone else's. Ctrl-C only
+    stops watching.
+
+    \b
+    Example:
+      dagdispatch wait --run 3f2a --timeout 1h
+    """
+    from dagdispatch.cli.progress import see_through
+    from dagdispatch.client.following import Events
+
+    if url and run_id is None:
+        raise UsageError("On a shared server, wait needs --run ID. `dagdispatch runs` lists them.")
+    run = open_run(url, namespace, run_id)
+    events = Events(run.session, run.id)
+    events.skip()
+    see_through(run, events, owned=False, as_json=as_json, timeout=timeout)
+
+
+def _refuse_on_shared_server(url: str | None, slots: int | None, plugins: tuple[str, ...]) -> None:
+    if url and slots:
+        raise UsageError(
+            "-j sets the slots of a local run. On a shared server, give workers their slots with "
+            "`dagdispatch worker -j N`, or limit a run with maxParallel in its file."
+        )
+    if url and plugins:
+        raise UsageError(
+            "--plugin is for local runs. On a shared server, load it where decisions are made: "
+            "`dagdispatch dispatcher --plugin MODULE`."
+        )
+
+
+def _hand_over(run: RunHandle, as_json: bool) -> None:
+    if run.session.local is None:
+        say([reason.text for reason in run.overview().missing], err=True)
+    if as_json:
+        say_json(run.status().as_json())
+    else:
+        say(run.id)

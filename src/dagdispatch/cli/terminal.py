@@ -1,0 +1,60 @@
+"""Writes to the user. Text that users and tasks wrote reaches a terminal only as text."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+import click
+
+from dagdispatch.graph.errors import printable
+
+Draw = Callable[[Iterable[str]], None]
+INTERRUPTED = 130
+"""The exit code after Ctrl-C, as a shell gives it."""
+
+
+def say(lines: str | Iterable[str], *, err: bool = False) -> None:
+    rest = iter([lines] if isinstance(lines, str) else lines)
+    while page := list(islice(rest, 1000)):
+        click.echo("\n".join(s if s.isprintable() else printable(s) for s in page), err=err)
+
+
+def say_json(value: object) -> None:
+    click.echo(json.dumps(value))
+
+
+def is_terminal(*, err: bool) -> bool:
+    stream = sys.stderr if err else sys.stdout
+    return bool(stream) and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def live(*, err: bool) -> Iterator[tuple[Draw, Draw]]:
+    """One function that redraws the bottom of the terminal, and one that prints above it."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(stderr=err)
+    area = Live(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+    def redraw(lines: Iterable[str]) -> None:
+        text = Text("\n".join(map(printable, lines)), no_wrap=True, overflow="ellipsis")
+        text.stylize("bold", 0, len(text.plain.partition("\n")[0]))
+        area.update(text, refresh=True)
+
+    def above(lines: Iterable[str]) -> None:
+        if text := "\n".join(map(printable, lines)):
+            console.print(Text(text))
+
+    with area:
+        yield redraw, above
