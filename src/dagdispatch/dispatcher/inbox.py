@@ -16,6 +16,8 @@ class Inbox:
     def __init__(self, term: Term, cursor: bytes) -> None:
         self._term = term
         self.last_read = cursor
+        self.read_up_to = 0.0
+        """Every message from before this monotonic time has been read."""
         self.deferred: dict[str, list[Letter]] = {}
         """By run, the run that has waited longest first."""
         self._before_deferred: dict[str, bytes] = {}

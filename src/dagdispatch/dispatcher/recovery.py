@@ -31,7 +31,11 @@ class Recovery:
         self.finished = accepted == term.store.server_id
         term.engine.admitting = self.finished
         self._began = time.monotonic()
-        self._had_work = saw_change or bool(term.engine.jobs)
+        # A shared server's word that nothing was in flight is just what may be out of date.
+        doubted = accepted is not None and not term.dispatcher.private
+        self._had_work = saw_change or doubted or bool(term.engine.jobs)
+        self._stored_fence = term.engine.fence
+        self._behind = False
         self._declared: dict[str, list[Holding]] = {}
         self._reports: defaultdict[str, list[Report]] = defaultdict(list)
         self._strays: set[str] | None = None
@@ -49,25 +53,56 @@ class Recovery:
     def advance(self) -> None:
         term = self._term
         if self._strays is None:
-            if not self._all_heard() or any(run.busy for run in term.engine.runs.values()):
+            if any(run.busy for run in term.engine.runs.values()) or not self._all_heard():
                 return
             self._strays = self._take_stock()
             self._began = time.monotonic()
-            term.commit.accept_server(term.store.server_id)
-        if not self._strays or time.monotonic() - self._began > term.clocks.lease:
+            term.commit.stop_strays([*self._strays])
+        if not self._strays or self._waited > term.clocks.lease:
+            # Only now, so that a leader that takes over before this takes stock again.
+            declared = {
+                job.token for jobs in self._declared.values() for job in jobs if job.guarded
+            }
+            term.commit.accept_server(term.store.server_id, [*(declared - term.engine.jobs.keys())])
             self.finished = term.engine.admitting = True
             self._declared.clear()
             self._reports.clear()
 
+    @property
+    def _waited(self) -> float:
+        """Time counts only once its messages have been read: this process may have been frozen."""
+        return max(self._term.inbox.read_up_to - self._began, 0)
+
     def _all_heard(self) -> bool:
-        fleet, clocks = self._term.fleet, self._term.clocks
-        waited = time.monotonic() - self._began
-        if self._had_work and waited < STRANGER_BEATS * clocks.heartbeat:
-            return False
-        return waited > clocks.lease or all(
-            worker in self._declared or not (self._had_work or ends > fleet.now)
-            for worker, ends in fleet.leases.items()
+        fleet, clocks, waited = self._term.fleet, self._term.clocks, self._waited
+        if waited > clocks.lease:
+            return True
+        if not self._had_work:
+            return all(w in self._declared or ends <= fleet.now for w, ends in fleet.leases.items())
+        return (
+            waited > STRANGER_BEATS * clocks.heartbeat
+            and fleet.leases.keys() <= self._declared.keys()
+            and not self._may_hide_a_holder()
         )
+
+    def _may_hide_a_holder(self) -> bool:
+        """Whether a limit may be held by a worker that is both forgotten and cut off.
+
+        Nothing can be heard from such a worker, but after a lease it has killed those tasks.
+        """
+        term = self._term
+        if self._behind or term.dispatcher.private:
+            return self._behind
+        declared = {job.token: job.fence for jobs in self._declared.values() for job in jobs}
+        self._behind = (
+            any(fence > self._stored_fence for fence in declared.values())
+            or any(
+                job.grant.guarded and not job.worker and token not in declared
+                for token, job in term.engine.jobs.items()
+            )
+            or term.store.is_behind()
+        )
+        return self._behind
 
     def _take_stock(self) -> set[str]:
         term, engine = self._term, self._term.engine

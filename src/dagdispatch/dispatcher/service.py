@@ -3,12 +3,13 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
 from dagdispatch.dispatcher.term import Term
 from dagdispatch.errors import ServerError, UnfitServerError
-from dagdispatch.store.channel import StaleError
+from dagdispatch.store.channel import FullError, StaleError
 from dagdispatch.store.leadership import Leadership
 from dagdispatch.store.server import Server
 
@@ -38,9 +39,11 @@ class Dispatcher:
             try:
                 self._lead_if_vacant(known_server)
             except UnfitServerError:
+                self.store.resign()
                 raise
             except StaleError as error:
                 self.say(f"No longer leading: {error}.", logging.WARNING)
+                self.stopping.wait(self.clocks.reconnect)
             except ServerError as error:
                 self.trouble(error)
             except Exception:
@@ -50,6 +53,9 @@ class Dispatcher:
                 if self.term and self.term.recovery.finished:
                     known_server = self.store.server_id
                 self.term = None
+        with suppress(ServerError):
+            self.store.resign()
+        self.say("Stopped.")
         self.store.channel.close()
 
     def stop(self) -> None:
@@ -71,7 +77,8 @@ class Dispatcher:
         """Wait out a moment of an outage."""
         if not self.stopping.is_set():
             self.say(f"{error} Trying again.", logging.WARNING)
-            self.store.free_memory()
+            if isinstance(error, FullError):
+                self.store.free_memory()
             self.stopping.wait(self.clocks.reconnect)
 
     def _lead_if_vacant(self, known_server: str) -> None:
@@ -84,5 +91,3 @@ class Dispatcher:
         self.say(f"Leading on {self.server}.")
         self.term = Term(self, handover, saw_change=known_server != self.store.server_id)
         self.term.serve()
-        self.store.resign()
-        self.say("Stopped.")

@@ -11,6 +11,7 @@ import redis
 
 from dagdispatch.errors import ServerError, UsageError
 from dagdispatch.store import scripts
+from dagdispatch.store.sentinel import Master
 
 Call = tuple[str | bytes | int | float, ...]
 """One Redis command."""
@@ -21,6 +22,10 @@ PAGE: Final = 1000
 
 class StaleError(ServerError):
     """A script refused a dispatcher: another leads, or its picture of the store is wrong."""
+
+
+class FullError(ServerError):
+    """The server is out of memory, and takes no write until some is freed."""
 
 
 def pages(items: Sequence[Any], size: int = PAGE) -> Iterator[Sequence[Any]]:
@@ -42,7 +47,14 @@ class Channel:
     than the server does.
     """
 
-    def __init__(self, connect: Callable[[], redis.Connection], label: str, timeout: float) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], redis.Connection],
+        label: str,
+        timeout: float,
+        master: Master | None = None,
+    ) -> None:
+        self._master = master
         self._connect = connect
         self._label = label
         self._timeout = timeout
@@ -62,8 +74,7 @@ class Channel:
             try:
                 return self._exchange(calls, blocks)
             except redis.exceptions.NoScriptError:
-                self.close()
-                self._exchange([("SCRIPT", "LOAD", text) for text in scripts.sources()], 0)
+                self._load_scripts()
                 return self._exchange(calls, blocks)
         except BaseException as error:
             self.close()
@@ -109,9 +120,9 @@ class Channel:
     def server_id(self) -> str:
         """Changes when the server restarts or another takes its place."""
         if self._server_id is None:
-            run_id = self.info("server").get("run_id", "unknown")
-            self.one("PING")
-            self._server_id = run_id
+            # A server that is still loading its data answers INFO, but not PING.
+            info, _ = self.call(("INFO", "server"), ("PING",))
+            self._server_id = info.partition(b"run_id:")[2][:40].decode()
         return self._server_id
 
     def abort(self) -> None:
@@ -124,9 +135,19 @@ class Channel:
         if connection:
             connection.disconnect()  # type: ignore[no-untyped-call]
 
+    def _load_scripts(self) -> None:
+        """On a new connection, which must lead to the server that the calls were made for."""
+        meant = self._server_id
+        self.close()
+        self._exchange([("SCRIPT", "LOAD", text) for text in scripts.sources()], 0)
+        if meant and meant != self.server_id:
+            raise redis.ConnectionError("another server has taken its place")
+
     def _exchange(self, calls: Sequence[Call], blocks: float) -> list[Any]:
         if self._connection is None:
             self._connection = self._connect()
+        elif self._master:
+            self._master.confirm(self._connection, self._timeout)
         connection = self._connection
         packed = b"".join(map(hiredis.pack_command, calls))
         connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
@@ -138,6 +159,8 @@ class Channel:
         cause = " ".join(str(error).split()).rstrip(".")
         if "STALE " in cause:
             return StaleError(cause.partition("STALE ")[2].split(" script:")[0])
+        if "used memory > 'maxmemory'" in cause:
+            return FullError(f"The server at {self._label} is out of memory: raise its maxmemory.")
         if isinstance(error, redis.AuthenticationError | redis.ResponseError):
             return ServerError(f"The server at {self._label} refused: {cause}.")
         return ServerError(f"Cannot reach the server at {self._label}: {cause}.")

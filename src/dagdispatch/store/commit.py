@@ -55,6 +55,8 @@ class Commit:
         if decisions.opened or decisions.closed:
             self._move_locks(decisions)
         for job in decisions.stops:
+            if not job.tasks:  # It has ended already.
+                continue
             self.write("SADD", self.keys.stops, job.ticket.token)
             if job.worker and job.ticket.demand.queue != EXTERNAL:
                 self.write("RPUSH", self.keys.nudge(job.worker), "")
@@ -63,12 +65,12 @@ class Commit:
             self._write_paged("HDEL", self.keys.jobs, [j.ticket.token for j in decisions.closed])
             stopped = [job.ticket.token for job in decisions.closed if job.stopping]
             self._write_paged("SREM", self.keys.stops, stopped)
+        for job in decisions.opened.values():
+            self._open(job, contexts[job.run.id])
         for token, job in decisions.amended.items():
             self.write(
                 "HSET", self.keys.jobs, token, encode(job.ticket._replace(tasks=[*job.tasks]))
             )
-        for job in decisions.opened.values():
-            self._open(job, contexts[job.run.id])
         for token, category, until in decisions.cooling:
             self.write("ZADD", self.keys.cooling, until, f"{token}:{category}")
 
@@ -86,8 +88,12 @@ class Commit:
     def add_limits(self, limits: list[LimitInForce]) -> None:
         self.write("HSET", self.keys.meta, "limits", encode(limits))
 
-    def accept_server(self, server_id: str) -> None:
-        """Let workers claim from the server that has this id."""
+    def stop_strays(self, tokens: Sequence[str]) -> None:
+        self._write_paged("SADD", self.keys.stops, tokens)
+
+    def accept_server(self, server_id: str, strays: Sequence[str] = ()) -> None:
+        """Let workers claim from the server that has this id, now that `strays` have stopped."""
+        self._write_paged("SREM", self.keys.stops, strays)
         self.write("HSET", self.keys.meta, "server", server_id)
 
     def trim(self, cursor: bytes, now: float) -> None:

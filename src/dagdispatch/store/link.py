@@ -15,7 +15,7 @@ import redis
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.store import logs, rq_format
-from dagdispatch.store.channel import Call, script
+from dagdispatch.store.channel import Call, FullError, script
 from dagdispatch.store.keys import JOB_PREFIX, Keys
 from dagdispatch.store.logs import Output
 from dagdispatch.store.messages import (
@@ -24,6 +24,7 @@ from dagdispatch.store.messages import (
     Holding,
     Report,
     decode_assignment,
+    decode_row,
     encode,
 )
 from dagdispatch.store.server import Server
@@ -57,8 +58,9 @@ class _Held(NamedTuple):
 
 def dismiss_call(keys: Keys, worker: str, queues: Sequence[str], epoch: str = "") -> Call:
     ours = [keys.meta, keys.inbox, keys.held(worker), keys.leases, keys.workers, keys.nudge(worker)]
-    theirs = [keys.rq_worker(worker), *rq_format.worker_sets(keys, queues)]
-    return script("dismiss", ours + theirs, worker, epoch)
+    theirs = [keys.rq_worker(worker), keys.rq_workers]
+    theirs += [key for q in queues for key in (keys.rq_queue_workers(q), keys.rq_executing(q))]
+    return script("dismiss", ours + theirs, worker, epoch, rq_format.slot_prefix(worker))
 
 
 class WorkerLink:
@@ -74,9 +76,12 @@ class WorkerLink:
         self.history: deque[tuple[float, _Held]] = deque(maxlen=REMEMBERED_JOBS)
         """Jobs lately reported on, in case the server forgets."""
         self.done = 0
+        self.server_id = ""
+        """The server that the lease is renewed on. A claim from any other is void."""
+        self._busy: dict[int, str] = {}
         self._stock = stock
         # A short timeout, so that an outage is seen to end in time for the cutoff.
-        self._timeout = max(0.75 * clocks.heartbeat, 0.5)
+        self._timeout = max(0.6 * clocks.heartbeat, 0.5)
         self._channel = server.channel(self._timeout)
         self._waiting = server.channel(self._timeout)
         self._slots: dict[int, SlotLink] = {}
@@ -131,7 +136,7 @@ class WorkerLink:
 
     def _beat(self, slots: int) -> Pulse:
         keys, channel = self.server.keys, self._channel
-        server_id = channel.server_id
+        server_id = self.server_id = channel.server_id
         held = {slot.number: job for slot in tuple(self._slots.values()) if (job := slot.held)}
         queues = [] if self._stock else self.queues
         info = WorkerInfo(socket.gethostname(), os.getpid(), queues, 0 if self._stock else slots)
@@ -151,14 +156,21 @@ class WorkerLink:
         while self.history and self.history[0][0] < time.monotonic() - self._memory:
             self.history.popleft()
         if not self._stock:
-            tokens = [job.assignment.token for job in held.values()]
-            calls = rq_format.worker_calls(
-                keys, self.name, info, tokens, self.done, float(now), self.clocks.lease
-            )
-            # This is only for `rq info`. A full server refuses it, and the lease still holds.
-            with suppress(ServerError):
-                channel.call(*calls)
+            self._show_to_rq(info, held, float(now))
         return Pulse(frozenset(token.decode() for token in stop), self._asked_to_shut_down())
+
+    def _show_to_rq(self, info: WorkerInfo, held: dict[int, _Held], now: float) -> None:
+        busy = {slot: self._queue_of(job.assignment) for slot, job in held.items()}
+        calls = rq_format.worker_calls(
+            self.server.keys, self.name, info, busy, self._busy, self.done, now, self.clocks.lease
+        )
+        # This is only for `rq info`. A full server refuses it, and the lease still holds.
+        with suppress(FullError):
+            self._channel.call(*calls)
+            self._busy = busy
+
+    def _queue_of(self, job: Assignment) -> str:
+        return self.queues[0] if len(self.queues) == 1 else decode_row(job.steps[0].row).task.queue
 
     @property
     def _memory(self) -> float:
@@ -228,7 +240,7 @@ class SlotLink:
                     self._claim_call(self._claim_keys, server_id),
                     blocks=IDLE_SECONDS,
                 )[2]
-                return self._note(claim)
+                return self._note(claim, server_id)
         except ServerError:
             if not link.interrupted.is_set():
                 raise
@@ -252,16 +264,21 @@ class SlotLink:
             )[1]
             if claim == 0:
                 raise ServerError("The dispatcher has not yet accepted this server.")
-            return self._note(claim)
+            return self._note(claim, server_id)
         return None
 
-    def _note(self, claim: bytes | int | None) -> Claimed | None:
+    def _note(self, claim: bytes | int | None, server_id: str) -> Claimed | None:
         if not isinstance(claim, bytes):
             if claim == 0:
                 self._link.interrupted.wait(self._link.clocks.reconnect)
             return None
         assignment = decode_assignment(claim)
         self.held = _Held(self._turn, assignment, [])
+        # In this order, either the heartbeat declares the job to a new server or it never starts.
+        if server_id != self._link.server_id:
+            self.held = None
+            self.channel.close()
+            raise ServerError("Another server has taken the place of the one that gave the job.")
         return assignment, claim
 
     def _report_call(

@@ -1,12 +1,12 @@
 """What RQ's tools must find: jobs that a bare `rq worker` runs, workers that `rq info` lists."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from math import ceil
 from typing import Final
 
 from dagdispatch.store.channel import Call
-from dagdispatch.store.keys import Keys
+from dagdispatch.store.keys import JOB_PREFIX, Keys
 from dagdispatch.store.stored import WorkerInfo
 
 _ENTRY: Final = "dagdispatch.worker.stock"
@@ -41,16 +41,17 @@ def worker_calls(
     keys: Keys,
     name: str,
     info: WorkerInfo,
-    jobs: Sequence[str],
+    busy: Mapping[int, str],
+    was_busy: Mapping[int, str],
     done: int,
     now: float,
     lease: float,
 ) -> list[Call]:
-    """Describe one of our workers to RQ. `jobs` are the tokens that it holds."""
+    """Describe one of our workers to RQ. `busy` gives the queue of each slot's job."""
     key = keys.rq_worker(name)
     fields: Mapping[str, str | int] = {
         "queues": ",".join(map(keys.rq_name, info.queues)),
-        "state": "busy" if jobs else "idle",
+        "state": "busy" if busy else "idle",
         "hostname": info.host,
         "pid": info.pid,
         "successful_job_count": done,
@@ -61,8 +62,16 @@ def worker_calls(
         ("EXPIRE", key, ceil(lease)),
         ("SADD", keys.rq_queues, *map(keys.rq_queue, info.queues)),
     ]
-    return calls + [("SADD", listing, key) for listing in worker_sets(keys, info.queues)]
+    for listing in (keys.rq_workers, *map(keys.rq_queue_workers, info.queues)):
+        calls.append(("SADD", listing, key))
+    slots = slot_prefix(name)
+    for slot, queue in was_busy.items() - busy.items():
+        calls.append(("ZREM", keys.rq_executing(queue), f"{slots}{slot}"))
+    for slot, queue in busy.items():
+        calls.append(("ZADD", keys.rq_executing(queue), ceil(now + lease), f"{slots}{slot}"))
+    return calls
 
 
-def worker_sets(keys: Keys, queues: Sequence[str]) -> list[str]:
-    return [keys.rq_workers, *map(keys.rq_queue_workers, queues)]
+def slot_prefix(worker: str) -> str:
+    """In the form JOB:EXECUTION. There is no such job, so RQ's cleanup fails none."""
+    return f"{JOB_PREFIX}slot:{worker.replace(':', '-')}-"

@@ -1,17 +1,18 @@
 """Where a server is, and whether it is fit to hold runs."""
 
-from collections.abc import Callable
 from typing import Any, Final, Self
-from urllib.parse import SplitResult, parse_qs, urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
+from dagdispatch.clocks import Clocks
 from dagdispatch.errors import UnfitServerError, UsageError
 from dagdispatch.store.channel import Channel
 from dagdispatch.store.keys import DEFAULT_NAMESPACE, FORMAT, Keys
+from dagdispatch.store.sentinel import Master, Sentinels
 
 TIMEOUT: Final = 5.0
 OLDEST_SERVER: Final = (6, 2)
@@ -32,12 +33,13 @@ class Server:
         self.keys = Keys(namespace)
         try:
             parts = urlsplit(url)
-            self._settings = _locate(parts)
+            self._settings, sentinels = _read(parts)
         except ValueError:
             # The parser's own message may quote a password.
             raise UsageError(f"The server's URL cannot be read. {_URL_FORMS}") from None
         self.label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         """The URL without credentials."""
+        self._master = Master(sentinels.ask, _following()) if sentinels else None
 
     @classmethod
     def from_client(cls, client: redis.Redis, namespace: str) -> Self:
@@ -49,7 +51,9 @@ class Server:
             for name, value in pool.connection_kwargs.items()
             if not name.startswith(("maint", "orig_", "oss_"))
         }
-        server._settings = lambda _: kept | {"connection_class": pool.connection_class}
+        server._settings = kept | {"connection_class": pool.connection_class}
+        if isinstance(pool, redis.SentinelConnectionPool):
+            server._master = Master(lambda _: pool.get_master_address(), _following())
         server.label = kept.get("path") or f"{kept.get('host', 'RQ')}:{kept.get('port', '')}"
         return server
 
@@ -66,10 +70,10 @@ class Server:
         return self.label if default else f"{self.label} (namespace {self.namespace})"
 
     def channel(self, timeout: float = TIMEOUT) -> Channel:
-        return Channel(lambda: self.connection(timeout), self.label, timeout)
+        return Channel(lambda: self.connection(timeout), self.label, timeout, self._master)
 
     def connection(self, timeout: float) -> redis.Connection:
-        settings = self._settings(timeout) | {
+        settings = self._settings | {
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
             "protocol": 2,
@@ -77,6 +81,8 @@ class Server:
             "retry": Retry(NoBackoff(), 0),
             "driver_info": None,
         }
+        if self._master:
+            settings["host"], settings["port"] = self._master.locate(timeout)
         try:
             connection: redis.Connection = settings.pop("connection_class", redis.Connection)(
                 **settings
@@ -99,17 +105,19 @@ class Server:
                 own.close()
 
     def check_format(self, stored: bytes | None) -> None:
-        if stored is not None and int(stored) != FORMAT:
+        if stored is not None and stored != b"%d" % FORMAT:
             raise UnfitServerError(
-                f"{self} holds runs in format {int(stored)}, and this version reads format "
-                f"{FORMAT}. Upgrade dagdispatch, or use another namespace."
+                f"{self} holds runs in format {stored.decode(errors='replace')}, and this version "
+                f"reads format {FORMAT}. Upgrade dagdispatch, or use another namespace."
             )
 
     def _check_settings(self, info: dict[str, str]) -> None:
         version = info.get("redis_version")
-        if info.get("cluster_enabled") == "1":
+        if "run_id" not in info:
+            problem = "does not show its run_id, so a restart would go unnoticed. Allow INFO"
+        elif info.get("cluster_enabled") == "1":
             problem = "is a Redis Cluster. Use one server, or Sentinel, for each namespace"
-        elif info.get("redis_mode") == "sentinel":
+        elif "sentinel" in (info.get("redis_mode"), info.get("server_mode")):
             problem = "is a Sentinel. Write its URL as redis+sentinel://host:port/service"
         elif version and tuple(map(int, version.split(".")[:2])) < OLDEST_SERVER:
             problem = f"runs Redis {version}. It needs 6.2 or later"
@@ -120,41 +128,38 @@ class Server:
         raise UnfitServerError(f"The server at {self.label} {problem}.")
 
 
-def _locate(parts: SplitResult) -> Callable[[float], Settings]:
-    """A function that gives the settings for a new connection."""
-    if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
+def _following() -> float:
+    """How long Sentinel's word on the master is trusted."""
+    return Clocks.from_env().heartbeat / 2
+
+
+def _read(parts: SplitResult) -> tuple[Settings, Sentinels | None]:
+    parts.geturl().encode()
+    credentials, at, hosts = parts.netloc.rpartition("@")
+    if hosts if parts.scheme == "unix" else "@" in parts.path + parts.query + parts.fragment:
         raise ValueError("a password with an unescaped character")
     if not parts.scheme.endswith(_SENTINEL):
         if parts.scheme != "unix" and not (parts.path.strip("/") or "0").isdecimal():
             raise ValueError("no database number")
+        _host(parts)
         plain = f"{parts.scheme}://{parts.netloc}{parts.path}?{parts.query}"
         settings: Settings = parse_url(plain)  # type: ignore[no-untyped-call]
-        return lambda _: settings
+        settings.pop("max_connections", None)
+        return settings, None
 
-    credentials, at, hosts = parts.netloc.rpartition("@")
     service, _, database = parts.path.strip("/").partition("/")
-    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    sentinels = [(address.hostname or "localhost", address.port or 26379) for address in addresses]
     if not service:
         raise ValueError("no service name")
+    listed = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    addresses = [(_host(address), address.port or 26379) for address in listed]
     scheme = parts.scheme.removesuffix(_SENTINEL)
-    master = _locate(urlsplit(f"{scheme}://{credentials}{at}master/{database}?{parts.query}"))(0)
-    master.pop("sentinel_password", None)
+    master = _read(urlsplit(f"{scheme}://{credentials}{at}master/{database}?{parts.query}"))[0]
     asking = {name: value for name, value in master.items() if name.startswith("ssl_")}
     asking["ssl"] = scheme == "rediss"
-    asking["password"] = parse_qs(parts.query).get("sentinel_password", [None])[0]
+    for name in ("username", "password"):
+        asking[name] = master.pop(f"sentinel_{name}", None)
+    return master, Sentinels(addresses, service, asking)
 
-    def ask_sentinels(timeout: float) -> Settings:
-        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": None}
-        group = redis.Sentinel(sentinels, sentinel_kwargs=asking | options)
-        try:
-            host, port = group.discover_master(service)
-        except redis.ConnectionError:
-            # Its own message lists the clients' settings.
-            raise redis.ConnectionError(f'no Sentinel knows a master for "{service}"') from None
-        finally:
-            for sentinel in group.sentinels:
-                sentinel.close()
-        return master | {"host": host, "port": port}
 
-    return ask_sentinels
+def _host(parts: SplitResult) -> str:
+    return (parts.hostname or "localhost").encode("idna").decode()

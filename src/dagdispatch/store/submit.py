@@ -1,11 +1,12 @@
 """Stores a new run. Its tasks go up in pages; one script then makes the run exist."""
 
 import secrets
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from msgspec.json import Encoder
 
@@ -14,7 +15,7 @@ from dagdispatch.graph.dag import Graph
 from dagdispatch.readiness.header import Header
 from dagdispatch.readiness.records import Counts, Record
 from dagdispatch.readiness.states import PENDING, TASK_STATES
-from dagdispatch.store.channel import PAGE, Call, Channel, script
+from dagdispatch.store.channel import PAGE, Call, Channel, FullError, script
 from dagdispatch.store.inputs import CACHE_SECONDS
 from dagdispatch.store.keys import Keys
 from dagdispatch.store.messages import Row, encode
@@ -37,6 +38,13 @@ def new_run_id() -> str:
     return secrets.token_hex(6)
 
 
+def delete_call(keys: Keys, run: str, when: Literal["due", "upload"]) -> Call:
+    own = keys.run(run)
+    return script(
+        "expire", [keys.expiry, keys.runs, keys.run_keys, own.meta, *own.all()], run, when
+    )
+
+
 def store_run(
     channel: Channel,
     keys: Keys,
@@ -52,9 +60,9 @@ def store_run(
     size = len(graph) + sum(1 for each in kept.values() if each.row)
     created = False
     try:
+        lapse = channel.now() + UPLOAD_SECONDS - time.monotonic()
         for page in _uploads(keys, info.id, graph, ranks, kept):
-            lapse = ("ZADD", keys.expiry, channel.now() + UPLOAD_SECONDS, info.id)
-            channel.call(lapse, page)
+            channel.call(("ZADD", keys.expiry, time.monotonic() + lapse, info.id), page)
         history = keys.history(graph_identity(info.name, info.path))
         involved = [keys.inbox, keys.runs, keys.active, keys.expiry, keys.run_keys]
         create = script(
@@ -63,11 +71,13 @@ def store_run(
             *(info.id, size, info.key or "", fingerprint, info.created, CACHE_SECONDS),
             *(word for pair in meta.items() for word in pair),
         )
-        answer = _insist(channel, create)
+        answer = _insist(channel, create, info.id)
         created = answer is not None and answer[0].decode() == info.id
     finally:
         if not created:
-            _discard(channel, keys, info.id)
+            # If this fails too, the dispatcher deletes the upload later.
+            with suppress(ServerError):
+                channel.call(delete_call(keys, info.id, "upload"))
     if answer is None:
         raise ServerError("The upload was interrupted and nothing was submitted. Submit again.")
     if answer[1].decode() != fingerprint:
@@ -78,20 +88,21 @@ def store_run(
     return answer[0].decode()
 
 
-def _insist(channel: Channel, create: Call) -> list[bytes] | None:
+def _insist(channel: Channel, create: Call, run: str) -> list[bytes] | None:
     """A lost reply must not leave the submitter unaware of a run, so ask once more."""
+    answer: list[bytes] | None
     try:
-        answer: list[bytes] | None = channel.call(create)[0]
-    except ServerError:
         answer = channel.call(create)[0]
+    except FullError:
+        raise
+    except ServerError:
+        try:
+            answer = channel.call(create)[0]
+        except ServerError as error:
+            raise ServerError(
+                f"{error} Run {run} may have been submitted: look before you submit again."
+            ) from error
     return answer
-
-
-def _discard(channel: Channel, keys: Keys, run: str) -> None:
-    """Delete an upload that did not become a run. If this fails, the dispatcher does it later."""
-    with suppress(ServerError):
-        if not channel.one("EXISTS", keys.run(run).meta):
-            channel.call(("UNLINK", *keys.run(run).all()), ("ZREM", keys.expiry, run))
 
 
 def _uploads(

@@ -26,12 +26,17 @@ local function take(id)
   return open and assignment or nil
 end
 
-if call('HGET', meta, 'server') ~= server then return 0 end
-if call('HGET', held, slot) ~= turn .. ':' then
-  -- The call came over a connection that the slot has given up. Pass on the wake-up that it used.
+-- The wake-up that this call used was for a job that it leaves to others.
+local function pass_on_wake_up()
   for at = 5, #KEYS, 3 do
     if call('LLEN', KEYS[at + 2]) < call('LLEN', KEYS[at]) then call('RPUSH', KEYS[at + 2], '') end
   end
+end
+
+if call('HGET', meta, 'server') ~= server then return 0 end
+if call('HGET', held, slot) ~= turn .. ':' then
+  -- The call came over a connection that the slot has given up.
+  pass_on_wake_up()
   return 0
 end
 
@@ -45,8 +50,12 @@ for at = 5, #KEYS, 3 do
   for _ = 1, 100 do
     local id = call('LPOP', KEYS[at])
     if not id then break end
-    local assignment = call('LREM', KEYS[at + 1], 1, id) == 1 and take(id)
-    if assignment then return assignment end
+    -- From the tail, since another application may have any number of older jobs waiting.
+    local assignment = call('LREM', KEYS[at + 1], -1, id) == 1 and take(id)
+    if assignment then
+      if #KEYS > 7 then pass_on_wake_up() end
+      return assignment
+    end
   end
 end
 return nil

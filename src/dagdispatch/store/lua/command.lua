@@ -5,7 +5,8 @@
 local inbox, active, meta, sent = unpack(KEYS)
 local run, command, gate = unpack(ARGV)
 
-if not call('SET', sent, '', 'NX', 'EX', 600) then return 0 end
+-- The mark lasts for as long as the client keeps asking.
+if call('SET', sent, '', 'EX', 600, 'GET') then return 0 end
 if gate ~= '' and call('SISMEMBER', active, run) == 1 then
   call('HSET', meta, 'gate', gate)
 end

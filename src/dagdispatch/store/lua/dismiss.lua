@@ -1,7 +1,8 @@
 -- End a worker's lease: at its own wish, or because the leader finds that it has run out.
 -- The inbox then orders this against the worker's reports, so a report that came first counts.
--- KEYS: meta, inbox, held, leases, workers, nudge, RQ's worker hash, then RQ's sets of workers
--- ARGV: worker, the leader's epoch or '' for the worker itself
+-- KEYS: meta, inbox, held, leases, workers, nudge, RQ's worker hash, RQ's set of workers, then
+--   for each queue: RQ's set of its workers, RQ's set of what it executes
+-- ARGV: worker, the leader's epoch or '' for the worker itself, what RQ calls its slots
 -- Returns 1 if the lease was ended. Emits `returned` for each job that it held, and `fleet`.
 local meta, inbox, held, leases, workers, nudge, rq_worker = unpack(KEYS, 1, 7)
 local worker, epoch = ARGV[1], ARGV[2]
@@ -14,7 +15,11 @@ end
 call('ZREM', leases, worker)
 call('HDEL', workers, worker)
 call('DEL', nudge, rq_worker)
-for at = 8, #KEYS do call('SREM', KEYS[at], rq_worker) end
+call('SREM', KEYS[8], rq_worker)
+for at = 9, #KEYS, 2 do
+  call('SREM', KEYS[at], rq_worker)
+  for _, slot in ipairs(call('HKEYS', held)) do call('ZREM', KEYS[at + 1], ARGV[3] .. slot) end
+end
 if epoch ~= '' then call('HINCRBY', meta, 'lost_workers', 1) end
 give_back_all(inbox, held, epoch ~= '')
 tell(inbox, '["fleet"]')

@@ -1,7 +1,11 @@
 -- Take the lead if it is vacant, or still this dispatcher's. That ends every earlier epoch.
 -- KEYS: meta, leader
--- ARGV: leader's name, a random suffix for the epoch, leader's lease in ms
+-- ARGV: leader's name, a random suffix for the epoch, leader's lease in ms, the latest fence that
+--   the caller has seen stored, server id
 -- Returns the new epoch, or nil.
+if tonumber(call('HGET', KEYS[1], 'fence') or 0) < tonumber(ARGV[4]) then
+  call('HSET', KEYS[1], 'forgetful', ARGV[5])
+end
 local holder = call('GET', KEYS[2])
 if holder and holder ~= ARGV[1] then return nil end
 local epoch = call('HINCRBY', KEYS[1], 'epochs', 1) .. '-' .. ARGV[2]

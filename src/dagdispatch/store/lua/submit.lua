@@ -12,7 +12,7 @@ local earlier = key ~= '' and call('HGET', keys, key)
 if earlier then return {string.match(earlier, '^(.-) (.*)$')} end
 if call('HLEN', tasks) ~= tonumber(size) then return nil end
 
-call('HSET', meta, unpack(ARGV, 7))
+call('HSET', meta, 'history', history, unpack(ARGV, 7))
 if key ~= '' then call('HSET', keys, key, run .. ' ' .. fingerprint) end
 call('ZADD', runs, time, run)
 call('SADD', active, run)
