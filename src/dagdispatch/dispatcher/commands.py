@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.readiness import steering
+from dagdispatch.readiness.resets import finish_reset
 from dagdispatch.readiness.run import Run
 from dagdispatch.store.messages import Claim, Command, Reply
 
@@ -26,7 +27,7 @@ def obey(term: Term, run: Run | None, command: Command, letter: bytes) -> bool:
     except DagDispatchError as error:
         reply = Reply(refusal=str(error))
     if run.header.reset:
-        term.chores.start(run, steering.finish_reset(run))
+        term.chores.start(run, finish_reset(run))
     term.commit.add_command_cursor(run, letter)
     term.commit.add_reply(command.id, reply)
     return True

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from runpy import run_path
 from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
+from dagdispatch.dispatcher.run_plugins import load_own
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness import plugins
 from dagdispatch.readiness.jobs import Job
+from dagdispatch.readiness.resets import finish_reset
 from dagdispatch.readiness.run import Chore, Run, pages
 from dagdispatch.readiness.states import FAILED, RUNNING
-from dagdispatch.readiness.steering import finish_reset
 from dagdispatch.store.fleet import read_in_flight
 from dagdispatch.store.messages import RunContext, decode_row, encode
 from dagdispatch.store.runs import Summary
@@ -61,7 +61,8 @@ class Loader:
         run = Run(self._engine, info.spec, summary.header, _parse)
         self._engine.add(run)
         self.infos[run.id] = info
-        self.contexts[run.id] = Raw(encode(RunContext(info.name, info.params, info.no_cache)))
+        context = RunContext(info.name, info.params, info.no_cache, info.resumes)
+        self.contexts[run.id] = Raw(encode(context))
         self.command_cursors[run.id] = summary.cursor
         size = sum(summary.counts.states.values())
         self._term.chores.start(run, self._load(run, info), size)
@@ -77,7 +78,7 @@ class Loader:
         return self._children[run.id]
 
     def _load(self, run: Run, info: RunInfo) -> Chore:
-        problem = self._load_plugins(info)
+        problem = self._load_plugins(run, info)
         add = run.add
         for page in self._term.runs.row_pages(run.id):
             for stored in page:
@@ -87,7 +88,7 @@ class Loader:
         yield from self._load_records(run)
         try:
             for name in info.filters:
-                plugins.filters[name]
+                run.policies.plugins.filters[name]
             if info.sorter and info.sorter not in plugins.BUILT_IN_SORTERS:
                 yield from _sort(run, info.sorter)
         except UsageError as error:
@@ -110,18 +111,18 @@ class Loader:
                     jobs[task].worker, jobs[task].started = record.worker, record.started
             yield
 
-    def _load_plugins(self, info: RunInfo) -> str | None:
-        for path in info.plugins if self._term.dispatcher.private else ():
+    def _load_plugins(self, run: Run, info: RunInfo) -> str | None:
+        if info.plugins and self._term.dispatcher.private:
             try:
-                run_path(path)
-            except (Exception, SystemExit) as error:
-                return f"The plugin {path} raised {error!r}."
+                run.policies.plugins = load_own(info.plugins)
+            except UsageError as error:
+                return str(error)
         return None
 
 
 def _sort(run: Run, name: str) -> Chore:
     """Order the submitted tasks by a registered sorter's keys; its ties keep their order."""
-    sorter, keyed = plugins.sorters[name], []
+    sorter, keyed = run.policies.plugins.sorters[name], []
     try:
         for page in pages(run.root.nodes):
             keyed += [(sorter(run.parse(node.row)), node.order, node) for node in page]

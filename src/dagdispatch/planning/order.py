@@ -45,7 +45,7 @@ def plain_ranks(
     if sorter == "shortest_first":
         keys.append(times)
     elif sorter not in ("file_order", "lexical"):
-        keys.append(_minus_remaining_path(graph.edges, times))
+        keys.append(minus_remaining_path(graph.edges, times))
         if sorter != "critical_path" and any(task.weight for task in graph.tasks.values()):
             keys.append([-task.weight for task in graph.tasks.values()])
     order = list(range(len(graph)))
@@ -104,7 +104,7 @@ def _worth_improving(graph: Graph, slots: int | None, measured: Mapping[str, flo
     )
 
 
-def _minus_remaining_path(edges: Edges, times: Sequence[float]) -> list[float]:
+def minus_remaining_path(edges: Edges, times: Sequence[float]) -> list[float]:
     paths, dependencies = [0.0] * len(times), edges.dependencies
     for task in reversed(edges.order):
         paths[task] = path = paths[task] - times[task]

@@ -3,35 +3,25 @@
 A caller sets `now`, feeds it what happened, calls `step`, and stores what `step` returns.
 """
 
-from collections.abc import Callable, Sequence
-from heapq import heappop, heappush
-from itertools import count
+from collections.abc import Sequence
 from random import Random
 from typing import Final
 
-from dagdispatch.readiness import plugins
 from dagdispatch.readiness.admission import Admission, Grant
+from dagdispatch.readiness.deciding import PluginError, consider, fail_run
 from dagdispatch.readiness.decisions import Decisions
+from dagdispatch.readiness.demand import EXTERNAL
 from dagdispatch.readiness.jobs import Job
 from dagdispatch.readiness.nodes import Node
 from dagdispatch.readiness.records import Notes, Record, Ticket
-from dagdispatch.readiness.rules import RUN, decide
 from dagdispatch.readiness.run import PAGE, Run
-from dagdispatch.readiness.states import (
-    BLOCKED,
-    CANCELLED,
-    FAILED,
-    PENDING,
-    QUEUED,
-    RUNNING,
-    SKIPPED,
-    SUCCESS,
-    Outcome,
-)
+from dagdispatch.readiness.states import PENDING, QUEUED, RUNNING, Outcome
+from dagdispatch.readiness.timers import Timers
 
 MOVES: Final = 2000
 """Transitions after which a step stops deciding, so that no commit holds Redis for long."""
-FILTER_PERIOD: Final = 1.0
+BUSY_WAIT: Final = 0.1
+"""Seconds by which the end of a claim is put off while a chore works on its run."""
 
 
 def _batch_size(node: Node) -> int:
@@ -56,9 +46,8 @@ class Engine:
         self.ended: list[Run] = []
         self.unfinished_business = False
         """The last step ran out of room; another should follow at once."""
+        self.timers = Timers()
         self._attend: dict[Run, None] = {}
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
-        self._timer_ids = count()
 
     # What the caller feeds in. Each of these may come late, or twice.
 
@@ -83,11 +72,11 @@ class Engine:
         self.jobs[ticket.token] = Job(run, ticket, self.admission.hold(run.share, ticket.demand))
         self.fence = max(self.fence, ticket.fence)
         if ticket.expires:
-            self.at(ticket.expires, lambda: self._expire(ticket.token))
+            self._expire_at(ticket.token, ticket.expires)
 
     def claimed(self, token: str, worker: str, when: float) -> None:
         job = self.jobs.get(token)
-        if job and job.tasks and not job.ticket.quick:
+        if job and job.tasks and not (job.ticket.quick or job.worker):
             self._start(job, job.nodes()[0], worker, when)
 
     def report(
@@ -99,7 +88,8 @@ class Engine:
         job.accept(outcomes, worker)
         if running is None:
             self.close(job)
-        elif running in job.tasks:
+            return
+        if running in job.tasks:
             for node in job.nodes():
                 if node.id != running:
                     job.give_back(node)
@@ -107,9 +97,10 @@ class Engine:
             if node.state == QUEUED:
                 since = outcomes[-1].ended if outcomes else job.ticket.issued
                 node.policy.pace.observe(max(self.now - since, 0.05), 1)
-            self._start(job, node, worker, self.now)
-            self.decisions.amended[token] = job
-            self.attend(job.run)
+                self._start(job, node, worker, self.now)
+        if len(job.tasks) < len(job.ticket.tasks):
+            self._amend(job, job.ticket._replace(tasks=[*job.tasks]))
+        self.attend(job.run)
 
     def returned(self, token: str, *, lost: bool = False) -> None:
         """A job ends with no report: it was never started, or its worker is `lost`."""
@@ -120,8 +111,7 @@ class Engine:
 
     def step(self) -> Decisions:
         """Decide all that follows from the events so far, up to a bounded amount."""
-        while self._timers and self._timers[0][0] <= self.now:
-            heappop(self._timers)[2]()
+        self.timers.fire(self.now)
         self.unfinished_business = False
         self.catch_up()
         if self.admitting:
@@ -136,7 +126,7 @@ class Engine:
 
     @property
     def next_timer(self) -> float | None:
-        return self._timers[0][0] if self._timers else None
+        return self.timers.next
 
     def catch_up(self) -> None:
         """Decide the rules that can be decided, and end the runs that are over."""
@@ -161,13 +151,6 @@ class Engine:
     def attend(self, run: Run) -> None:
         self._attend[run] = None
 
-    def at(self, when: float, action: Callable[[], None]) -> None:
-        heappush(self._timers, (when, next(self._timer_ids), action))
-
-    def halts(self, run: Run, node: Node) -> bool:
-        """Whether the run is stopping, and this task with it."""
-        return bool(run.header.stopping) and (run.header.forced or not node.cleans_up)
-
     def stop(self, run: Run, outcome: str, reason: str, *, force: bool = False) -> None:
         """Cancel what has not ended; `finally` tasks too, if `force`."""
         header = run.header
@@ -189,29 +172,18 @@ class Engine:
 
     def stop_halted_jobs(self, run: Run) -> None:
         for job in self.jobs_of(run):
-            if any(self.halts(run, node) or "marking" in node.notes for node in job.nodes()):
+            if any(run.halts(node) or "marking" in node.notes for node in job.nodes()):
                 self.stop_job(job)
 
     def stop_job(self, job: Job) -> None:
         """Its limits stay held until its worker confirms, or is lost."""
         job.stopping = True
         self.decisions.stops.append(job)
-        if job.tasks and job.nodes()[0].policy.task.external:
-            self.at(self.now, lambda: self._expire(job.ticket.token))
+        if job.ticket.demand.queue == EXTERNAL:
+            self._expire_at(job.ticket.token, self.now)
 
     def jobs_of(self, run: Run) -> list[Job]:
         return [job for job in self.jobs.values() if job.run is run]
-
-    def offer(self, run: Run, node: Node) -> None:
-        """A task may go ahead: its rule and its `when` hold."""
-        policy = node.policy
-        if run.spec.filters and not self._eligible(run, node):
-            return
-        if policy.acts:
-            node.ready = self.now
-            self.admission.offer(run.share, policy.demand, node, node.order, policy.task.weight)
-        else:
-            run.settle(node, SUCCESS, {})
 
     def open(
         self, grant: Grant[Node], expires: float | None = None, token: str = "", fence: int = 0
@@ -240,7 +212,7 @@ class Engine:
             notes = node.notes | lacked if lacked else node.notes or None
             run.move(node, Record(QUEUED, node.attempts, self.now, None, None, None, notes))
         if expires:
-            self.at(expires, lambda: self._expire(token))
+            self._expire_at(token, expires)
         return job
 
     def close(self, job: Job, *, lost: bool = False) -> None:
@@ -251,14 +223,19 @@ class Engine:
         if ticket.period:
             self._start_rate(job, self.now)
         del self.jobs[ticket.token]
-        self.decisions.amended.pop(ticket.token, None)
-        if not self.decisions.opened.pop(ticket.token, None):
-            self.decisions.closed.append(job)
+        decisions = self.decisions
+        decisions.amended.pop(ticket.token, None)
+        if not decisions.opened.pop(ticket.token, None):
+            decisions.closed.append(job)
+        elif job.stopping:
+            decisions.stops = [other for other in decisions.stops if other is not job]
+        if ticket.demand.queue == EXTERNAL:
+            self.timers.cancel(ticket.token)
         self.admission.release(job.grant)
         self._attend[job.run] = None
 
     def cool_at(self, category: str, when: float) -> None:
-        self.at(when, lambda: self.admission.cool(category))
+        self.timers.set(object(), when, lambda: self.admission.cool(category))
 
     def _start(self, job: Job, node: Node, worker: str, when: float) -> None:
         if job.ticket.period:
@@ -269,19 +246,26 @@ class Engine:
 
     def _start_rate(self, job: Job, when: float) -> None:
         """Begin the period for which a rate counts this job. A ticket's `period` is owed once."""
-        ticket, job.ticket = job.ticket, job.ticket._replace(period=0.0)
-        if ticket.token not in self.decisions.opened:
-            self.decisions.amended[ticket.token] = job
+        ticket = job.ticket
+        self._amend(job, ticket._replace(period=0.0))
         category = ticket.demand.category or ""
         self.decisions.cooling.append((ticket.token, category, when + ticket.period))
         self.cool_at(category, when + ticket.period)
 
-    def _expire(self, token: str) -> None:
-        job = self.jobs.get(token)
-        if job and job.run.busy:
-            self.at(self.now + FILTER_PERIOD, lambda: self._expire(token))
-        elif job:
-            self.close(job, lost=True)
+    def _amend(self, job: Job, ticket: Ticket) -> None:
+        job.ticket = ticket
+        if ticket.token not in self.decisions.opened:
+            self.decisions.amended[ticket.token] = job
+
+    def _expire_at(self, token: str, when: float) -> None:
+        def expire() -> None:
+            job = self.jobs[token]
+            if job.run.busy:
+                self._expire_at(token, self.now + BUSY_WAIT)
+            else:
+                self.close(job, lost=True)
+
+        self.timers.set(token, when, expire)
 
     def _work_through(self, run: Run) -> None:
         agenda, decisions = run.agenda, self.decisions
@@ -293,92 +277,9 @@ class Engine:
             node = agenda.popleft()
             if node.state == PENDING:
                 try:
-                    self._consider(run, node)
+                    consider(run, node)
                 except PluginError as error:
-                    self.stop(run, FAILED, str(error))
-                    if node.state == PENDING:
-                        run.settle(node, FAILED, {"error": str(error)})
-
-    def _consider(self, run: Run, node: Node) -> None:
-        """Move a pending task on, if its rule allows."""
-        policy = node.policy
-        task = policy.task
-        if node.members is not None:
-            self._join(run, node)
-        elif task.completed and "note" not in node.notes:
-            run.settle(node, SUCCESS, {"how": "completed"})
-        elif run.header.stopping and self.halts(run, node):
-            run.settle(node, CANCELLED, {"note": run.header.reason or "cancelled"})
-        elif node.decided or (task.finally_ and node.group.ordinary):
-            return
-        elif (verdict := self._verdict(node)) == RUN:
-            node.decided = True
-            if node.notes and node.notes.get("retry_at", 0) > self.now:
-                self._wait(run, node, run.retrying, node.notes["retry_at"])
-            elif policy.expands or task.when is not None:
-                run.questions.append(node)
-                self.asking[run] = None
-            else:
-                self.offer(run, node)
-        elif verdict == BLOCKED and node.cause:
-            run.settle(node, BLOCKED, {"cause": node.cause})
-        elif verdict:
-            run.settle(node, verdict, {"note": f"its trigger rule {task.trigger} did not hold"})
-
-    @staticmethod
-    def _verdict(node: Node) -> str | None:
-        policy = node.policy
-        trigger = policy.task.trigger
-        if trigger == "all_success" and node.others is None:
-            return None if node.unfinished else RUN
-        try:
-            verdict = decide(trigger, policy.rule, node.tally(), node.unfinished)
-        except Exception as error:
-            raise PluginError(f'trigger rule "{trigger}" raised {error!r}') from error
-        if verdict not in (RUN, SKIPPED, BLOCKED) and not (verdict is None and node.unfinished):
-            raise PluginError(
-                f'trigger rule "{trigger}" gave {verdict!r}, not run, skipped or blocked'
-            )
-        return verdict
-
-    @staticmethod
-    def _join(run: Run, node: Node) -> None:
-        """An expanded task ends when its members have."""
-        members = node.members
-        if members and not members.unfinished:
-            notes: Notes = {}
-            if members.failed:
-                notes["cause"] = members.failed.notes.get("cause", members.failed.id)
-                notes["error"] = f"{notes['cause']} failed"
-            run.settle(node, members.outcome, notes)
-
-    def _eligible(self, run: Run, node: Node) -> bool:
-        task = run.parse(node.row)
-        for name in run.spec.filters:
-            try:
-                passed = bool(plugins.filters[name](task))
-            except Exception as error:
-                message = f'filter "{name}" raised {error!r}'
-                self.stop(run, FAILED, message)
-                run.settle(node, FAILED, {"error": message})
-                return False
-            if not passed:
-                self._wait(run, node, run.filtered, self.now + FILTER_PERIOD)
-                return False
-        return True
-
-    def _wait(self, run: Run, node: Node, among: dict[Node, None], until: float) -> None:
-        def wake() -> None:
-            if node in among:
-                del among[node]
-                node.decided = False
-                run.agenda.append(node)
-                self.decisions.of(run)
-                self.attend(run)
-
-        among[node] = None
-        self.decisions.of(run)
-        self.at(until, wake)
+                    fail_run(run, node, error)
 
     def _end(self, run: Run) -> None:
         if run.header.ended is None:
@@ -387,7 +288,3 @@ class Engine:
         del self.runs[run.id]
         self.asking.pop(run, None)
         self.ended.append(run)
-
-
-class PluginError(Exception):
-    """A registered function misbehaved. That fails its own run and no other."""

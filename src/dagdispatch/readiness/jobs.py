@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from dagdispatch.readiness.run import Run
 
 LOST_RERUNS: Final = 3
-_OF_ONE_ATTEMPT: Final = ("error", "exit_code", "note", "retry_at", "marking", "cache_key")
+_OF_ONE_ATTEMPT: Final = ("error", "exit_code", "note", "retry_at", "cache_key")
 
 
 class Job:
@@ -51,7 +51,7 @@ class Job:
         self.worker = worker
         if node.state == QUEUED:
             self.started = when
-            notes = without(node.notes, *_OF_ONE_ATTEMPT[:-2]) if node.notes else None
+            notes = without(node.notes, *_OF_ONE_ATTEMPT) if node.notes else None
             record = Record(
                 RUNNING, node.attempts + 1, self.ticket.issued, when, None, worker, notes
             )
@@ -94,7 +94,8 @@ class Job:
             _apply_mark(run, node, Record(attempts=node.attempts, ended=now))
         else:
             notes: Notes = node.notes | {"alone": True} if lost else node.notes
-            attempts = node.attempts - (node.state == RUNNING)
+            # A claim may never have reached its slot; a quick task runs only on its worker's word.
+            attempts = node.attempts - (node.state == RUNNING and not self.ticket.quick)
             _requeue(run, node, attempts, notes, "worker lost" if lost else "handed back")
 
 
@@ -121,7 +122,7 @@ def conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record) 
         run.finish(node, record._replace(state=ending, notes=notes or None), text)
         return
 
-    halted = run.engine.halts(run, node)
+    halted = run.halts(node)
     if ending in (STOPPED, LOST) and halted:
         notes = without(notes, "error") | {"note": run.header.reason or "cancelled"}
         run.finish(node, record._replace(state=CANCELLED, notes=notes), notes["note"])
@@ -167,7 +168,8 @@ def _delay_before_next(run: Run, node: Node, ending: str, notes: Notes) -> float
     if ending == LOST:
         losses = notes["losses"] = notes.get("losses", 0) + 1
         notes["alone"] = True
-        notes["error"] = "worker lost" if losses == 1 else f"worker lost {losses} times"
+        what = "its claim lapsed" if task.external else "worker lost"
+        notes["error"] = what if losses == 1 else f"{what} {losses} times"
         return 0 if task.on_lost == "rerun" and losses <= LOST_RERUNS else None
     failures = notes["failures"] = notes.get("failures", 0) + 1
     if (
@@ -196,6 +198,8 @@ def marked(run: Run, node: Node, state: str, result: str | None) -> Notes:
     notes: Notes = {"how": "marked"}
     if state == FAILED:
         notes["error"] = "marked as failed"
+    if "members" in node.notes:
+        notes["members"] = node.notes["members"]
     if node.notes.get("has_result"):
         run.engine.decisions.of(run).results[node.id] = None
     return notes | keep_result(run, node, result)

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.errors import printable, quoted
@@ -38,6 +38,12 @@ class Registry(Generic[F]):
 
         return add
 
+    def take(self) -> "Registry[F]":
+        """Move what users have registered into a registry of its own."""
+        taken = Registry(self._kind, self._entries, self._reserved)
+        self._entries = {name: self._entries[name] for name in self._reserved if name in self}
+        return taken
+
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
@@ -53,6 +59,16 @@ class Registry(Generic[F]):
 rules: Registry[Rule] = Registry("trigger rule", dict(RULES), tuple(RULES))
 sorters: Registry[Sorter] = Registry("sorter", {}, BUILT_IN_SORTERS)
 filters: Registry[Filter] = Registry("filter", {}, ())
+
+
+class Registries(NamedTuple):
+    rules: Registry[Rule]
+    sorters: Registry[Sorter]
+    filters: Registry[Filter]
+
+
+SHARED = Registries(rules, sorters, filters)
+"""What a run uses, unless it brought plugins of its own."""
 
 register_rule = rules.register
 register_sorter = sorters.register

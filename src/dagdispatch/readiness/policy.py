@@ -59,6 +59,7 @@ class Policies:
 
     def __init__(self, pool: str | None) -> None:
         self._pool = pool
+        self.plugins = plugins.SHARED
         self.problem: str | None = None
         """Why the run cannot go on: it names a rule that is not registered here."""
         self._known: dict[object, Policy] = {}
@@ -88,7 +89,7 @@ class Policies:
 
     def _rule(self, name: str) -> Rule:
         try:
-            return plugins.rules[name]
+            return self.plugins.rules[name]
         except UsageError as error:
             self.problem = str(error)
             return plugins.rules["all_done"]

@@ -23,6 +23,8 @@ class Notes(TypedDict, total=False):
     losses: int
     alone: bool
     """It was in a lost batch, so it is never batched again."""
+    redo: bool
+    """It is declared `completed`, but was asked to run."""
     retry_at: float
     first_started: float
     ran_before: float

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, TypeVar
 
+from dagdispatch.graph.errors import quoted
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness.header import Header, RunSpec
 from dagdispatch.readiness.lanes import Share
 from dagdispatch.readiness.nodes import NO_NOTES, Group, Node
+from dagdispatch.readiness.ordering import RANK_SHIFT, member_order, with_rank
 from dagdispatch.readiness.policy import Policies
 from dagdispatch.readiness.records import Counts, Notes, Record
 from dagdispatch.readiness.rules import Tally
@@ -33,12 +35,11 @@ NAMED: Final = 10
 """Blocked tasks that are remembered by name for each failure."""
 
 Chore = Iterator[None]
-Encoder = Callable[[int, int, Task, str], bytes]
-"""Makes the stored row of a member from its position, rank, definition and group."""
+T = TypeVar("T")
 
 
-def pages(nodes: Iterable[Node]) -> Iterator[list[Node]]:
-    rest = iter(nodes)
+def pages(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
     while page := list(islice(rest, PAGE)):
         yield page
 
@@ -72,18 +73,22 @@ class Run:
         self.policies = Policies(spec.pool)
 
     def add(self, task: Task, position: int, rank: int, group: str | None, row: bytes) -> Node:
-        """Take in one task. They may come in any order; `survey` must follow."""
+        """Take in one task. They may come in any order; `survey` must follow.
+
+        A member has its group's rank, so its own `rank` is minus its remaining path.
+        """
         nodes = self.nodes
         node = nodes.get(task.id) or self._mention(task.id)
         if node.row:
             return node
         node.policy = self.policies.of(task)
         node.row = row
-        node.order = rank << 32 | position
         dependencies = task.depends_on
         if group is None:
             node.group = self.root
+            node.order = rank << RANK_SHIFT | position
         else:
+            node.order = member_order(task.weight, -rank, position)
             owner = nodes.get(group) or self._mention(group)
             node.group = owner.members = owner.members or Group(self, owner)
             # What an item's task depended on is input to the item, and had ended before it existed.
@@ -103,31 +108,6 @@ class Run:
         node = self.nodes[task_id] = Node(task_id)
         return node
 
-    def expand(self, owner: Node, members: Sequence[Task], row: Encoder) -> Chore:
-        """Add what `owner` stands for. Its note comes last: without that, they are orphans."""
-        owner.members = group = Group(self, owner)
-        rank = owner.order >> 32
-        for at in range(0, len(members), PAGE):
-            if at:
-                yield
-            rows = self.engine.decisions.of(self).rows
-            for task in members[at : at + PAGE]:
-                rows[task.id] = stored = row(self.positions, rank, task, owner.id)
-                self.enrol(self.add(task, self.positions, rank, owner.id, stored))
-                self.engine.decisions.moves += 1
-        group.reopen()
-        self.unexpanded -= 1
-        notes = owner.notes.copy()
-        if self.parse(owner.row).for_each is None:
-            notes["members"] = [task.id.removeprefix(f"{owner.id}/") for task in members]
-        else:
-            notes["members"] = len(members)
-        text = f"expanded into {len(members):,} tasks"
-        self.move(owner, Record(PENDING, owner.attempts, notes=notes), text)
-        self.agenda.append(owner)
-        if self.policies.problem:
-            self.engine.stop(self, FAILED, self.policies.problem, force=True)
-
     def restore(self, task_id: str, record: Record) -> None:
         node = self.nodes[task_id]
         self.counts[node.state] -= 1
@@ -142,6 +122,10 @@ class Run:
     @property
     def paused(self) -> bool:
         return self.header.state == PAUSED
+
+    def halts(self, node: Node) -> bool:
+        """Whether the run is stopping, and this task with it."""
+        return bool(self.header.stopping) and (self.header.forced or not node.cleans_up)
 
     def set_header(self, header: Header) -> None:
         changes = self.engine.decisions.of(self)
@@ -170,19 +154,26 @@ class Run:
         """End a task that no worker ran."""
         if node.policy.expands and node.members is None:
             self.unexpanded -= 1
+        if self.retrying or self.filtered:
+            self._stop_waiting(node)
         record = Record(state, node.attempts, ended=self.engine.now, notes=node.notes | notes)
         self.finish(node, record, notes.get("how") or notes.get("note") or notes.get("cause"))
 
     def finish(self, node: Node, record: Record, text: str | None = None) -> None:
         self.move(node, record, text)
         self.propagate(node)
-        if (
-            record.state == FAILED
-            and self.spec.fail_fast
-            and not self.header.stopping
-            and not any(each.policy.task.allow_failure for each in node.lineage())
-        ):
-            self.engine.stop(self, FAILED, f'"{node.id}" failed, and the run fails fast')
+        if record.state == FAILED:
+            self.fail_fast(node)
+
+    def fail_fast(self, failed: Node) -> None:
+        tolerated = any(node.policy.task.allow_failure for node in failed.lineage())
+        if self.spec.fail_fast and not (self.header.stopping or tolerated):
+            self.engine.stop(self, FAILED, f"{quoted(failed.id)} failed, and the run fails fast")
+
+    def _stop_waiting(self, node: Node) -> None:
+        self.retrying.pop(node, None)
+        self.filtered.pop(node, None)
+        self.engine.timers.cancel(node)
 
     def propagate(self, node: Node) -> None:
         """Tell a finished task's consumers and its group."""
@@ -226,8 +217,10 @@ class Run:
         """Work out all that follows from the tasks' states alone, after a load or a reset."""
         for lane in self.share.lanes.values():
             self.engine.admission.withdraw(lane)
-        for derived in (self.agenda, self.questions, self.retrying, self.filtered):
-            derived.clear()
+        for node in (*self.retrying, *self.filtered):
+            self._stop_waiting(node)
+        self.agenda.clear()
+        self.questions.clear()
         self.failures, self.blocked = {}, {}
         self.cached = self.unexpanded = 0
         groups, finished, size = [self.root], [], 0
@@ -258,7 +251,11 @@ class Run:
         node.unfinished = node.dependencies
         node.others = node.cause = None
         node.decided = False
-        node.plain_inputs = node.group is self.root
+        owner = node.group.owner
+        node.plain_inputs = owner is None
+        if owner:
+            node.order = with_rank(node.order, owner.order >> RANK_SHIFT)
+            node.attempts = node.attempts or owner.attempts
         if node.state == PENDING:
             policy = node.policy
             if policy.expands and "members" not in node.notes:
