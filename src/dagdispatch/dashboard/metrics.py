@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from dagdispatch.client.session import Session
-from dagdispatch.errors import ServerError
+from dagdispatch.errors import DagDispatchError
 from dagdispatch.readiness.demand import BUDGET, CAP, EXTERNAL, RATE
 from dagdispatch.readiness.states import PAUSED, RUN_ENDED, RUNNING, TASK_STATES
 from dagdispatch.store.fleet import Fleet, InFlight, read_in_flight
@@ -31,7 +31,7 @@ class StoreCollector(Collector):
         """Without the server there is only `server_up`: a backlog of 0 would shrink the pools."""
         try:
             metrics = list(self._read())
-        except ServerError:
+        except DagDispatchError:
             metrics = []
         return [_gauge("server_up", "Whether this scrape reached Redis.", bool(metrics)), *metrics]
 

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from dagdispatch.client.session import Session
 from dagdispatch.dashboard.metrics import StoreCollector
 from dagdispatch.dashboard.serving import listen, plain
-from dagdispatch.errors import ServerError
+from dagdispatch.errors import DagDispatchError
 from dagdispatch.store.metrics import ping
 from dagdispatch.store.server import Server
 
@@ -24,7 +24,7 @@ def add_health(app: Flask, session: Session, alive: Callable[[], bool]) -> None:
     def readyz() -> Response:
         try:
             ping(session.channel)
-        except ServerError:
+        except DagDispatchError:
             return plain("the server cannot be reached", 503)
         return plain("ok")
 

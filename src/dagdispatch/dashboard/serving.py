@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Final, NamedTuple
 from urllib.parse import urlsplit
 
-import waitress
 from flask import Flask, Response, request
+from waitress.server import create_server
 
 from dagdispatch.errors import UsageError
 
@@ -43,7 +43,7 @@ def listen(app: Flask, host: str, port: int) -> Listener:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise UsageError(f"Cannot listen on {host!r}, port {port}: {reason}.") from None
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-    server = waitress.create_server(
+    server = create_server(
         app,
         sockets=[bound],
         threads=THREADS,

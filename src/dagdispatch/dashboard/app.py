@@ -1,0 +1,89 @@
+"""The dashboard's addresses."""
+
+from typing import Final
+
+from flask import Flask, Response, make_response, render_template, request
+from werkzeug.exceptions import NotFound
+
+from dagdispatch.client.client import Client
+from dagdispatch.client.views import Status
+from dagdispatch.dashboard.actions import ACTIONS
+from dagdispatch.dashboard.guard import protect
+from dagdispatch.dashboard.mirror import Mirrors
+from dagdispatch.dashboard.probes import add_health, add_metrics
+from dagdispatch.dashboard.run_page import run_page
+from dagdispatch.dashboard.selection import Selection, number
+from dagdispatch.dashboard.serving import plain
+from dagdispatch.dashboard.templating import set_up_templates
+from dagdispatch.errors import DagDispatchError, NotFoundError, RefusedError, ServerError
+
+LISTED_RUNS: Final = 50
+MOST_RUNS: Final = 1000
+_STATUSES: Final = ((NotFoundError, 404), (RefusedError, 409), (ServerError, 503))
+
+
+def create_app(client: Client, token: str | None = None) -> Flask:
+    app = Flask(__name__)
+    set_up_templates(app, client.session)
+    protect(app, token)
+    add_health(app, client.session, lambda: True)
+    add_metrics(app, client.session)
+    _add_fleet_pages(app, client)
+    _add_run_pages(app, client)
+    app.register_error_handler(DagDispatchError, _explain)
+    app.register_error_handler(NotFound, lambda _: _explain(NotFoundError("No such page.")))
+    return app
+
+
+def _add_fleet_pages(app: Flask, client: Client) -> None:
+    session = client.session
+
+    @app.get("/")
+    def runs() -> str:
+        """Unfinished runs come first, however old they are."""
+        limit = min(number(request.args, "limit") or LISTED_RUNS, MOST_RUNS)
+        latest = session.runs.latest(limit)
+        summaries = session.runs.summaries(list({*session.runs.active()[:MOST_RUNS], *latest}))
+        return render_template(
+            "runs.html",
+            runs=sorted(map(Status.of, summaries), key=lambda s: (bool(s.ended), -s.created)),
+            more=min(4 * limit, MOST_RUNS) if len(latest) == limit < MOST_RUNS else None,
+            fleet=session.fleet(),
+            queues=client.queues(),
+        )
+
+    @app.get("/fleet")
+    def fleet() -> str:
+        return render_template(
+            "fleet.html",
+            fleet=session.fleet(),
+            queues=client.queues(),
+            workers=client.workers(),
+            locks=client.locks(),
+            caps=client.caps(),
+        )
+
+
+def _add_run_pages(app: Flask, client: Client) -> None:
+    mirrors = Mirrors()
+
+    @app.get("/runs/<id>")
+    def run(id: str) -> str:
+        handle = client.run(None if id == "latest" else id)
+        return run_page(handle, mirrors, Selection.of(request.args))
+
+    @app.get("/runs/<id>/log")
+    def log(id: str) -> Response:
+        output = client.run(id).logs(request.args.get("task", ""), number(request.args, "attempt"))
+        return Response(output, mimetype="text/plain")
+
+    @app.post(f"/runs/<id>/<any({', '.join(ACTIONS)}):action>")
+    def act(id: str, action: str) -> Response:
+        return plain(ACTIONS[action](client.run(id), request.args.get("task", "")))
+
+
+def _explain(error: DagDispatchError) -> Response:
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 400)
+    if request.method == "POST":
+        return plain(str(error), status)
+    return make_response(render_template("problem.html", problem=str(error)), status)

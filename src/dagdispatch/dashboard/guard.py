@@ -1,0 +1,84 @@
+"""Who may ask, and what a browser may do with the answer."""
+
+import hmac
+from typing import Final
+
+from flask import Flask, Response, make_response, redirect, render_template, request
+
+from dagdispatch.dashboard.serving import plain
+
+COOKIE: Final = "dagdispatch"
+ACTION_HEADER: Final = "X-Dagdispatch"
+_OPEN: Final = frozenset({"healthz", "readyz", "static", "sign_in"})
+_HEADERS: Final = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
+
+
+def protect(app: Flask, token: str | None) -> None:
+    app.before_request(_refuse_other_sites)
+    app.after_request(_add_headers)
+    if token:
+        _require(app, token)
+
+
+def _add_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response
+
+
+def _refuse_other_sites() -> Response | None:
+    """Another site can add no header of ours without a preflight, and none is ever granted."""
+    if request.method != "POST" or request.endpoint == "sign_in":
+        return None
+    site = request.headers.get("Sec-Fetch-Site", "same-origin")
+    if ACTION_HEADER in request.headers and site == "same-origin":
+        return None
+    return plain(f"An action needs the {ACTION_HEADER} header, and this page as its origin.", 403)
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), secret.encode(errors="replace"))
+
+
+def _require(app: Flask, token: str) -> None:
+    # Browsers send a cookie to every port of a host, so it is not the token itself.
+    pass_ = hmac.new(token.encode(errors="replace"), b"dashboard cookie", "sha256").hexdigest()
+
+    @app.before_request
+    def check() -> Response | None:
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        if (
+            request.endpoint in _OPEN
+            or (scheme.lower() == "bearer" and _same(bearer, token))
+            or _same(request.cookies.get(COOKIE, ""), pass_)
+        ):
+            return None
+        return _sign_in_page(request.full_path.removesuffix("?"), wrong=False)
+
+    @app.post("/sign-in")
+    def sign_in() -> Response:
+        wanted = request.form.get("next", "/")
+        if not _same(request.form.get("token", ""), token):
+            return _sign_in_page(wanted, wrong=True)
+        response = make_response(redirect(wanted if _is_own_page(wanted) else "/", 303))
+        secure = request.headers.get("Origin", "").startswith("https:")
+        response.set_cookie(COOKIE, pass_, httponly=True, samesite="Lax", secure=secure)
+        return response
+
+
+def _is_own_page(path: str) -> bool:
+    return path.startswith(("/runs/", "/fleet", "/?")) and path.isprintable()
+
+
+def _sign_in_page(wanted: str, *, wrong: bool) -> Response:
+    response = make_response(render_template("sign-in.html", wanted=wanted, wrong=wrong), 401)
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,142 @@
+// The server draws every page. This keeps the page current, sends actions and binds keys.
+"use strict";
+
+const PERIOD_MS = 1000;
+const PATIENCE_MS = 30000;
+const $ = (selector) => document.querySelector(selector);
+let timer, request;
+
+// Changes only what differs, so that focus, scrolling and selected text survive a refresh.
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) {
+    return old.replaceWith(fresh);
+  }
+  if (old.nodeType !== Node.ELEMENT_NODE) return void (old.nodeValue = fresh.nodeValue);
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  const olds = [...old.childNodes];
+  const freshes = [...fresh.childNodes];
+  freshes.forEach((node, at) => (olds[at] ? patch(olds[at], node) : old.append(node)));
+  olds.slice(freshes.length).forEach((node) => node.remove());
+}
+
+function showContact(trouble) {
+  $("#contact").textContent = trouble ? "Not live" : "Live";
+  $("#stale").textContent = trouble && `${trouble} This page shows what was last known.`;
+  document.body.classList.toggle("stale", Boolean(trouble));
+}
+
+async function load({ moved = false } = {}) {
+  clearTimeout(timer);
+  request?.abort();
+  const own = (request = new AbortController());
+  const began = performance.now();
+  try {
+    const signal = AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE_MS)]);
+    const response = await fetch(location.href, { signal });
+    if (response.status === 401) return location.reload();
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (response.status >= 500) {
+      showContact(page.querySelector("#problem")?.textContent ?? "The dashboard met a fault.");
+    } else {
+      show(page, moved);
+      showContact("");
+    }
+  } catch {
+    if (own.signal.aborted) return;
+    showContact("The dashboard does not answer.");
+  }
+  // A page that is slow to draw is asked for less often.
+  const pause = Math.max(PERIOD_MS, Math.min(4 * (performance.now() - began), 5 * PERIOD_MS));
+  timer = setTimeout(() => document.hidden || load(), pause);
+}
+
+function show(page, moved) {
+  const log = $("#log");
+  const following = !log || log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
+  patch($("main"), page.querySelector("main"));
+  document.title = page.title;
+  const search = $("#search");
+  if (search && search !== document.activeElement) search.value = search.defaultValue;
+  if (moved) reveal();
+  else if (following) showLogEnd();
+}
+
+const showLogEnd = () => $("#log")?.scrollTo(0, $("#log").scrollHeight);
+
+function reveal() {
+  $(".canvas .selected")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  showLogEnd();
+}
+
+function go(url, how = "pushState") {
+  history[how](null, "", url);
+  $("#outcome").textContent = "";
+  load({ moved: true });
+}
+
+async function act(button) {
+  if (button.dataset.confirm && !confirm(button.dataset.confirm)) return;
+  const outcome = $("#outcome");
+  outcome.textContent = "Waiting for the dispatcher…";
+  try {
+    const headers = { "X-Dagdispatch": "1" };
+    const response = await fetch(button.dataset.post, { method: "POST", headers });
+    outcome.textContent = response.status === 401 ? "Sign in first." : await response.text();
+  } catch {
+    outcome.textContent = "The dashboard does not answer.";
+  }
+  load();
+}
+
+function switchTheme() {
+  const root = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  localStorage.theme = root.dataset.theme = (root.dataset.theme ?? system) === "dark" ? "light" : "dark";
+}
+
+if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
+
+addEventListener("click", (event) => {
+  const target = event.target.closest("a[href], [data-post], #theme");
+  if (!target || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
+  if (target.id === "theme") return switchTheme();
+  if (target.dataset.post) return act(target);
+  const url = new URL(target.getAttribute("href"), location.href);
+  if (url.pathname === location.pathname && !url.hash) {
+    event.preventDefault();
+    go(url);
+  }
+});
+
+addEventListener("input", ({ target }) => {
+  if (target.id !== "search") return;
+  const url = new URL(location.href);
+  url.searchParams.delete("page");
+  if (target.value) url.searchParams.set("q", target.value);
+  else url.searchParams.delete("q");
+  go(url, "replaceState");
+});
+
+addEventListener("keydown", (event) => {
+  if (event.metaKey || event.ctrlKey || event.altKey) return;
+  if (event.target.matches("input")) return void (event.key === "Escape" && event.target.blur());
+  const target = $(`[aria-keyshortcuts="${CSS.escape(event.key)}"]`);
+  if (!target) return;
+  event.preventDefault();
+  if (target.matches("input")) target.focus();
+  else target.click();
+});
+
+addEventListener("DOMContentLoaded", () => {
+  if (!$("#contact")) return;
+  addEventListener("popstate", () => load({ moved: true }));
+  document.addEventListener("visibilitychange", () => document.hidden || load());
+  reveal();
+  timer = setTimeout(load, PERIOD_MS);
+});
