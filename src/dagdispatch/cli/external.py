@@ -1,6 +1,7 @@
 """`claim` and `mark`: for people and programs that do a task's work themselves."""
 
 import json
+import sys
 from typing import Any
 
 import click
@@ -54,7 +55,7 @@ def mark(
 
 def _parse(result: str) -> Any:
     try:
-        return json.loads(click.get_binary_stream("stdin").read() if result == "-" else result)
+        return json.loads(sys.stdin.buffer.read() if result == "-" else result)
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"""--result is not JSON: {error}. Text needs quotes of its own: --result '"ok"'"""

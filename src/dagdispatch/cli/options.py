@@ -30,12 +30,20 @@ log_options = click.option(
 run_option = click.option(
     "--run", "run_id", metavar="ID", help="A run's id, or a unique prefix. Default: the latest run."
 )
+
+
+class _RunId(click.types.StringParamType):
+    def get_missing_message(self, param: click.Parameter, ctx: click.Context | None) -> str:
+        return "A command that changes a run never guesses which; `dagdispatch runs` lists them."
+
+
 steered_run_option = click.option(
     "--run",
     "run_id",
+    type=_RunId(),
     metavar="ID",
     required=True,
-    help="A run's id, or a unique prefix. `dagdispatch runs` lists them.",
+    help="A run's id, or a unique prefix.",
 )
 
 

@@ -10,7 +10,7 @@ from dagdispatch.cli.terminal import INTERRUPTED, Draw, is_terminal, live, say, 
 from dagdispatch.client import RunHandle
 from dagdispatch.client.following import Events
 from dagdispatch.client.views import Overview, Status
-from dagdispatch.client.wording import command
+from dagdispatch.client.wording import command, elapsed
 from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.readiness.records import Event
 from dagdispatch.readiness.states import BLOCKED, FINISHED, PENDING, RUNNING, SUCCESS
@@ -61,7 +61,7 @@ class Journal:
             return f"started   {task}{again}" if self._plain else None
         started = self._started.pop(task, None)
         if state in FINISHED:
-            took = None if started is None else rendering.elapsed(when - started)
+            took = None if started is None else elapsed(when - started)
             text = f"by {text}" if state == BLOCKED else text
             details = ", ".join(filter(None, [took, text]))
             return f"{state:<9} {task}" + (f" ({details})" if details else "")
@@ -162,8 +162,10 @@ def _leave(run: RunHandle) -> NoReturn:
 
 def _conclude(run: RunHandle, overview: Overview, as_json: bool) -> None:
     status = overview.status
-    if trouble := [*rendering.failures(overview), *rendering.deadlock(overview)]:
-        say(["", *trouble, ""], err=True)
+    if trouble := list(
+        rendering.sections(rendering.failures(overview), rendering.deadlock(overview))
+    ):
+        say([*trouble, ""], err=True)
     if overview.failures:
         logs = command(run.session, "logs", overview.failures[0].task, "--run", run.id)
         say(f"All output: {logs}", err=True)

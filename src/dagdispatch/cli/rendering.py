@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from dagdispatch.client.views import Failure, Overview, Status, TaskView, Waiting
-from dagdispatch.client.wording import DEADLOCK, counted, some
+from dagdispatch.client.wording import DEADLOCK, counted, elapsed, some
 from dagdispatch.planning.durations import duration
 from dagdispatch.readiness.states import (
     BLOCKED,
@@ -21,10 +21,6 @@ from dagdispatch.readiness.states import (
 _ORDER: Final = (SUCCESS, FAILED, BLOCKED, SKIPPED, CANCELLED, RUNNING, QUEUED, PENDING)
 _IN_DETAIL: Final = 5
 _BAR: Final = 24
-
-
-def elapsed(seconds: float) -> str:
-    return duration(round(max(seconds, 0), 2 if seconds < 1 else 1))
 
 
 def state_of(status: Status) -> str:
@@ -68,14 +64,20 @@ def bar(overview: Overview) -> str:
 
 
 def _times(overview: Overview) -> str:
-    eta = f", about {duration(round(overview.eta_seconds))} left" if overview.eta_seconds else ""
+    eta = (
+        f", about {duration(round(overview.eta_seconds) or 1)} left" if overview.eta_seconds else ""
+    )
     return elapsed(overview.seconds) + eta
 
 
 def whole(overview: Overview) -> Iterator[str]:
     yield headline(overview)
     yield from (reason.text for reason in overview.missing)
-    for section in (running(overview), failures(overview), waiting(overview), deadlock(overview)):
+    yield from sections(*(part(overview) for part in (running, failures, waiting, deadlock)))
+
+
+def sections(*parts: Iterator[str]) -> Iterator[str]:
+    for section in parts:
         if lines := list(section):
             yield from ("", *lines)
 

@@ -109,8 +109,9 @@ def runs(limit: int, as_json: bool, url: str | None, namespace: str) -> None:
     Example:
       dagdispatch runs -n 5
     """
-    from dagdispatch.cli.rendering import elapsed, fraction, state_of
+    from dagdispatch.cli.rendering import fraction, state_of
     from dagdispatch.client import Client
+    from dagdispatch.client.wording import elapsed
 
     with Client(url, namespace) as client:
         found = client.runs(limit)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Reason
-from dagdispatch.client.wording import command, counted, some
+from dagdispatch.client.wording import command, counted, elapsed, some
 from dagdispatch.graph.settings import Limits
 from dagdispatch.planning.durations import duration
 from dagdispatch.readiness.admission import Admission
@@ -174,5 +174,5 @@ class Contention:
         period = limit.period if limit else own.seconds if own else 0
         text = f"Rate limit: {name} ({obstacle.limit:g} in {duration(period)})"
         if waits := [left for category, left in self._cooling() if category == name]:
-            text += f"; the next start is in {duration(round(min(waits), 1))}"
+            text += f"; the next start is in {elapsed(min(waits))}"
         return Reason(RATE, text, name=name)

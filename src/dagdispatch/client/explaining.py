@@ -8,8 +8,7 @@ from dagdispatch.client.contention import Contention
 from dagdispatch.client.reading import SEARCHED, Tasks
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Reason, TaskView, Why
-from dagdispatch.client.wording import DEADLOCK, NAMED, command, some
-from dagdispatch.planning.durations import duration
+from dagdispatch.client.wording import DEADLOCK, NAMED, command, elapsed, some
 from dagdispatch.readiness.demand import EXTERNAL, Demand
 from dagdispatch.readiness.rules import RULES, RUN, Tally, decide
 from dagdispatch.readiness.states import (
@@ -106,8 +105,7 @@ class Explainer:
         return bool(beyond) and all(beyond)
 
     def _mark(self, task: str) -> str:
-        words = ("mark", task, SUCCESS, "--run", self.run)
-        return command(self.session, *words)
+        return command(self.session, "mark", task, SUCCESS, "--run", self.run)
 
     def _steered(self) -> list[Reason]:
         header = self.summary.header
@@ -166,7 +164,7 @@ class Explainer:
         left = view.notes.get("retry_at", 0) - self.contention.fleet.now
         if left <= 0:
             return None
-        text = f"Retry delay: attempt {view.attempts + 1} starts in {duration(round(left, 1))}"
+        text = f"Retry delay: attempt {view.attempts + 1} starts in {elapsed(left)}"
         return Reason("retry", f"{text} (after {view.error})")
 
     def _in_flight(self, view: TaskView) -> Reason:
@@ -176,7 +174,7 @@ class Explainer:
             taken = Reason(QUEUED, "Queued: it has all that it needs, and a worker takes it next")
             return contention.no_worker(queue) or taken
         host = contention.host(record.worker)
-        seconds = duration(round(max(0, contention.fleet.now - (record.started or 0)), 1))
+        seconds = elapsed(contention.fleet.now - (record.started or 0))
         if view.task.external:
             text = f"Claimed {seconds} ago by {host}. Report it with `{self._mark(view.id)}`"
             return Reason("external", text, host=host)
@@ -193,7 +191,7 @@ class Explainer:
             lead = "Blocked by" if state == BLOCKED else "Failed with its members"
             yield Reason(state, f"{lead}: {some(roots, len(causes))}", causes)
         elif state in (SUCCESS, FAILED):
-            took = f" in {duration(view.seconds)}" if view.seconds is not None else ""
+            took = f" in {elapsed(view.seconds)}" if view.seconds is not None else ""
             tries = f" on attempt {view.attempts}" if view.attempts > 1 else ""
             allowed = " (allowed)" if view.counts_as != state else ""
             ending = f"Failed{allowed}{tries}: {view.error}" if state == FAILED else None

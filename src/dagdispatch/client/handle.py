@@ -16,7 +16,7 @@ from dagdispatch.client.reading import Tasks
 from dagdispatch.client.report import Report, make_report
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import ClaimedTask, Overview, Status, TaskView, Why
-from dagdispatch.errors import WaitTimeoutError
+from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.local import launching
 from dagdispatch.readiness.records import Event
 from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from dagdispatch.client.session import Session
+from dagdispatch.planning.durations import duration
 from dagdispatch.store.keys import DEFAULT_NAMESPACE
 
 NAMED: Final = 10
@@ -17,6 +18,11 @@ def some(names: Sequence[str], count: int | None = None) -> str:
     shown = names[:NAMED]
     more = (len(names) if count is None else count) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")
+
+
+def elapsed(seconds: float) -> str:
+    """A measured time, with no more digits than mean something."""
+    return duration(round(max(seconds, 0), 3 if seconds < 0.1 else 2 if seconds < 1 else 1))
 
 
 def counted(count: int, noun: str) -> str:
