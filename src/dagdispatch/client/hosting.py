@@ -46,7 +46,7 @@ def _plugin_file(plugin: str) -> str:
     load_plugins([plugin])
     if not (file := getattr(sys.modules[plugin], "__file__", None)):
         raise UsageError(f"The plugin {quoted(plugin)} has no file. Name a module or a .py file.")
-    return os.path.abspath(file)
+    return os.path.abspath(str(file))
 
 
 class Pooling:

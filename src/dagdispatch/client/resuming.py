@@ -102,7 +102,7 @@ class _Comparison:
         return _ending(task, record)
 
     def _keep_expansion(self, owner: Task, record: Record, rank: int) -> dict[str, Kept]:
-        """Expand it as the engine would, since a child's file or a timeout may be the correction."""
+        """Expand it anew, since the correction may be in a child's file, or be a timeout."""
         lookup = lookup_for(owner, self._settings.params, self._result)
         try:
             tasks = members(owner, lookup, self._settings.children)

@@ -3,7 +3,7 @@
 from urllib.parse import quote
 
 from dagdispatch.local.home import Home
-from dagdispatch.store.keys import DEFAULT_NAMESPACE
+from dagdispatch.store.keys import DEFAULT_NAMESPACE, Keys
 from dagdispatch.store.server import Server
 
 
@@ -13,6 +13,7 @@ class Address(Server):
     def __init__(self, home: Home, namespace: str) -> None:
         super().__init__(f"unix://{quote(home.server_socket)}", namespace)
         self.home = home
+        self.keys = Keys(namespace, "rq")  # Its users' environments need not agree.
         self.label = f"{home.root} (the local server)"
 
     def __str__(self) -> str:

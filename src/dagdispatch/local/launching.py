@@ -129,8 +129,9 @@ def _lock_file(server: LocalServer, run: str) -> BinaryIO:
 
 def _forget_ended() -> None:
     for key, pool in list(_owned.items()):
-        with suppress(OSError):
-            if pool.has_left() and _owned.pop(key, None):
+        with suppress(OSError, KeyError):  # Another thread may have come first.
+            if pool.has_left():
+                del _owned[key]
                 pool.close()
 
 

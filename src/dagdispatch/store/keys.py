@@ -30,7 +30,7 @@ class RunKeys:
 
 
 class Keys:
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, rq_prefix: str | None = None) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", namespace):
             raise UsageError(f"A namespace is 1 to 64 letters, digits, _ or -, not {namespace!r}.")
         self.namespace = namespace
@@ -55,7 +55,7 @@ class Keys:
         self.webhooks = base + "webhooks"
         self.totals = base + "totals"
         self.known_queues = base + "queues"
-        self.rq = os.environ.get("RQ_KEY_PREFIX", "rq") + ":"
+        self.rq = (rq_prefix or os.environ.get("RQ_KEY_PREFIX", "rq")) + ":"
         self.rq_queues = self.rq + "queues"
         self.rq_workers = self.rq + "workers"
         self.rq_suspended = self.rq + "suspended"

@@ -32,6 +32,7 @@ class RunContext(Struct, omit_defaults=True):
     name: str
     params: dict[str, Any] = {}
     no_cache: bool = False
+    resumes: tuple[str, ...] = ()
 
 
 class Step(Struct, array_like=True, gc=False):

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,17 @@ def make_private(folder: str) -> None:
     found = os.lstat(folder)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise UsageError(f"{folder} is not private to this user; remove it, or set TMPDIR")
+
+
+def _copy_whole(source: str, folder: str) -> None:
+    """No task sees half a copy. Of several slots that try at once, the first to finish wins."""
+    with tempfile.TemporaryDirectory(prefix=".copy-", dir=os.path.dirname(folder)) as scratch:
+        copy = shutil.copytree(source, f"{scratch}/files", symlinks=True)
+        try:
+            os.rename(copy, folder)
+        except OSError:
+            if not os.path.isdir(folder):
+                raise
 
 
 class RunFolders:
@@ -38,12 +49,16 @@ class RunFolders:
         digest = hashlib.sha256(world.encode()).hexdigest()[:16]
         self._marks = Path(self._root, ".dagdispatch", digest)
 
-    def make(self, run: str) -> str:
+    def make(self, run: str, resumes: Sequence[str] = ()) -> str:
+        """It begins as a copy of the folder of the first of `resumes` that has one."""
         folder = f"{self._root}/{run}"
         if not os.path.isdir(folder):
             self._make_root(self._root)
             self._marks.mkdir(parents=True, exist_ok=True)
             (self._marks / run).touch()
+            earlier = (f"{self._root}/{each}" for each in resumes)
+            if source := next(filter(os.path.isdir, earlier), None):
+                _copy_whole(source, folder)
             os.makedirs(folder, exist_ok=True)
         return folder
 

@@ -62,7 +62,7 @@ class Job:
         return {name.removeprefix(prefix): given for name, given in found.items()}
 
     def run_dir(self) -> str:
-        return self._setup.folders.make(self.run)
+        return self._setup.folders.make(self.run, self.context.resumes)
 
     def _result(self, task_id: str) -> Any:
         return self.ask(self.reader.result, self.run, task_id)
