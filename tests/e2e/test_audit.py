@@ -7,7 +7,10 @@ import threading
 import pytest
 
 from dagdispatch import Graph, load
+from dagdispatch.store.invariants import check_run
+from dagdispatch.store.picture import Picture
 from dagdispatch.store.server import Server
+from dagdispatch.store.snapshot import Camera
 from tests.support.fleet import Fleet
 from tests.support.marks import script, until_opened
 from tests.support.waiting import wait_until
@@ -44,6 +47,23 @@ def test_a_moving_system_raises_no_alarm(fleet):
     runs[0].cancel()
     runs[0].wait(60)
     assert fleet.audit() == []
+
+
+def test_tasks_that_move_during_the_scan_are_counted_as_of_its_end(fleet, monkeypatch):
+    graph = Graph().add_node("a", run=until_opened("go")).add_node("b", depends_on=["a"])
+    run, session = fleet.start().client.submit(graph), fleet.client.session
+    wait_until(lambda: run.status().counts["running"])
+    read_records = Picture.read_records
+
+    def read_then_finish(picture):
+        read_records(picture)
+        fleet.marks.open("go")
+        run.wait(60)
+
+    monkeypatch.setattr(Picture, "read_records", read_then_finish)
+    (seen,) = Camera(session.server, session.channel).runs_at([run.id])
+    assert seen.moved == {"a", "b"}
+    assert list(check_run(seen)) == []
 
 
 class Scene:

@@ -52,6 +52,9 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     if queues:
         loads = [(q.name, q.workers, q.slots, q.in_flight, q.backlog) for q in queues]
         click.echo("\n" + table(("QUEUE", "WORKERS", "SLOTS", "IN FLIGHT", "READY"), loads))
+    if not url:
+        click.echo("\nEach local run brings its own workers.")
+        return
     leads = f"The dispatcher on {leader.host} (pid {leader.pid})" if leader else "No dispatcher"
     click.echo(f"\n{leads} leads.")
 

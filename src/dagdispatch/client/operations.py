@@ -198,6 +198,8 @@ class Operations:
         return Checkup(audit(session.server, finished=finished), warnings)
 
     def _absences(self) -> Iterator[str]:
+        if self.session.local:
+            return  # Its dispatcher and workers start when a run needs them.
         if not self.session.fleet().leader and self.session.runs.active():
             yield "No dispatcher leads, so no run moves. Start `dagdispatch dispatcher`."
         for queue in self.queues():

@@ -117,7 +117,7 @@ def _was_judged(record: Record, created: float) -> bool:
         return False
     if record.state == PENDING:
         return "members" in notes
-    taken_over = record.ended is not None and record.ended < created - SKEW
+    taken_over = record.ended is not None and record.ended < created
     return not taken_over
 
 
