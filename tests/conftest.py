@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fleet import Fleet
+from tests.support.laptop import Laptop
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,10 @@ def fleet(tmp_path):
     fleet = Fleet(tmp_path)
     yield fleet
     fleet.close()
+
+
+@pytest.fixture
+def laptop(tmp_path):
+    laptop = Laptop(tmp_path.resolve())
+    yield laptop
+    laptop.close()
