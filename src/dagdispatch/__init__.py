@@ -11,7 +11,19 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from dagdispatch.client import Client as Client
     from dagdispatch.client import RunHandle as RunHandle
+    from dagdispatch.client.views import ClaimedTask as ClaimedTask
+    from dagdispatch.client.views import Overview as Overview
+    from dagdispatch.client.views import Reason as Reason
+    from dagdispatch.client.views import Status as Status
+    from dagdispatch.client.views import TaskView as TaskView
+    from dagdispatch.client.views import Why as Why
     from dagdispatch.errors import DagDispatchError as DagDispatchError
+    from dagdispatch.errors import NoDispatcherError as NoDispatcherError
+    from dagdispatch.errors import NotFoundError as NotFoundError
+    from dagdispatch.errors import RefusedError as RefusedError
+    from dagdispatch.errors import ServerError as ServerError
+    from dagdispatch.errors import UsageError as UsageError
+    from dagdispatch.errors import WaitTimeoutError as WaitTimeoutError
     from dagdispatch.graph.dag import Graph as Graph
     from dagdispatch.graph.errors import CycleError as CycleError
     from dagdispatch.graph.errors import DuplicateTaskError as DuplicateTaskError
@@ -29,6 +41,7 @@ if TYPE_CHECKING:
     from dagdispatch.readiness.plugins import register_filter as register_filter
     from dagdispatch.readiness.plugins import register_rule as register_rule
     from dagdispatch.readiness.plugins import register_sorter as register_sorter
+    from dagdispatch.readiness.records import Event as Event
     from dagdispatch.readiness.rules import Tally as Tally
     from dagdispatch.worker.current import Fail as Fail
     from dagdispatch.worker.current import Skip as Skip
@@ -54,7 +67,17 @@ _HOMES = {
     "readiness.plugins": ("register_filter", "register_rule", "register_sorter"),
     "readiness.rules": ("Tally",),
     "worker.current": ("Fail", "Skip", "context"),
-    "errors": ("DagDispatchError",),
+    "client.views": ("ClaimedTask", "Overview", "Reason", "Status", "TaskView", "Why"),
+    "readiness.records": ("Event",),
+    "errors": (
+        "DagDispatchError",
+        "NoDispatcherError",
+        "NotFoundError",
+        "RefusedError",
+        "ServerError",
+        "UsageError",
+        "WaitTimeoutError",
+    ),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

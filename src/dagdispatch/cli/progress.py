@@ -12,6 +12,7 @@ from dagdispatch.client.following import Events
 from dagdispatch.client.views import Overview, Status
 from dagdispatch.client.wording import command, elapsed
 from dagdispatch.errors import RefusedError, WaitTimeoutError
+from dagdispatch.local import launching
 from dagdispatch.readiness.records import Event
 from dagdispatch.readiness.states import BLOCKED, FINISHED, PENDING, RUNNING, SUCCESS
 
@@ -105,12 +106,12 @@ def overviews(run: RunHandle, period: float, until: float | None = None) -> Iter
 
 
 def see_through(
-    run: RunHandle, events: Events, *, owned: bool, as_json: bool, timeout: float | None = None
+    run: RunHandle, events: Events, *, as_json: bool, timeout: float | None = None
 ) -> NoReturn:
-    """Watch `run` and exit with its outcome. Ctrl-C cancels it only if it is `owned`."""
+    """Watch `run` and exit with its outcome. Ctrl-C cancels it only if this process hosts it."""
     journal = Journal(run, events, plain=not is_terminal(err=True))
     until = None if timeout is None else time.monotonic() + timeout
-    interrupts = 0
+    owned, interrupts = launching.owns(run.id), 0
     while True:
         try:
             if interrupts:

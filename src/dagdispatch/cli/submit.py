@@ -96,7 +96,7 @@ def submit(
             _hand_over(run, as_json)
         else:
             say(f"Run {run.id} submitted.", err=True)
-            see_through(run, Events(run.session, run.id), owned=not url, as_json=as_json)
+            see_through(run, Events(run.session, run.id), as_json=as_json)
 
 
 @click.command()
@@ -147,7 +147,7 @@ def retry(
     if detach:
         _hand_over(run, as_json)
     else:
-        see_through(run, events, owned=bool(reset) and not url, as_json=as_json)
+        see_through(run, events, as_json=as_json)
 
 
 @click.command()
@@ -177,7 +177,7 @@ def wait(
     run = open_run(url, namespace, run_id)
     events = Events(run.session, run.id)
     events.skip()
-    see_through(run, events, owned=False, as_json=as_json, timeout=timeout)
+    see_through(run, events, as_json=as_json, timeout=timeout)
 
 
 def _refuse_on_shared_server(url: str | None, slots: int | None, plugins: tuple[str, ...]) -> None:

@@ -59,7 +59,7 @@ class Explainer:
             return [self._members(view)]
         if reason := self._dependencies(view) or self._finally(view) or self._delay(view):
             return [*self._steered(), reason]
-        if view.id in self.summary.digest.filtered:
+        if self._filtered(view):
             filters = ", ".join(self.summary.info.filters)
             return [Reason("filter", f"Held back by a filter of the run: {filters}")]
         if not view.task.has_action or view.task.graph or view.task.for_each is not None:
@@ -141,7 +141,7 @@ class Explainer:
         for at, page in enumerate(pages(ids, SEARCHED)):
             if at and enough and unfinished:
                 return endings, unfinished, False
-            records = self.session.runs.reader.records(self.run, page)
+            records = self.tasks.records(page)
             states = [(task, record.state) for task, record in zip(page, records, strict=True)]
             unfinished += (task for task, state in states if state not in FINISHED)
             endings.update(state for _, state in states if state in (SUCCESS, SKIPPED))
@@ -159,6 +159,13 @@ class Explainer:
             if waiting.demand == demand and self.tasks.one(waiting.first).task.finally_:
                 return None
         return Reason("finally", "Waiting for all other tasks to end (finally)")
+
+    def _filtered(self, view: TaskView) -> bool:
+        """The digest names only some. The others show in that nothing like them is ready."""
+        digest, demand = self.summary.digest, Demand.of(view.task, self.summary.info.pool)
+        return view.id in digest.filtered or (
+            bool(digest.filtered) and all(each.demand != demand for each in digest.waiting)
+        )
 
     def _delay(self, view: TaskView) -> Reason | None:
         left = view.notes.get("retry_at", 0) - self.contention.fleet.now

@@ -62,7 +62,7 @@ def _missing(explainer: Explainer) -> list[Reason]:
 def _running(explainer: Explainer) -> list[Running]:
     contention, now = explainer.contention, explainer.contention.fleet.now
     ids = [task for ticket in contention.tickets[: 5 * LISTED] for task in ticket.tasks[:1]]
-    records = explainer.session.runs.reader.records(explainer.run, ids)
+    records = explainer.tasks.records(ids)
     return [
         Running(task, each.attempts, max(0, now - each.started), contention.host(each.worker))
         for task, each in zip(ids, records, strict=True)

@@ -38,6 +38,11 @@ class Tasks:
                 self._read[task] = TaskView(row.task, record, group=row.group)
         return [self._read[task] for task in ids if task in self._read]
 
+    def records(self, ids: Sequence[str]) -> list[Record]:
+        if all(task in self._read for task in ids):
+            return [self._read[task].record for task in ids]
+        return self._runs.reader.records(self._run, ids)
+
     def one(self, task: str) -> TaskView:
         if found := self.some([task]):
             return found[0]
