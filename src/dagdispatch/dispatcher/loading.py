@@ -13,6 +13,7 @@ from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness import plugins
 from dagdispatch.readiness.jobs import Job
+from dagdispatch.readiness.ordering import with_rank
 from dagdispatch.readiness.resets import finish_reset
 from dagdispatch.readiness.run import Chore, Run, pages
 from dagdispatch.readiness.states import FAILED, RUNNING
@@ -131,4 +132,4 @@ def _sort(run: Run, name: str) -> Chore:
     except Exception as error:
         raise UsageError(f'sorter "{name}" raised {error!r}') from error
     for rank, (_, order, node) in enumerate(keyed):
-        node.order = rank << 32 | order & 0xFFFFFFFF
+        node.order = with_rank(order, rank)

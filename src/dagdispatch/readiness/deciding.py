@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Final
 
 from dagdispatch.errors import DagDispatchError
-from dagdispatch.readiness import plugins
 from dagdispatch.readiness.nodes import Node
 from dagdispatch.readiness.records import Notes
 from dagdispatch.readiness.rules import RUN, decide
@@ -99,7 +98,7 @@ def _passes_filters(run: Run, node: Node) -> bool:
     task = run.parse(node.row)
     for name in run.spec.filters:
         try:
-            if not plugins.filters[name](task):
+            if not run.policies.plugins.filters[name](task):
                 return False
         except (Exception, SystemExit) as error:
             raise PluginError(f'filter "{name}" raised {error!r}') from error
