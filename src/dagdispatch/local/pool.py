@@ -102,6 +102,8 @@ def main(home: Home, lock: int, channel: int) -> None:
         orders = json.decode(lines.readline(), type=Orders)
     sys.path[:] = dict.fromkeys([*orders.import_path, *sys.path])
     del sys.argv[1:]
+    if os.environ.get("DAGDISPATCH_HOME"):  # A task's own commands start in another directory.
+        os.environ["DAGDISPATCH_HOME"] = str(home.root)
     try:
         os.chdir(orders.place.directory)
         os.environ["PWD"] = orders.place.directory
