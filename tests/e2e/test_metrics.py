@@ -4,8 +4,11 @@ import signal
 import subprocess
 
 import pytest
+from flask import Flask
 
 from dagdispatch import Graph, load
+from dagdispatch.dashboard.probes import add_health
+from dagdispatch.dispatcher.service import Dispatcher
 from tests.support.redis_server import free_port
 from tests.support.waiting import wait_until
 from tests.support.web import fetch, listening, scrape
@@ -79,7 +82,17 @@ def test_an_outage_fails_readiness_but_not_liveness(fleet):
     assert (statuses("/healthz"), statuses("/readyz")) == ([200, 200], [503, 503])
     assert scrape(ports[0]) == {"server_up": 0}
     fleet.redis.start()
-    wait_until(lambda: statuses("/readyz") == [200, 200])
+    assert statuses("/readyz") == [200, 200]
+    fleet.redis.restart()
+    assert [scrape(ports[0])["server_up"] for _ in range(10)] == [1] * 10
+
+
+def test_a_dispatcher_whose_loop_has_stopped_turning_is_not_healthy(fleet):
+    dispatcher, app = Dispatcher(fleet.client.session.server), Flask("probes")
+    add_health(app, fleet.client.session, dispatcher.alive)
+    assert app.test_client().get("/healthz").status_code == 200
+    dispatcher.store.channel.last_call -= 3600
+    assert app.test_client().get("/healthz").status_code == 503
 
 
 @pytest.mark.parametrize("words", [("dispatcher", "--metrics-port"), ("worker", "--health-port")])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.redis_server import free_port
 from tests.support.waiting import wait_until
 
 
@@ -30,6 +31,12 @@ def fetch(port, path, method="GET", body=None, **headers):
 def listening(port):
     wait_until(lambda: fetch(port, "/healthz"), what=f"port {port}")
     return port
+
+
+def start_dashboard(fleet, **env):
+    port = free_port()
+    fleet.spawn("dagdispatch", "dashboard", "--port", port, env=env)
+    return listening(port)
 
 
 def scrape(port):

@@ -10,7 +10,7 @@ from dagdispatch.client.views import Status
 from dagdispatch.dashboard.actions import ACTIONS
 from dagdispatch.dashboard.guard import protect
 from dagdispatch.dashboard.mirror import Mirrors
-from dagdispatch.dashboard.probes import add_health, add_metrics
+from dagdispatch.dashboard.probes import add_health, add_metrics, connect_for_each_request
 from dagdispatch.dashboard.run_page import run_page
 from dagdispatch.dashboard.selection import Selection, number
 from dagdispatch.dashboard.serving import plain
@@ -26,6 +26,7 @@ def create_app(client: Client, token: str | None = None) -> Flask:
     app = Flask(__name__)
     set_up_templates(app, client.session)
     protect(app, token)
+    connect_for_each_request(app, client.session)
     add_health(app, client.session, lambda: True)
     add_metrics(app, client.session)
     _add_fleet_pages(app, client)

@@ -6,8 +6,8 @@ from graphlib import TopologicalSorter
 from typing import Final, NamedTuple
 
 from dagdispatch.dashboard.layout import Edge, Layout, lay_out
-from dagdispatch.dashboard.mirror import Mirror
-from dagdispatch.dashboard.selection import URGENCY, Selection
+from dagdispatch.dashboard.mirror import URGENCY, Mirror
+from dagdispatch.dashboard.selection import Selection
 
 MOST_BOXES: Final = 100
 SPARSE: Final = 2
@@ -46,7 +46,9 @@ def draw(mirror: Mirror, selection: Selection) -> Diagram:
     if len(needs) <= MOST_BOXES:
         return _of_tasks("whole", list(needs), mirror, wanted)
     if selection.task in needs:
-        return _of_tasks("around", mirror.shape.around(selection.task), mirror, wanted)
+        return _of_tasks(
+            "around", mirror.shape.around(selection.task, mirror.by_urgency), mirror, wanted
+        )
     if matching is not None and len(matching) <= MOST_BOXES:
         return _of_tasks("matching", matching, mirror, wanted)
     return _of_groups(mirror, wanted)

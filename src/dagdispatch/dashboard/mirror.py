@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from math import inf
@@ -19,6 +19,12 @@ from dagdispatch.store.runs import Runs
 MOST_RUNS: Final = 16
 MOST_TASKS: Final = 300_000
 """In all the mirrors together. The one in use stays, whatever its size."""
+URGENCY: Final = (
+    *("failed", "running", "queued", "blocked"),
+    *("pending", "cancelled", "success", "skipped"),
+)
+"""Task states, by how much an operator wants to see them."""
+_RANK: Final = {state: at for at, state in enumerate(URGENCY)}
 
 
 class Mirror(Picture):
@@ -35,6 +41,9 @@ class Mirror(Picture):
     @cached_property
     def shape(self) -> Shape:
         return Shape(self.rows)
+
+    def by_urgency(self, tasks: Iterable[str]) -> list[str]:
+        return sorted(tasks, key=lambda task: _RANK[self.record(task).state])
 
     def report(self, runs: Runs, now: float) -> Report:
         summary = runs.summary(self.run)

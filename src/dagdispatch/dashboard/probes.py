@@ -14,6 +14,11 @@ from dagdispatch.store.metrics import ping
 from dagdispatch.store.server import Server
 
 
+def connect_for_each_request(app: Flask, session: Session) -> None:
+    """After a restart of the server, each thread's kept connection would fail one more request."""
+    app.teardown_request(lambda _: session.channel.close())
+
+
 def add_health(app: Flask, session: Session, alive: Callable[[], bool]) -> None:
     @app.get("/healthz")
     def healthz() -> Response:
@@ -41,6 +46,7 @@ def start_probes(
 ) -> None:
     """Answer from other threads, for as long as the process lives."""
     app, session = Flask(__name__, static_folder=None), Session(server)
+    connect_for_each_request(app, session)
     add_health(app, session, alive)
     if metrics:
         add_metrics(app, session)

@@ -11,7 +11,7 @@ from dagdispatch.client.overview import last_lines
 from dagdispatch.client.views import TaskView, Why
 from dagdispatch.dashboard.diagram import draw
 from dagdispatch.dashboard.mirror import Mirror, Mirrors
-from dagdispatch.dashboard.selection import Selection, by_urgency
+from dagdispatch.dashboard.selection import Selection
 from dagdispatch.dashboard.timeline import chart
 from dagdispatch.errors import NotFoundError
 from dagdispatch.readiness.states import IN_FLIGHT
@@ -57,7 +57,7 @@ def run_page(run: RunHandle, mirrors: Mirrors, selection: Selection) -> str:
             parts["diagram"] = draw(mirror, selection)
         elif selection.view == "timeline":
             report = mirror.report(run.session.runs, now)
-            parts["timeline"] = chart(mirror, selection, report, overview.status.created)
+            parts["timeline"] = chart(mirror, selection, report, overview)
         else:
             parts |= _table(mirror, selection)
         return render_template(
@@ -77,7 +77,7 @@ def _side(run: RunHandle, selection: Selection) -> dict[str, Any]:
 
 
 def _table(mirror: Mirror, selection: Selection) -> dict[str, Any]:
-    tasks = by_urgency(mirror, selection.matches(mirror))
+    tasks = mirror.by_urgency(selection.matches(mirror))
     pages = max(1, -(-len(tasks) // PAGE_SIZE))
     page = min(selection.page, pages)
     listed = tasks[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]

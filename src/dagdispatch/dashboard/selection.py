@@ -10,11 +10,6 @@ from dagdispatch.graph.errors import quoted
 from dagdispatch.readiness.states import TASK_STATES
 
 VIEWS: Final = ("graph", "timeline", "tasks")
-URGENCY: Final = (
-    *("failed", "running", "queued", "blocked"),
-    *("pending", "cancelled", "success", "skipped"),
-)
-"""Task states, by how much an operator wants to see them."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +52,6 @@ class Selection:
                 or text in (rows[task].keys.get("title") or "").casefold()
             )
         return list(tasks)
-
-
-def by_urgency(mirror: Mirror, tasks: Iterable[str]) -> list[str]:
-    rank, records = {state: at for at, state in enumerate(URGENCY)}, mirror.records
-    return sorted(tasks, key=lambda task: rank[records[task].state])
 
 
 def number(query: Mapping[str, str], name: str) -> int | None:

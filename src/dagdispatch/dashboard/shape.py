@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from graphlib import TopologicalSorter
-from itertools import islice
 from typing import Final, NamedTuple
 
 from dagdispatch.store.messages import Row
 
 MOST_GROUPS: Final = 40
+STEPS: Final = 2
 NEIGHBOURS: Final = 8
 """The most tasks that one step from a task adds to its neighbourhood."""
 _VARYING: Final = re.compile(r"\[.*\]|\d+")
@@ -64,14 +64,14 @@ class Shape:
     def group_of(self, task: str) -> list[str]:
         return next((group.tasks for group in self.groups if task in group.tasks), [])
 
-    def around(self, task: str, steps: int = 2) -> list[str]:
-        """A task with a few of its nearest ancestors and descendants."""
+    def around(self, task: str, ranked: Callable[[Iterable[str]], list[str]]) -> list[str]:
+        """A task with its nearest ancestors and descendants: at each step, those `ranked` first."""
         found = {task: None}
         for links in (self.needs, self.consumers):
             layer = [task]
-            for _ in range(steps):
-                near = (other for each in layer for other in links.get(each, ()))
-                layer = list(islice((other for other in near if other not in found), NEIGHBOURS))
+            for _ in range(STEPS):
+                near = {other: None for each in layer for other in links.get(each, ())}
+                layer = ranked(other for other in near if other not in found)[:NEIGHBOURS]
                 found |= dict.fromkeys(layer)
         return list(found)
 

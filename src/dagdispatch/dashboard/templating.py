@@ -10,13 +10,21 @@ from markupsafe import Markup
 from dagdispatch.client.session import Session
 from dagdispatch.client.wording import counted
 from dagdispatch.dashboard import layout
-from dagdispatch.dashboard.selection import URGENCY, VIEWS
+from dagdispatch.dashboard.mirror import URGENCY
+from dagdispatch.dashboard.selection import VIEWS
 from dagdispatch.graph.errors import printable
 from dagdispatch.planning.durations import duration
 
 SIGNS: Final = {
-    "success": "✓", "skipped": "»", "failed": "✕", "blocked": "⊘", "cancelled": "■",
-    "running": "●", "queued": "◐", "pending": "○", "paused": "‖",
+    "success": "✓",
+    "skipped": "»",
+    "failed": "✕",
+    "blocked": "⊘",
+    "cancelled": "■",
+    "running": "●",
+    "queued": "◐",
+    "pending": "○",
+    "paused": "‖",
 }
 """In the order of a progress bar."""
 
@@ -45,7 +53,7 @@ def _here(**changes: object) -> str:
 
 
 def _seconds(seconds: float) -> str:
-    return duration(max(0.0, seconds))
+    return f"{max(0.0, seconds) * 1000:.0f}ms" if seconds < 0.9995 else duration(seconds)
 
 
 def _clock(time: float) -> str:

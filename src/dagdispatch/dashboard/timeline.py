@@ -4,11 +4,14 @@ from heapq import nlargest
 from typing import Final, NamedTuple
 
 from dagdispatch.client.report import Report
+from dagdispatch.client.views import Overview
 from dagdispatch.dashboard.mirror import Mirror
 from dagdispatch.dashboard.selection import Selection
 from dagdispatch.readiness.states import FAILED, RUNNING
 
-MOST_BARS: Final = 150
+MOST_BARS: Final = 100
+"""Of the critical path, and again of the other tasks."""
+_FOR_TASKS: Final = ("dependencies", "members", "finally")
 
 
 class Bar(NamedTuple):
@@ -29,25 +32,40 @@ class Timeline(NamedTuple):
     left_out: int
 
 
-def chart(mirror: Mirror, selection: Selection, report: Report, created: float) -> Timeline:
-    """Of too many tasks it keeps the critical path, then failed and running ones, the longest."""
-    records, end = mirror.records, created + report.seconds
-    path = {step.task: step for step in report.path}
-    tasks = [task for task in selection.matches(mirror) if records[task].started or task in path]
+def chart(mirror: Mirror, selection: Selection, report: Report, overview: Overview) -> Timeline:
+    """Of too many tasks it keeps failed, running and waiting ones, and then the longest."""
+    records, created = mirror.records, overview.status.created
+    end = created + report.seconds
+    path = {step.task for step in report.path}
+    held = _held_back(overview)
 
-    def interest(task: str) -> tuple[bool, bool, float]:
+    def interest(task: str) -> tuple[bool, float]:
         state, _, _, started, ended, _, _ = records[task]
-        return task in path, state in (FAILED, RUNNING), (ended or end) - (started or end)
+        return state in (FAILED, RUNNING) or task in held, (ended or end) - (started or end)
 
     def bar(task: str) -> Bar:
         record = records[task]
-        notes, ended = record.notes or {}, record.ended or end
+        ended = record.ended or end
         started = record.started or ended
         ends = (records[need].ended or 0.0 for need in mirror.shape.needs[task])
-        ready = max((time for time in ends if time <= started), default=created)
-        times = (max(0.0, time - created) for time in (ready, started, ended))
-        lacked = "retry" if record.attempts > 1 else notes.get("lacked")
-        return Bar(next(times), next(times), next(times), task, record.state, task in path, lacked)
+        ready = max((time for time in ends if 0 < time <= started), default=created)
+        ready, started, ended = (max(0.0, time - created) for time in (ready, started, ended))
+        lacked = "retry" if record.attempts > 1 else (record.notes or {}).get("lacked")
+        return Bar(ready, started, ended, task, record.state, task in path, held.get(task, lacked))
 
-    bars = sorted(map(bar, nlargest(MOST_BARS, tasks, key=interest)), key=lambda bar: bar.started)
-    return Timeline(report, bars, len(tasks) - len(bars))
+    tasks = selection.matches(mirror)
+    critical = [task for task in tasks if task in path]
+    others = [
+        task for task in tasks if (records[task].started or task in held) and task not in path
+    ]
+    shown = [
+        task for part in (critical, others) for task in nlargest(MOST_BARS, part, key=interest)
+    ]
+    bars = sorted(map(bar, shown), key=lambda bar: (bar.ready, bar.started))
+    return Timeline(report, bars, len(critical) + len(others) - len(bars))
+
+
+def _held_back(overview: Overview) -> dict[str, str]:
+    """Tasks that wait for something besides other tasks, with the kind of thing."""
+    kinds = ((each.tasks, each.reasons[-1].kind) for each in overview.waiting)
+    return {task: kind for tasks, kind in kinds for task in tasks if kind not in _FOR_TASKS}

@@ -3,8 +3,9 @@
 
 const PERIOD_MS = 1000;
 const PATIENCE_MS = 30000;
+const OUTCOME_MS = 10000;
 const $ = (selector) => document.querySelector(selector);
-let timer, request;
+let timer, outcomeTimer, request;
 
 // Changes only what differs, so that focus, scrolling and selected text survive a refresh.
 function patch(old, fresh) {
@@ -59,7 +60,12 @@ async function load({ moved = false } = {}) {
 function show(page, moved) {
   const log = $("#log");
   const following = !log || log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
+  const focused = document.activeElement.getAttribute("href");
   patch($("main"), page.querySelector("main"));
+  // A row that moved was drawn anew.
+  if (focused && document.activeElement === document.body) {
+    $(`main [href="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
+  }
   document.title = page.title;
   const search = $("#search");
   if (search && search !== document.activeElement) search.value = search.defaultValue;
@@ -76,13 +82,13 @@ function reveal() {
 
 function go(url, how = "pushState") {
   history[how](null, "", url);
-  $("#outcome").textContent = "";
   load({ moved: true });
 }
 
 async function act(button) {
   if (button.dataset.confirm && !confirm(button.dataset.confirm)) return;
   const outcome = $("#outcome");
+  clearTimeout(outcomeTimer);
   outcome.textContent = "Waiting for the dispatcher…";
   try {
     const headers = { "X-Dagdispatch": "1" };
@@ -91,6 +97,7 @@ async function act(button) {
   } catch {
     outcome.textContent = "The dashboard does not answer.";
   }
+  outcomeTimer = setTimeout(() => (outcome.textContent = ""), OUTCOME_MS);
   load();
 }
 
@@ -103,9 +110,10 @@ function switchTheme() {
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
 
 addEventListener("click", (event) => {
-  const target = event.target.closest("a[href], [data-post], #theme");
+  const target = event.target.closest("a[href], [data-post], #theme, #zoom");
   if (!target || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
   if (target.id === "theme") return switchTheme();
+  if (target.id === "zoom") return document.body.classList.toggle("fitted");
   if (target.dataset.post) return act(target);
   const url = new URL(target.getAttribute("href"), location.href);
   if (url.pathname === location.pathname && !url.hash) {
