@@ -48,7 +48,7 @@ _detach_option = click.option(
     "plugins",
     multiple=True,
     metavar="MODULE",
-    help="Import a module that registers rules, sorters or filters (local only).",
+    help="Load a module or .py file that registers rules, sorters or filters (local only).",
 )
 @_detach_option
 @json_option
@@ -77,17 +77,17 @@ def submit(
     from dagdispatch.cli.progress import see_through
     from dagdispatch.client import Client
     from dagdispatch.client.following import Events
+    from dagdispatch.client.hosting import check_options, plugin_files
     from dagdispatch.manifest import load, prepare
     from dagdispatch.manifest.params import parse_params
-    from dagdispatch.readiness.plugins import load_plugins
 
-    _refuse_on_shared_server(url, slots, plugins)
-    given = parse_params(params)
-    load_plugins(plugins)
-    graph = load(file)
-    noted = graph if settings["exec"] is not None else prepare(graph, given, settings["goal"])
-    say(noted.settings.notes, err=True)
     with Client(url, namespace) as client:
+        check_options(client.session, slots, plugins)
+        given = parse_params(params)
+        plugins = plugin_files(plugins)  # The file may name the rules that they register.
+        graph = load(file)
+        noted = graph if settings["exec"] is not None else prepare(graph, given, settings["goal"])
+        say(noted.settings.notes, err=True)
         run = client.submit(
             graph, params=given, slots=slots, plugins=plugins, detach=detach, **settings
         )
@@ -135,7 +135,6 @@ def retry(
     from dagdispatch.client.following import Events
     from dagdispatch.client.wording import counted
 
-    _refuse_on_shared_server(url, slots, ())
     run = open_run(url, namespace, run_id)
     events = Events(run.session, run.id)
     events.skip()
@@ -178,19 +177,6 @@ def wait(
     events = Events(run.session, run.id)
     events.skip()
     see_through(run, events, as_json=as_json, timeout=timeout)
-
-
-def _refuse_on_shared_server(url: str | None, slots: int | None, plugins: tuple[str, ...]) -> None:
-    if url and slots:
-        raise UsageError(
-            "-j sets the slots of a local run. On a shared server, give workers their slots with "
-            "`dagdispatch worker -j N`, or limit a run with maxParallel in its file."
-        )
-    if url and plugins:
-        raise UsageError(
-            "--plugin is for local runs. On a shared server, load it where decisions are made: "
-            "`dagdispatch dispatcher --plugin MODULE`."
-        )
 
 
 def _hand_over(run: RunHandle, as_json: bool) -> None:
