@@ -18,6 +18,7 @@ Call = tuple[str | bytes | int | float, ...]
 
 PAGE: Final = 1000
 """Fields to a command, so that none holds the server for long."""
+_BLOCKING: Final = ("BLPOP", "XREAD")
 
 
 class StaleError(ServerError):
@@ -152,7 +153,13 @@ class Channel:
         packed = b"".join(map(hiredis.pack_command, calls))
         connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
         if blocks:
-            return [connection.read_response(timeout=self._timeout + blocks) for _ in calls]
+            # The replies before the blocking call come at once, and show a dead connection early.
+            return [
+                connection.read_response(timeout=self._timeout + blocks)
+                if call[0] in _BLOCKING
+                else connection.read_response()
+                for call in calls
+            ]
         return [connection.read_response() for _ in calls]
 
     def _explain(self, error: Exception) -> ServerError:

@@ -105,9 +105,10 @@ class WorkerLink:
             self._drop_commands()
             raise
         if self._cut_off:
-            # Idle slots may be blocked on connections that lead nowhere.
+            # The slots' connections may lead nowhere, and would be slow to show it.
             self._cut_off = False
-            self._abort_idle_slots()
+            for slot in tuple(self._slots.values()):
+                slot.channel.abort()
         return pulse
 
     def wait(self, seconds: float) -> None:
@@ -120,7 +121,9 @@ class WorkerLink:
     def interrupt(self) -> None:
         self.interrupted.set()
         self._waiting.abort()
-        self._abort_idle_slots()
+        for slot in tuple(self._slots.values()):
+            if slot.blocked:
+                slot.channel.abort()
 
     def leave(self) -> None:
         try:
@@ -205,11 +208,6 @@ class WorkerLink:
         if self._commands:
             self._commands.disconnect()  # type: ignore[no-untyped-call]
         self._commands = None
-
-    def _abort_idle_slots(self) -> None:
-        for slot in tuple(self._slots.values()):
-            if slot.blocked:
-                slot.channel.abort()
 
 
 class SlotLink:

@@ -1,0 +1,86 @@
+"""Random graphs that use every feature, each with what must be true of its marks."""
+
+import json
+
+from dagdispatch import load
+from tests.chaos.tasks import SHELL, SIZES
+
+ITEMS = [1, 2, 3]
+CACHED = "cached"
+SCHEDULED = "scheduled"
+
+
+def _task(needs=(), *, mutex=(), build=False, memory=0, args=None, **keys):
+    holds = dict.fromkeys(mutex, 1)
+    task = {"call": "tests.chaos.tasks:work", "dependsOn": list(needs), "mutex": list(mutex)}
+    if build:
+        task["category"], holds["build"] = "build", 1
+    if memory:
+        task["resources"], holds["memory"] = {"memory": memory}, memory
+    return task | {"args": {"holds": holds} | (args or {})} | keys
+
+
+def _ordinary(random, earlier):
+    return _task(
+        random.sample(earlier, min(len(earlier), random.randint(0, 2))),
+        mutex=[name for name in ("db", "cdn") if random.random() < 0.25],
+        build=random.random() < 0.4,
+        memory=random.choice([0, 0, 1, 3]),
+        args={"seconds": random.choice([0, 0.02, 0.1]), "fails_first": random.random() < 0.1},
+        retries=1,
+        retryDelay=0.05,
+    )
+
+
+def make(random, folder, lease):
+    """A graph, and for each task that leaves marks, those whose end must come before its start."""
+    tasks = {}
+    for number in range(12):
+        tasks[f"t{number}"] = _ordinary(random, list(tasks))
+
+    def some():
+        return [f"t{random.randrange(12)}"]
+
+    gate = some()
+    tasks |= {f"tiny{n}": _task([f"tiny{n - 20}"] if n >= 20 else gate) for n in range(60)}
+    tasks |= {f"rated{n}": _task(some(), category="api") for n in range(3)}
+    tasks |= {
+        "shell": {"run": SHELL, "mutex": "cdn", "dependsOn": some()},
+        "list": _task(some(), args={"result": ITEMS}),
+        "each": _task(["list"], build=True, forEach="list", args={"result": "${{ item }}"}),
+        "child": {"graph": "child.json", "dependsOn": some()},
+        "external": {"external": True, "dependsOn": some()},
+        CACHED: _task(cache={"inputs": ["child.json"]}),
+    }
+    if random.random() < 0.5:  # It outlasts a lease, so only its worker can end it in time.
+        tasks["long"] = _task(mutex=["slow"], args={"seconds": 1.3 * lease})
+    tasks["last"] = _task([name for name in tasks if name != CACHED], mutex=["db"])
+    child = {"a": _task(mutex=["db"]), "b": _task(["a"])}
+    document = {
+        "caps": {"build": SIZES["build"]},
+        "budgets": {"memory": SIZES["memory"]},
+        "rates": {"api": "20/s"},
+        "tasks": tasks,
+    }
+    (folder / "child.json").write_text(json.dumps({"tasks": child}))
+    (folder / "graph.json").write_text(json.dumps(document))
+    return load(folder / "graph.json"), _needs(tasks)
+
+
+def scheduled(folder):
+    """Like `make`, for the schedule. Its runs compete with the others for their limits."""
+    tasks = {"a": _task(mutex=["db"]), "b": _task(["a"], mutex=["cdn"])}
+    (folder / f"{SCHEDULED}.json").write_text(json.dumps({"tasks": tasks}))
+    return load(folder / f"{SCHEDULED}.json"), {"a": [], "b": ["a"]}
+
+
+def _needs(tasks):
+    members = {"each": [f"each[{n}]" for n in range(len(ITEMS))], "child": ["child/a", "child/b"]}
+    needs = {
+        member: [each for need in task["dependsOn"] for each in members.get(need, [need])]
+        for name, task in tasks.items()
+        for member in members.get(name, [name])
+        if name != CACHED
+    }
+    needs["child/b"].append("child/a")
+    return needs

@@ -1,0 +1,39 @@
+"""Bugs to plant in a copy of the package, to show that the judge catches them."""
+
+import shutil
+
+PLANTS = {
+    "ignored-dependencies": (
+        "dispatcher/loading.py",
+        "Task.of(row.keys)",
+        "Task.of(row.keys | {'depends_on': ()})",
+    ),
+    "no-cutoff": ("clocks.py", "return 9 * self.heartbeat", "return 900 * self.heartbeat"),
+    "early-unlock": (
+        "dispatcher/inbox.py",
+        "engine.claimed(message.token, message.worker, letter.time)",
+        "engine.returned(message.token) if letter.time * 1000 % 10 < 2 else None",
+    ),
+    "no-stocktaking": ("dispatcher/recovery.py", "if waited > clocks.lease:", "if True:"),
+    "lost-is-done": (
+        "dispatcher/inbox.py",
+        "engine.returned(message.token, lost=message.lost)",
+        "engine.report(message.token, '', [(t, 'success', 0, 0, None) for t in run.nodes])",
+    ),
+    "jobs-die-with-workers": (
+        "store/lua/dismiss.lua",
+        "give_back_all(inbox, held, epoch ~= '')",
+        "",
+    ),
+}
+
+
+def plant(name, sources, folder):
+    """Returns a folder to use in place of `sources`."""
+    path, old, new = PLANTS[name]
+    shutil.copytree(sources / "dagdispatch", folder / "dagdispatch")
+    file = folder / "dagdispatch" / path
+    text = file.read_text()
+    assert old in text, f"{path} no longer has the line that {name} changes"
+    file.write_text(text.replace(old, new))
+    return folder

@@ -1,0 +1,108 @@
+"""One chaos run: rounds of faults, each followed by a calm in which every run must end."""
+
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+
+import dagdispatch
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import ServerError
+from dagdispatch.store.audit import audit
+from tests.chaos.judge import judge
+from tests.chaos.plants import plant
+from tests.chaos.traffic import Traffic
+from tests.chaos.world import FAULTS, World
+from tests.support.fleet import ROOT, Fleet
+
+ROUND = 50
+"""Faults between two calms. A later fault could free a stuck run, and so hide it."""
+STUCK_SECONDS = 60
+MOST_GAP_BEATS = 6
+
+
+@dataclass
+class Verdict:
+    faults: Counter = field(default_factory=Counter)
+    runs: int = 0
+    attempts: int = 0
+    violations: list = field(default_factory=list)
+
+
+def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict: None):
+    """It stops after the first round that has a violation."""
+    # A rewrite of the append-only file would leave `forget_writes` no tail to cut.
+    fleet = Fleet(folder, "--auto-aof-rewrite-percentage", "0")
+    sources = Path(dagdispatch.__file__).parents[1]
+    if planted:
+        sources = plant(planted, sources, folder / "planted")
+    fleet.quick_clocks(heartbeat)
+    fleet.env |= {"PYTHONPATH": f"{sources}{os.pathsep}{ROOT}", "TMPDIR": str(folder)}
+    clocks, verdict = Clocks(heartbeat), Verdict()
+    world = World(fleet, Random(seed), clocks)
+    traffic = Traffic(fleet, Random(seed), clocks)
+    try:
+        while not verdict.violations and (left := faults - verdict.faults.total()):
+            traffic.begin_round()
+            for _ in range(min(left, ROUND)):
+                verdict.faults[_one_fault(world, traffic)] += 1
+            _judge(verdict, world, traffic, _calm(world, traffic))
+            progress(verdict)
+    finally:
+        traffic.close()
+        world.close()
+        fleet.close()
+    return verdict
+
+
+def _one_fault(world, traffic):
+    traffic.top_up()
+    until = time.monotonic() + world.random.uniform(0, MOST_GAP_BEATS) * world.clocks.heartbeat
+    while time.monotonic() < until:
+        _tend(world, traffic)
+    (fault,) = world.random.choices(list(FAULTS), list(FAULTS.values()))
+    with world.fleet.marks.path.open("a") as marks:
+        marks.write(f"fault {fault.__name__} {time.time():.3f}\n")
+    fault(world)
+    try:
+        world.fleet.client.session.channel.now()
+    except ServerError:  # The fault has cost the judge its connection too.
+        world.fleet.client.session.channel.now()
+    return fault.__name__
+
+
+def _tend(world, traffic):
+    world.tend()
+    traffic.tend()
+    time.sleep(0.03)
+
+
+def _calm(world, traffic):
+    world.tend(heal=True)
+    traffic.end_round()
+    give_up = time.monotonic() + STUCK_SECONDS
+    while traffic.open and time.monotonic() < give_up:
+        _tend(world, traffic)
+    return [f"stuck run: {run.id} {run.status().counts}" for run in traffic.open]
+
+
+def _judge(verdict, world, traffic, stuck):
+    fleet = world.fleet
+    marks = fleet.marks.all()
+    fresh = len(traffic.succeeded) - verdict.runs + len(traffic.open)
+    verdict.runs = len(traffic.succeeded)
+    verdict.attempts = sum(word == "start" for word, _ in marks)
+    verdict.violations = [
+        *judge(marks, traffic.needs, traffic.succeeded),
+        *stuck,
+        *traffic.complaints,
+        *world.complaints,
+        *(
+            f"traceback: see {process.log}"
+            for process in fleet.processes
+            if process.args[2] == "dagdispatch" and "Traceback" in process.log.read_text()
+        ),
+        *(f"audit: {text}" for text in audit(fleet.client.session.server, finished=fresh)),
+    ]

@@ -1,0 +1,59 @@
+"""What the chaos run's tasks do. They leave marks, and hold a file lock for each limit.
+
+A killed attempt leaves no end mark, but the kernel frees its locks. So a lock that cannot be had
+proves that another attempt is alive at this moment.
+"""
+
+import fcntl
+import os
+import time
+from contextlib import ExitStack
+
+from dagdispatch import context
+from tests.support.marks import mark
+
+SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "memory": 4}
+MUTEXES = ("db", "cdn", "slow")
+
+SHELL = """
+note() { echo "$1 $DAGDISPATCH_RUN_ID $DAGDISPATCH_TASK_ID $2" >> "$MARKS"; }
+note start
+exec 9> "$MARKS.cdn.0"
+flock -n 9 || note overlap cdn
+sleep 0.05
+note end
+"""
+
+
+def work(seconds=0, holds=None, result=None, fails_first=False):
+    me = context()
+    who = f"{me.run_id} {me.task_id}"
+    mark("start", who)
+    with ExitStack() as locks:
+        for name, amount in (holds or {}).items():
+            if not _take(locks, name, amount):
+                mark("overlap" if name in MUTEXES else "exceeded", f"{who} {name}")
+            elif name in MUTEXES:
+                mark("fence", f"{who} {name} {me.fence}")
+        time.sleep(seconds)
+        if fails_first and me.attempt == 1:
+            raise RuntimeError("the first attempt fails")
+    mark("end", who)
+    return result
+
+
+def _take(locks, name, amount):
+    """Lock `amount` of a limit's files. One taker at a time, so that a count is of one moment."""
+    path = f"{os.environ['MARKS']}.{name}"
+    with open(path, "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        for unit in range(SIZES[name]):
+            file = locks.enter_context(open(f"{path}.{unit}", "w"))  # noqa: SIM115
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            amount -= 1
+            if not amount:
+                return True
+    return False

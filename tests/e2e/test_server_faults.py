@@ -1,0 +1,142 @@
+"""A server that restarts, forgets, is full or cannot be reached."""
+
+import pytest
+
+from dagdispatch import Graph
+from dagdispatch.errors import ServerError
+from tests.support.faults import HEARTBEAT, LEASE, finish, gated, outlast, running, started
+from tests.support.marks import script
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture(autouse=True)
+def quick(fleet):
+    fleet.quick_clocks(HEARTBEAT)
+
+
+@pytest.fixture
+def proxy(fleet):
+    """Between the server and the processes, but not the test's own client."""
+    proxy = Proxy(fleet.redis.port)
+    fleet.env["DAGDISPATCH_REDIS_URL"] = proxy.url
+    yield proxy
+    proxy.close()
+
+
+def chain(length):
+    graph = Graph()
+    for n in range(length):
+        graph = graph.add_node(f"t{n}", run=script(), mutex=["db"], depends_on=[f"t{n - 1}"][:n])
+    return graph
+
+
+def test_after_a_restart_a_cancel_stops_the_task_and_a_new_run_works(fleet):
+    fleet.start(1)
+    run = running(fleet, gated(mutex=["db"]))
+    fleet.redis.restart()
+    fleet.client.close()
+    run.cancel()
+    assert run.wait(60).state == "cancelled"
+    finish(fleet, fleet.client.submit(gated(mutex=["db"])), "aa")
+    assert fleet.marks.ended() == ["a"]
+
+
+@pytest.mark.parametrize("fault", ["restart", "black hole"])
+def test_a_short_outage_repeats_nothing(fleet, proxy, fault):
+    fleet.quick_clocks(0.5)
+    fleet.start(2)
+    run = running(fleet, gated(mutex=["db"]).add_node("b", run=script(), depends_on=["a"]))
+    begin, end = {
+        "restart": (fleet.redis.kill, fleet.redis.start),
+        "black hole": (proxy.black_hole, proxy.heal),
+    }[fault]
+    begin()
+    outlast(1)
+    fleet.marks.open("a")
+    wait_until(fleet.marks.ended)
+    end()
+    finish(fleet, run, "ab")
+
+
+@pytest.mark.parametrize("fault", ["restart", "black hole"])
+def test_a_long_outage_repeats_only_what_held_a_limit(fleet, proxy, fault):
+    fleet.quick_clocks(0.4)
+    fleet.start(2)
+    run = running(fleet, gated("b", gated(mutex=["db"])))
+    started(fleet, 2)
+    begin, end = {
+        "restart": (fleet.redis.kill, fleet.redis.start),
+        "black hole": (proxy.black_hole, proxy.heal),
+    }[fault]
+    begin()
+    outlast(13 * 0.4)
+    end()
+    started(fleet, 3)
+    finish(fleet, run, "aab", "a", "b")
+
+
+@pytest.mark.parametrize("fault", ["dropped connections", "lost replies", "flushed scripts"])
+def test_each_task_runs_once_through(fleet, proxy, fault):
+    fleet.quick_clocks(1)
+    fleet.start(2)
+    graph = chain(12)
+    run = fleet.client.submit(graph)
+    for count in range(1, 12, 2):
+        started(fleet, count)
+        if fault == "dropped connections":
+            proxy.drop()
+        elif fault == "lost replies":
+            proxy.lose_replies(3)
+        else:
+            fleet.redis.client().script_flush()
+    finish(fleet, run, graph)
+    fleet.marks.assert_each_ran_once_in_order(graph)
+    assert proxy.lost_replies or fault != "lost replies"
+
+
+def test_a_full_server_keeps_leases_refuses_submits_and_carries_on_with_more_memory(fleet):
+    fleet.start(2)
+    run = running(fleet, gated("b", gated(mutex=["db"])))
+    started(fleet, 2)
+    admin = fleet.redis.client()
+    admin.config_set("maxmemory", 1)
+    fleet.marks.open("b")
+    with pytest.raises(ServerError, match="out of memory"):
+        fleet.client.submit(chain(1))
+    outlast(1.1 * LEASE)
+    assert run.status().state == "running"
+    admin.config_set("maxmemory", 0)
+    finish(fleet, run, "ab")
+    assert len(fleet.client.runs()) == 1
+
+
+def test_a_full_server_frees_itself_of_runs_that_are_due(fleet):
+    fleet.start(1)
+    loud = Graph.from_mapping({f"t{n}": [] for n in range(20)})
+    old = fleet.client.submit(loud, exec="head -c 1000000 /dev/zero")
+    assert old.wait(60).state == "success"
+    run, admin, keys = running(fleet, gated()), fleet.redis.client(), fleet.client.session.keys
+    logs = admin.memory_usage(keys.run(old.id).logs, samples=0)
+    memory = admin.info("memory")
+    with admin.pipeline() as both:
+        both.zadd(keys.expiry, {old.id: fleet.client.session.channel.now() + 1})
+        both.config_set(
+            "maxmemory", memory["used_memory"] - memory["mem_not_counted_for_evict"] - logs // 2
+        ).execute()
+    finish(fleet, run, "a")
+    assert admin.info("errorstats")["errorstat_OOM"]["count"]
+    assert not admin.keys(f"*{old.id}*")
+
+
+def test_an_expired_run_leaves_no_key_behind(fleet):
+    fleet.dispatcher(env={"DAGDISPATCH_RETENTION": "1"})
+    fleet.worker(1)
+    admin = fleet.redis.client()
+    graph = Graph().add_node("a", run='echo 1 | tee "$DAGDISPATCH_OUTPUT"', mutex=["db"])
+    run = fleet.client.submit(graph, key="once")
+    wait_until(lambda: not fleet.client.runs())
+    ours = {key.split(b":")[2].decode() for key in admin.keys("dagdispatch:*")}
+    assert not ours & {"run", "runs", "keys", "history", "expiry", "active", "jobs", "locks"}
+    assert not admin.keys("rq:job:*")
+    assert fleet.client.submit(graph, key="once").id != run.id
