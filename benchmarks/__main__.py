@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import against_peers, delay, idle, scale
+from benchmarks import against_peers, commands, delay, features, idle, scale
 from benchmarks.chart import chart
 
 PARTS = {
@@ -15,7 +15,12 @@ PARTS = {
     "growth": scale.growth,
     "idle": idle.idle,
     "neighbour": scale.neighbour,
+    "local": commands.local_start,
+    "forecast": commands.forecast,
     "delay": delay.delayed,
+    "commands": commands.commands,
+    "library": commands.library,
+    "features": features.features,
 }
 
 

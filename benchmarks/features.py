@@ -1,0 +1,75 @@
+"""The pipeline features, each from `submit` to the run's end, small and large."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks import work
+from benchmarks.commands import Times, side_by_side
+from benchmarks.stack import Row, running, succeed
+from benchmarks.timing import seconds
+from dagdispatch import Client, Graph, RunHandle
+
+SMALL, LARGE = 10, 10_000
+NOTHING = "time:sleep"
+
+
+def _many(n: int, graph: Graph | None = None, **keys: object) -> Graph:
+    graph = Graph() if graph is None else graph
+    for at in range(n):
+        graph = graph.add_node(f"t{at}", **keys)
+    return graph
+
+
+def _claim_all(run: RunHandle, n: int) -> None:
+    while n:
+        for claimed in run.claim(100):
+            run.mark(claimed.task, "success", token=claimed.token)
+            n -= 1
+
+
+def _features(client: Client, n: int) -> Times:
+    source = Graph().add_node("source", call=work.items, args=[n])
+    flag = Graph().add_node("source", call=work.items, args=[1])
+    after, call = {"depends_on": "source"}, {"call": NOTHING, "args": [0]}
+    child = Graph().add_node("one", **call).add_node("two", depends_on="one", **call)
+    cached = _many(n, Graph(name=f"cached{n}"), cache={"inputs": [], "outputs": []}, **call)
+
+    def time(
+        graph: Graph,
+        tasks: int,
+        meanwhile: Callable[[RunHandle, int], None] | None = None,
+        hits: int = 0,
+    ) -> float:
+        def go() -> None:
+            run = client.submit(graph)
+            if meanwhile:
+                meanwhile(run, n)
+            counts = succeed(run).status().counts
+            if (counts["success"], counts["cached"]) != (tasks, hits):
+                raise SystemExit(f"expected {tasks} successes, {hits} of them cached: {counts}")
+
+        return seconds(go)
+
+    reads = {"call": NOTHING, "args": ["${{ results.source[0] }}"]}
+    return {
+        "plain calls": time(_many(n, **call), n),
+        "calls that read a result": time(_many(n, flag, **after, **reads), n + 1),
+        "`when`": time(_many(n, flag, when="${{ results.source }}", **after, **call), n + 1),
+        "`matrix`": time(Graph().add_node("m", matrix={"i": list(range(n))}, **call), n),
+        "`forEach`": time(source.add_node("f", for_each="source", **after, **call), n + 2),
+        "`forEach` of a two-task `graph`": time(
+            source.add_node("f", for_each="source", graph=child, **after), 3 * n + 2
+        ),
+        "`cache`, all misses": time(cached, n),
+        "`cache`, all hits": time(cached, n, hits=n),
+        "under a rate that does not bind": time(
+            _many(n, Graph(rates={"r": "100000/s"}), category="r", **call), n
+        ),
+        "`external`, claimed and marked": time(_many(n, external=True), n, _claim_all),
+    }
+
+
+def features() -> Iterator[Row]:
+    with running() as fleet:
+        _features(fleet.client, SMALL + 1)
+        small, large = (_features(fleet.client, n) for n in (SMALL, LARGE))
+    return side_by_side(small, large, "10; 10,000 tasks")
