@@ -111,7 +111,8 @@ class Engine:
 
     def step(self) -> Decisions:
         """Decide all that follows from the events so far, up to a bounded amount."""
-        self.timers.fire(self.now)
+        if self.timers.heap:
+            self.timers.fire(self.now)
         self.unfinished_business = False
         self.catch_up()
         if self.admitting:

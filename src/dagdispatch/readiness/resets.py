@@ -42,7 +42,8 @@ def _affected(run: Run, reset: Reset) -> dict[Node, bool]:
     """The tasks to reset, the starting points first; true if their own inputs are replaced.
 
     Whatever is downstream of a task that runs again is reset too, so that no result rests on a
-    replaced one. Only a task that rests on nothing, marked or completed, ends the walk.
+    replaced one. Only a task that rests on nothing, marked or completed, ends the walk;
+    a marked group still rests on its members.
     """
     affected = dict.fromkeys(_failures(run) if reset.failures else (), False)
     affected.update((run.nodes[task], True) for task in reset.redo)
@@ -58,7 +59,8 @@ def _affected(run: Run, reset: Reset) -> dict[Node, bool]:
             cleaned.add(group)
             followers = followers + group.finals
         for follower in followers:
-            if follower.notes.get("how") not in ("marked", "completed"):
+            notes = follower.notes
+            if notes.get("how") not in ("marked", "completed") or "members" in notes:
                 if follower not in affected:
                     walk.append(follower)
                 affected[follower] = True

@@ -9,7 +9,8 @@ Entry = tuple[float, int, Hashable]
 
 class Timers:
     def __init__(self) -> None:
-        self._heap: list[Entry] = []
+        self.heap: list[Entry] = []
+        """Also holds entries that were called off, until they surface."""
         self._live: dict[Hashable, tuple[Entry, Callable[[], None]]] = {}
         self._ids = count()
 
@@ -19,17 +20,17 @@ class Timers:
     def set(self, key: Hashable, when: float, action: Callable[[], None]) -> None:
         entry = when, next(self._ids), key
         self._live[key] = entry, action
-        heappush(self._heap, entry)
+        heappush(self.heap, entry)
 
     def cancel(self, key: Hashable) -> None:
-        if self._live.pop(key, None) and len(self._heap) > 2 * len(self._live):
-            self._heap[:] = [entry for entry, _ in self._live.values()]
-            heapify(self._heap)
+        if self._live.pop(key, None) and len(self.heap) > 2 * len(self._live):
+            self.heap[:] = [entry for entry, _ in self._live.values()]
+            heapify(self.heap)
 
     @property
     def next(self) -> float | None:
         """When the earliest is due."""
-        heap = self._heap
+        heap = self.heap
         while heap:
             live = self._live.get(heap[0][2])
             if live and live[0] is heap[0]:
@@ -38,5 +39,5 @@ class Timers:
         return None
 
     def fire(self, now: float) -> None:
-        while self._heap and (when := self.next) is not None and when <= now:
-            self._live.pop(heappop(self._heap)[2])[1]()
+        while (when := self.next) is not None and when <= now:
+            self._live.pop(heappop(self.heap)[2])[1]()

@@ -1,0 +1,1 @@
+"""Drives the real engine through seeded random histories, against a model of the store."""

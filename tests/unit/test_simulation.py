@@ -1,0 +1,122 @@
+"""The engine keeps its promise through random histories. DAGDISPATCH_TEST_HISTORIES runs more."""
+
+import os
+from collections import Counter
+from random import Random
+
+import pytest
+
+from dagdispatch.readiness import deciding, resets
+from dagdispatch.readiness.admission import Admission
+from dagdispatch.readiness.engine import Engine
+from dagdispatch.readiness.resource import Resource
+from dagdispatch.readiness.run import Run
+from dagdispatch.readiness.timers import Timers
+from tests.support.simulation.graphs import random_graph
+from tests.support.simulation.world import World, shrink_pages
+
+HISTORIES = int(os.environ.get("DAGDISPATCH_TEST_HISTORIES", "2000"))
+SIZES = [(1, 1), (2, 3), (4, 8), (2000, 2000)]
+
+
+def live_through(seeds):
+    seen = Counter()
+    for seed in seeds:
+        world = World(seed)
+        try:
+            world.live()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        seen += world.judge.seen
+    return seen
+
+
+@pytest.mark.parametrize(("page", "moves"), SIZES)
+def test_every_history_keeps_the_invariants_and_ends(monkeypatch, page, moves):
+    shrink_pages(monkeypatch, page, moves)
+    seen = live_through(range(SIZES.index((page, moves)), HISTORIES, len(SIZES)))
+    expected = {"batch", "blocked", "cancelled", "dropped", "marked", "paused", "worker lost"}
+    if page < 4:
+        expected |= {"rebuild in a reset", "rebuild in an expansion"}
+    assert expected <= seen.keys()
+
+
+def test_outcomes_do_not_depend_on_the_order_of_finishes(monkeypatch):
+    shrink_pages(monkeypatch, 3, 5)
+    for luck in range(HISTORIES // 20):
+        graph, endings = random_graph(Random(luck)), []
+        for order in range(3):
+            world = World(f"{luck} {order}", luck)
+            run = world.submit(graph)
+            world.settle()
+            endings.append((run.header.state, {task: run.state(task) for task in run.tasks}))
+        assert endings[0] == endings[1] == endings[2], luck
+
+
+def dropped_token_check(report):
+    def planted(engine, token, worker, outcomes, running=None):
+        if token not in engine.jobs and outcomes:
+            heirs = (t for t, job in engine.jobs.items() if outcomes[0].task in job.tasks)
+            token = next(heirs, token)
+        report(engine, token, worker, outcomes, running)
+
+    return planted
+
+
+def early_unlock(claimed):
+    def planted(engine, token, worker, when):
+        claimed(engine, token, worker, when)
+        if token < "8" and token in engine.jobs and engine.jobs[token].ticket.demand.mutexes:
+            engine.returned(token, lost=True)
+
+    return planted
+
+
+def early_start(verdict_on):
+    return lambda node: "run" if node.unfinished == 1 < node.dependencies else verdict_on(node)
+
+
+def unlimited(kind):
+    return lambda fits: lambda self, lane, amount: self.kind == kind or fits(self, lane, amount)
+
+
+def shallow_reset(affected):
+    return lambda run, reset: {
+        node: replaced for node, replaced in affected(run, reset).items() if node.state != "success"
+    }
+
+
+def nothing(_):
+    return lambda *_: None
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "plant", "finding"),
+    [
+        (Engine, "report", dropped_token_check, "late result"),
+        (Engine, "claimed", early_unlock, "two tasks run under one mutex"),
+        (deciding, "verdict_on", early_start, "starts early"),
+        (Resource, "fits", unlimited("cap"), "cap is exceeded"),
+        (Resource, "fits", unlimited("budget"), "budget is exceeded"),
+        (Admission, "warm", lambda _: lambda self, name: self._resource("rate", name), "rate is"),
+        (Admission, "resume", nothing, "beside a free slot"),
+        (resets, "_affected", shallow_reset, "rests on a replaced"),
+        (resets, "_most_attempts", lambda _: lambda _: 0, "number is used again"),
+        (Run, "outcome", lambda _: lambda _: "success", "false outcome"),
+        (Run, "halts", nothing, "starts in a stopped run"),
+        (Timers, "cancel", nothing, "leaks"),
+    ],
+)
+def test_the_checks_catch_a_planted_bug(monkeypatch, owner, name, plant, finding):
+    shrink_pages(monkeypatch, 4, 8)
+    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+
+    def findings():
+        for seed in range(3000):
+            try:
+                World(seed).live()
+            except (AssertionError, KeyError) as error:
+                yield str(error)
+
+    assert any(finding in text for text in findings())
