@@ -164,7 +164,10 @@ class _Keeping:
             signal.signal(number, signal.SIG_DFL)
         for descriptor in ends:
             os.set_inheritable(descriptor, False)
-        os.write(ends.fate, PID.pack(os.getpid()))
+        try:
+            os.write(ends.fate, PID.pack(os.getpid()))
+        except BrokenPipeError:  # The supervisor died while this slot was being forked.
+            return
         self._requests.close()
         fates = [child.fate for child in self._children.values()]
         for descriptor in (self._bell, self._ringer, ends.fate, *fates):
