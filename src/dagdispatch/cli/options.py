@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -112,8 +113,12 @@ def probe_options(name: str, what: str) -> Callable[[F], F]:
 
 def open_run(url: str | None, namespace: str, run_id: str | None) -> RunHandle:
     """A run, through a client that is closed when the command ends."""
+    # Imports make no garbage. Not scanning them, now and at exit, saves a tenth of a `status`.
+    gc.disable()
     from dagdispatch.client import Client
 
+    gc.freeze()
+    gc.enable()
     return click.get_current_context().with_resource(Client(url, namespace)).run(run_id)
 
 

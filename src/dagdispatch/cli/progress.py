@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Final, NoReturn
 
 from dagdispatch.cli import rendering
@@ -14,7 +15,7 @@ from dagdispatch.client.wording import command, elapsed
 from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.local import launching
 from dagdispatch.readiness.records import Event
-from dagdispatch.readiness.states import BLOCKED, FINISHED, PENDING, RUNNING, SUCCESS
+from dagdispatch.readiness.states import BLOCKED, CANCELLED, FINISHED, PENDING, RUNNING, SUCCESS
 
 LINE_BY_LINE: Final = 500
 """A run of more tasks gets counts, and no line for each task."""
@@ -44,11 +45,16 @@ class Journal:
     def news(self, overview: Overview) -> Iterator[str]:
         status = overview.status
         if status.counts["total"] <= LINE_BY_LINE:
-            yield from filter(None, map(self._line, self._events.so_far()))
+            # A fan-out may have made it a large run since it was counted.
+            events = islice(self._events.so_far(), 10 * LINE_BY_LINE)
+            yield from filter(None, map(self._line, events))
         elif status.ended is None:
             for failure in overview.failures:
                 yield from self._once(failure.task, f"failed    {rendering.failure_line(failure)}")
             yield from self._count(status)
+        for entry in overview.waiting:
+            if (reason := entry.reasons[-1]).kind == "external":  # Whole, to be pasted.
+                yield from self._once(reason, f"waiting   {rendering.waits(entry)[-1]}")
         if self._plain:
             yield from self._notices(overview)
 
@@ -63,7 +69,7 @@ class Journal:
         started = self._started.pop(task, None)
         if state in FINISHED:
             took = None if started is None else elapsed(when - started)
-            text = f"by {text}" if state == BLOCKED else text
+            text = {BLOCKED: f"by {text}", CANCELLED: None}.get(state, text)
             details = ", ".join(filter(None, [took, text]))
             return f"{state:<9} {task}" + (f" ({details})" if details else "")
         return f"{state:<9} {task} ({text})" if state == PENDING and started else None
@@ -82,7 +88,7 @@ class Journal:
             for reason, line in zip(entry.reasons, rendering.waits(entry), strict=True):
                 elsewhere = reason.run not in (None, overview.status.run)
                 limited = reason.kind in ("cap", "budget") and not overview.running
-                if elsewhere or limited or reason.kind in ("external", "paused", "filter"):
+                if elsewhere or limited or reason.kind in ("paused", "filter"):
                     key = reason.kind, reason.name or reason.text, reason.run
                     yield from self._once(key, f"waiting   {line}")
         for line in rendering.deadlock(overview) if overview.status.ended is None else ():

@@ -46,7 +46,7 @@ def headline(overview: Overview) -> str:
     status = overview.status
     final = "" if status.total_is_final or status.ended else " (total not final)"
     tasks = counted(status.counts["total"], "task") + final
-    reason = f" ({status.reason})" if status.reason else ""
+    reason = f" ({status.reason})" if status.reason and status.state not in status.reason else ""
     return (
         f"Run {status.run} ({status.name}): {state_of(status)}{reason}, {_times(overview)}. "
         + ": ".join(filter(None, [tasks, tally(status)]))

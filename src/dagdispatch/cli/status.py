@@ -36,9 +36,9 @@ def status(
       dagdispatch status
       dagdispatch status --run 3f2a --tasks --json
     """
+    run = open_run(url, namespace, run_id)
     from dagdispatch.cli import rendering
 
-    run = open_run(url, namespace, run_id)
     overview = _watch(run, as_json) if watch else run.overview()
     if as_json:
         listed = {task: view.as_json() for task, view in run.tasks().items()} if tasks else None

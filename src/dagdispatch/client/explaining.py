@@ -10,7 +10,7 @@ from dagdispatch.client.session import Session
 from dagdispatch.client.views import Reason, TaskView, Why
 from dagdispatch.client.wording import DEADLOCK, NAMED, command, elapsed, some
 from dagdispatch.readiness.demand import EXTERNAL, Demand
-from dagdispatch.readiness.rules import RULES, RUN, Tally, decide
+from dagdispatch.readiness.rules import RULES, RUN, START_EARLY, Tally, decide
 from dagdispatch.readiness.states import (
     BLOCKED,
     FAILED,
@@ -118,10 +118,11 @@ class Explainer:
         task = view.task
         if view.group and view.id.endswith("]") and not view.id.startswith(f"{view.group}/"):
             return None  # An item exists only once the rule of its `forEach` task has held.
-        endings, unfinished, whole = self._survey(task.depends_on, task.trigger == "all_success")
+        early = task.trigger in START_EARLY
+        endings, unfinished, whole = self._survey(task.depends_on, enough=not early)
         if not unfinished:
             return None
-        if task.trigger in RULES:
+        if early:
             tally = Tally(*(endings[ending] for ending in Tally._fields))
             if decide(task.trigger, RULES[task.trigger], tally, len(unfinished)) == RUN:
                 return None
@@ -214,4 +215,6 @@ def _failure(view: TaskView) -> str:
 
 
 def _listed(names: list[str], whole: bool) -> str:
-    return some(names) if whole else f"{some(names[:NAMED])} and maybe more"
+    if whole:
+        return some(names)
+    return f"{some(names[:NAMED])} and {'more' if len(names) > NAMED else 'maybe more'}"

@@ -54,7 +54,7 @@ RULES: Final[dict[str, Rule]] = {
 }
 """The built-in rules. Each asks only whether a count is zero, which `_foregone` relies on."""
 
-_START_EARLY: Final = frozenset({"one_success", "one_failed", "one_done"})
+START_EARLY: Final = frozenset({"one_success", "one_failed", "one_done"})
 
 
 def decide(trigger: str, rule: Rule, tally: Tally, unfinished: int) -> str | None:
@@ -77,6 +77,6 @@ def _foregone(trigger: str, seen: tuple[bool, ...], unfinished: int) -> str | No
         for more in product((0, 1), repeat=len(seen))
         if 0 < sum(more) <= unfinished
     }
-    if len(verdicts) > 1 or (RUN in verdicts and trigger not in _START_EARLY):
+    if len(verdicts) > 1 or (RUN in verdicts and trigger not in START_EARLY):
         return None
     return verdicts.pop()
