@@ -56,7 +56,8 @@ class Duration(click.ParamType[float]):
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        from dagdispatch.manifest.values import BadValueError, duration
+        from dagdispatch.manifest.kinds import BadValueError
+        from dagdispatch.manifest.values import duration
 
         try:
             return duration(value)

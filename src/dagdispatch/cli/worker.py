@@ -63,6 +63,10 @@ def worker(
 
     Commands run in the working directory, and callables are imported from it. SIGTERM or Ctrl-C
     lets running tasks finish; a second one stops them and hands them back.
+
+    \b
+    Example:
+      dagdispatch worker -j 8 -q default -q gpu --redis-url redis://localhost:6379
     """
     from dagdispatch.worker.supervisor import Worker
 
