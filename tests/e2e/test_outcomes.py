@@ -50,8 +50,8 @@ def test_an_unneeded_failure_handler_is_skipped_and_a_clean_up_hides_no_failure(
 def test_a_task_that_starts_early_is_told_the_truth_about_its_dependencies(fleet):
     first = {"call": f"{HERE}:inputs", "depends_on": ["quick", "slow"], "trigger": "one_success"}
     run = fleet.start().client.submit(graph_of({"quick": {}, "slow": held("g"), "first": first}))
-    await_starts(fleet, "first")
-    seen = wait_until(lambda: run.result("first"))
+    wait_until(lambda: states(run)["first"] == "success")
+    seen = run.result("first")
     assert seen["quick"] == "success"
     assert seen["slow"] in ("queued", "running")
 
@@ -68,7 +68,8 @@ def test_a_result_is_kept_for_as_long_as_its_run_goes_on(fleet):
     fleet.client.submit(graph_of({}))
     wait_until(lambda: len(fleet.client.runs()) == 1)
     fleet.marks.open("g")
-    assert wait_until(lambda: run.result("B")) == 7
+    wait_until(lambda: states(run)["B"] == "success")
+    assert run.result("B") == 7
 
 
 def test_a_mutex_is_freed_by_a_failure(fleet):

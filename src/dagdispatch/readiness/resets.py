@@ -75,12 +75,14 @@ def _failures(run: Run) -> Iterator[Node]:
 
 def _stays(node: Node) -> bool:
     """A tolerated failure stays, for its consumers have used it; so does all of a marked group."""
-    _, *owners = node.lineage()
-    if any(owner.notes.get("how") == "marked" and owner.state != FAILED for owner in owners):
-        return True
     if node.state == FAILED and node.policy.task.allow_failure:
         return True
-    return node.state != CANCELLED and any(owner.policy.task.allow_failure for owner in owners)
+    owner = node.group.owner
+    return owner is not None and any(
+        (each.notes.get("how") == "marked" and each.state != FAILED)
+        or (each.policy.task.allow_failure and node.state != CANCELLED)
+        for each in owner.lineage()
+    )
 
 
 def _reset_one(run: Run, node: Node, *, asked: bool, replaced: bool) -> None:

@@ -74,7 +74,7 @@ class Judge:
                 assert not ("alone" in notes and job.ticket.quick), "a lost task is batched again"
 
     def _check_results(self, decisions):
-        for run, changes in decisions.runs.items():
+        for changes in decisions.runs.values():
             for task, result in changes.results.items():
                 if token := result and json.loads(result).get("token"):
                     ticket = self.store.tickets.get(token)
