@@ -1,9 +1,12 @@
 """Prints the table of `docs/performance.md`. It needs Linux, make, and a machine at rest."""
 
+import compileall
+import sysconfig
 from pathlib import Path
 
 import click
 
+import dagdispatch
 from benchmarks import against_peers, commands, delay, features, idle, scale
 from benchmarks.chart import chart
 
@@ -28,6 +31,9 @@ PARTS = {
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--chart", "chart_path", type=Path, help="Draw the five shapes into this SVG file.")
 def main(parts: tuple[str, ...], chart_path: Path | None) -> None:
+    # As after `pip install`: with no bytecode, start-up times would measure the compiler.
+    for folder in *dagdispatch.__path__, sysconfig.get_path("purelib"):
+        compileall.compile_dir(folder, quiet=2)
     print("| work | dagdispatch | beside it | ratio | target | met |\n" + "|---" * 6 + "|")
     missed = 0
     for part in parts or PARTS:
