@@ -1,11 +1,13 @@
 """How long faults take to mend, with the default clocks: `python -m benchmarks.recovery`."""
 
+import io
 import signal
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from functools import partial
 
 from benchmarks.stack import Row, running, succeed
@@ -82,8 +84,8 @@ def rows() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    table = list(rows())
-    # The cases redirect `sys.stdout`, each from its own thread.
+    with redirect_stdout(io.StringIO()):  # Each fleet prints its logs as it closes.
+        table = list(rows())
     for row in table:
-        print(f"{row.work}: {row.ours} (target {row.target})", file=sys.__stdout__)
+        print(f"{row.work}: {row.ours} (target {row.target})")
     sys.exit(not all(row.met for row in table))

@@ -2,17 +2,18 @@
 
 import json
 
-from dagdispatch import load
+from dagdispatch import Graph, load
 from tests.chaos.tasks import SHELL, SIZES
 
 ITEMS = [1, 2, 3]
+WORK = "tests.chaos.tasks:work"
 CACHED = "cached"
 SCHEDULED = "scheduled"
 
 
 def _task(needs=(), *, mutex=(), build=False, memory=0, args=None, **keys):
     holds = dict.fromkeys(mutex, 1)
-    task = {"call": "tests.chaos.tasks:work", "dependsOn": list(needs), "mutex": list(mutex)}
+    task = {"call": WORK, "dependsOn": list(needs), "mutex": list(mutex)}
     if build:
         task["category"], holds["build"] = "build", 1
     if memory:
@@ -32,7 +33,7 @@ def _ordinary(random, earlier):
     )
 
 
-def make(random, folder, lease):
+def make(random, folder):
     """A graph, and for each task that leaves marks, those whose end must come before its start."""
     tasks = {}
     for number in range(12):
@@ -52,8 +53,6 @@ def make(random, folder, lease):
         "external": {"external": True, "dependsOn": some()},
         CACHED: _task(cache={"inputs": ["child.json"]}),
     }
-    if random.random() < 0.5:  # It outlasts a lease, so only its worker can end it in time.
-        tasks["long"] = _task(mutex=["slow"], args={"seconds": 1.3 * lease})
     tasks["last"] = _task([name for name in tasks if name != CACHED], mutex=["db"])
     child = {"a": _task(mutex=["db"]), "b": _task(["a"])}
     document = {
@@ -65,6 +64,13 @@ def make(random, folder, lease):
     (folder / "child.json").write_text(json.dumps({"tasks": child}))
     (folder / "graph.json").write_text(json.dumps(document))
     return load(folder / "graph.json"), _needs(tasks)
+
+
+def lingering():
+    """Graphs whose one task holds a limit until the calm, so that every fault meets a holder."""
+    for limit, keys in (("slow", {"mutex": ["slow"]}), ("solo", {"category": "solo"})):
+        args = {"holds": {limit: 1}, "lingers": True}
+        yield Graph(caps={"solo": 1}).add_node(limit, call=WORK, args=args, **keys), {limit: []}
 
 
 def scheduled(folder):

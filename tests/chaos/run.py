@@ -14,13 +14,15 @@ from dagdispatch.store.audit import audit
 from tests.chaos.judge import judge
 from tests.chaos.plants import plant
 from tests.chaos.traffic import Traffic
-from tests.chaos.world import FAULTS, World
+from tests.chaos.world import FAULTS, RESTARTS, World
 from tests.support.fleet import ROOT, Fleet
 
 ROUND = 50
 """Faults between two calms. A later fault could free a stuck run, and so hide it."""
 STUCK_SECONDS = 60
-MOST_GAP_BEATS = 6
+MOST_GAP_BEATS = 3
+PATIENT = 0.3
+"""The share of faults that wait for tasks to be moving, lest all fall on a stalled system."""
 
 
 @dataclass
@@ -46,8 +48,10 @@ def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict
     try:
         while not verdict.violations and (left := faults - verdict.faults.total()):
             traffic.begin_round()
-            for _ in range(min(left, ROUND)):
-                verdict.faults[_one_fault(world, traffic)] += 1
+            for number in range(size := min(left, ROUND)):
+                # Taking stock frees any job that is stuck, so the last faults leave the server up.
+                among = FAULTS | RESTARTS if number < 0.7 * size else FAULTS
+                verdict.faults[_one_fault(world, traffic, among)] += 1
             _judge(verdict, world, traffic, _calm(world, traffic))
             progress(verdict)
     finally:
@@ -57,12 +61,17 @@ def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict
     return verdict
 
 
-def _one_fault(world, traffic):
+def _one_fault(world, traffic, among):
     traffic.top_up()
     until = time.monotonic() + world.random.uniform(0, MOST_GAP_BEATS) * world.clocks.heartbeat
     while time.monotonic() < until:
         _tend(world, traffic)
-    (fault,) = world.random.choices(list(FAULTS), list(FAULTS.values()))
+    if world.random.random() < PATIENT:
+        marks, until = world.fleet.marks.path, until + 2 * world.clocks.lease
+        size = marks.stat().st_size
+        while marks.stat().st_size == size and time.monotonic() < until:
+            _tend(world, traffic)
+    (fault,) = world.random.choices(list(among), list(among.values()))
     with world.fleet.marks.path.open("a") as marks:
         marks.write(f"fault {fault.__name__} {time.time():.3f}\n")
     fault(world)

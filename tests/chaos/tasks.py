@@ -8,11 +8,12 @@ import fcntl
 import os
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 from dagdispatch import context
 from tests.support.marks import mark
 
-SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "memory": 4}
+SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "solo": 1, "memory": 4}
 MUTEXES = ("db", "cdn", "slow")
 
 SHELL = """
@@ -25,7 +26,7 @@ note end
 """
 
 
-def work(seconds=0, holds=None, result=None, fails_first=False):
+def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False):
     me = context()
     who = f"{me.run_id} {me.task_id}"
     mark("start", who)
@@ -36,6 +37,10 @@ def work(seconds=0, holds=None, result=None, fails_first=False):
             elif name in MUTEXES:
                 mark("fence", f"{who} {name} {me.fence}")
         time.sleep(seconds)
+        if lingers:
+            Path(f"{os.environ['MARKS']}.holder").write_text(os.environ["MEMBER"])
+        while lingers and not os.path.exists(f"{os.environ['MARKS']}.calm"):
+            time.sleep(0.05)
         if fails_first and me.attempt == 1:
             raise RuntimeError("the first attempt fails")
     mark("end", who)

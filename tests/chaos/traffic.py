@@ -2,11 +2,13 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from dagdispatch.errors import DagDispatchError
 from tests.chaos import graphs
 
-AT_ONCE = 3
+AT_ONCE = 5
+"""Runs, the two that linger among them."""
 
 
 class Traffic:
@@ -18,13 +20,18 @@ class Traffic:
         self.open = {}
         """Each run that has not succeeded, with the command that it waits for an answer to."""
         self._asker = ThreadPoolExecutor(AT_ONCE)
+        self._calm = Path(f"{fleet.marks.path}.calm")
         self._scheduled, self._scheduled_needs = graphs.scheduled(fleet.folder)
 
     def begin_round(self):
+        self._calm.unlink(missing_ok=True)
+        for graph, needs in graphs.lingering():
+            self._submit(graph, needs)
         self._fleet.client.schedules.add(self._scheduled, "*/4 * * * * *")
 
     def end_round(self):
         """Only now are the scheduled runs followed: until now, the server may forget one."""
+        self._calm.touch()
         client = self._fleet.client
         client.schedules.remove(graphs.SCHEDULED)
         for status in client.runs(200):
@@ -35,9 +42,11 @@ class Traffic:
     def top_up(self):
         """Called between faults, so that no submit is among the writes that the server forgets."""
         while len(self.open) < AT_ONCE:
-            graph, needs = graphs.make(self._random, self._fleet.folder, self._clocks.lease)
-            run = self._fleet.client.submit(graph)
-            self.needs[run.id], self.open[run] = needs, None
+            self._submit(*graphs.make(self._random, self._fleet.folder))
+
+    def _submit(self, graph, needs):
+        run = self._fleet.client.submit(graph)
+        self.needs[run.id], self.open[run] = needs, None
 
     def tend(self):
         for run, asked in tuple(self.open.items()):

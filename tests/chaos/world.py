@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from tests.support.proxy import Proxy
 
@@ -25,7 +26,7 @@ class Member:
             "worker": ["dagdispatch", "worker", "-j", 3, "--redis-url"],
             "stock": ["rq.cli", "worker", "--url"],
         }[self.role]
-        self.process = self._fleet.spawn(*words, self.proxy.url)
+        self.process = self._fleet.spawn(*words, self.proxy.url, env={"MEMBER": self.proxy.url})
         self.doomed = False
 
     def end(self, number):
@@ -44,7 +45,7 @@ class Member:
 
 
 class World:
-    """Each method in `FAULTS` does one fault. Those that last overlap with the next ones."""
+    """Each method in `FAULTS` and `RESTARTS` does one fault. Those that last overlap with the next ones."""
 
     def __init__(self, fleet, random, clocks):
         self.fleet, self.random, self.clocks = fleet, random, clocks
@@ -82,7 +83,7 @@ class World:
         self._after(2, lambda: process.send_signal(signal.SIGTERM))
 
     def freeze_worker(self):
-        self._freeze(self._pick("worker", "stock").process, 18)
+        self._freeze(self._pick("worker", "stock").process, 26)
 
     def freeze_leader(self):
         self._freeze(self._leader().process, 16)
@@ -102,7 +103,20 @@ class World:
     def black_hole(self):
         proxy = self._pick("worker", "dispatcher").proxy
         proxy.black_hole()
-        self._after(20, proxy.heal)
+        self._after(26, proxy.heal)
+
+    def cut_off_holder(self):
+        """For longer than a lease, and with no new fault meanwhile, so that it is surely lost."""
+        holder = Path(f"{self.fleet.marks.path}.holder")
+        url = holder.exists() and holder.read_text()
+        proxy = next((m for m in self.members if m.proxy.url == url), self._pick("worker")).proxy
+        self.tend(heal=True)
+        proxy.black_hole()
+        until = time.monotonic() + 1.4 * self.clocks.lease
+        while time.monotonic() < until:
+            self.tend()
+            time.sleep(0.05)
+        proxy.heal()
 
     def restart_server(self):
         self.fleet.redis.kill()
@@ -169,9 +183,9 @@ FAULTS = {
     World.drop_connections: 5,
     World.lose_replies: 6,
     World.black_hole: 5,
-    World.restart_server: 2,
-    World.forget_writes: 2,
+    World.cut_off_holder: 2,
     World.fill_memory: 1,
     World.flush_scripts: 1,
 }
 """How often each comes."""
+RESTARTS = {World.restart_server: 3, World.forget_writes: 4}

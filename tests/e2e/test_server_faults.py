@@ -42,6 +42,17 @@ def test_after_a_restart_a_cancel_stops_the_task_and_a_new_run_works(fleet):
     assert fleet.marks.ended() == ["a"]
 
 
+def test_a_stock_worker_keeps_its_task_through_a_restart_and_takes_the_next(fleet):
+    fleet.quick_clocks(0.5)
+    dispatcher = fleet.dispatcher()
+    fleet.stock_worker()
+    run = running(fleet, gated(mutex=["db"]).add_node("b", run=script(), depends_on=["a"]))
+    fleet.redis.restart()
+    fleet.client.close()
+    wait_until(lambda: "declared" in dispatcher.log.read_text())
+    finish(fleet, run, "ab")
+
+
 @pytest.mark.parametrize("fault", ["restart", "black hole"])
 def test_a_short_outage_repeats_nothing(fleet, proxy, fault):
     fleet.quick_clocks(0.5)

@@ -150,7 +150,7 @@ class Channel:
         elif self._master:
             self._master.confirm(self._connection, self._timeout)
         connection = self._connection
-        packed = b"".join(map(hiredis.pack_command, calls))
+        packed = b"".join(map(hiredis.pack_command, calls))  # type: ignore[arg-type]
         connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
         if blocks:
             # The replies before the blocking call come at once, and show a dead connection early.

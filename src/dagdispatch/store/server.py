@@ -53,7 +53,7 @@ class Server:
         }
         server._settings = kept | {"connection_class": pool.connection_class}
         if isinstance(pool, redis.SentinelConnectionPool):
-            server._master = Master(lambda _: pool.get_master_address(), _following())
+            server._master = Master(lambda _: pool.get_master_address(), _following())  # type: ignore[no-untyped-call]
         server.label = kept.get("path") or f"{kept.get('host', 'RQ')}:{kept.get('port', '')}"
         return server
 
@@ -73,7 +73,7 @@ class Server:
         return Channel(lambda: self.connection(timeout), self.label, timeout, self._master)
 
     def connection(self, timeout: float) -> redis.Connection:
-        settings = self._settings | {
+        settings: Settings = self._settings | {
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
             "protocol": 2,

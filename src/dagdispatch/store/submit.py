@@ -90,9 +90,8 @@ def store_run(
 
 def _insist(channel: Channel, create: Call, run: str) -> list[bytes] | None:
     """A lost reply must not leave the submitter unaware of a run, so ask once more."""
-    answer: list[bytes] | None
     try:
-        answer = channel.call(create)[0]
+        answer: list[bytes] | None = channel.call(create)[0]
     except FullError:
         raise
     except ServerError:
