@@ -45,7 +45,7 @@ class Member:
 
 
 class World:
-    """Each method in `FAULTS` and `RESTARTS` does one fault. Those that last overlap with the next ones."""
+    """Each method in `FAULTS` or `RESTARTS` is a fault. Those that last overlap with the next."""
 
     def __init__(self, fleet, random, clocks):
         self.fleet, self.random, self.clocks = fleet, random, clocks

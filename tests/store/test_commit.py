@@ -90,7 +90,9 @@ def test_only_one_leads_until_it_resigns(store):
     assert other.try_to_lead() is None
     other.resign()
     assert other.try_to_lead() is None
+    assert store.leader.surely_leads()
     store.leader.resign()
+    assert not store.leader.surely_leads()
     assert other.try_to_lead() is not None
 
 

@@ -47,7 +47,11 @@ class Dispatcher:
             except ServerError as error:
                 self.trouble(error)
             except Exception:
-                log.exception("The dispatcher met a fault, and will rebuild its state.")
+                # After a freeze it may read what its successor wrote, and make no sense of it.
+                if self.store.surely_leads():
+                    log.exception("The dispatcher met a fault, and will rebuild its state.")
+                else:
+                    self.say("No longer leading.", logging.WARNING)
                 self.stopping.wait(self.clocks.heartbeat)
             finally:
                 if self.term and self.term.recovery.finished:

@@ -84,6 +84,11 @@ class Leadership:
         runs = sorted(run.decode() for run in active)
         return Handover(cursor or b"0-0", int(fence or 0), server_id and server_id.decode(), runs)
 
+    def surely_leads(self) -> bool:
+        with suppress(ServerError):
+            return bool(self.channel.one("HGET", self.keys.meta, "epoch") == self._epoch.encode())
+        return False
+
     def is_behind(self) -> bool:
         """Whether the server was a replica, or lacks a grant that some dispatcher saw stored."""
         promoted = self.channel.info("replication").get("second_repl_offset", "-1") != "-1"
