@@ -69,7 +69,9 @@ class Engine:
         """Take on a job that was granted before this engine existed."""
         if ticket.period:
             self.admission.warm(ticket.demand.category or "")
-        self.jobs[ticket.token] = Job(run, ticket, self.admission.hold(run.share, ticket.demand))
+        grant = self.admission.hold(run.share, ticket.demand)
+        job = self.jobs[ticket.token] = Job(run, ticket, grant)
+        job.inherited = True
         self.fence = max(self.fence, ticket.fence)
         if ticket.expires:
             self._expire_at(ticket.token, ticket.expires)

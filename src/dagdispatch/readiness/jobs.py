@@ -31,7 +31,7 @@ _OF_ONE_ATTEMPT: Final = ("error", "exit_code", "note", "retry_at", "cache_key")
 
 
 class Job:
-    __slots__ = ("grant", "run", "started", "stopping", "tasks", "ticket", "worker")
+    __slots__ = ("grant", "inherited", "run", "started", "stopping", "tasks", "ticket", "worker")
 
     def __init__(self, run: Run, ticket: Ticket, grant: Grant[Node]) -> None:
         self.run = run
@@ -43,6 +43,8 @@ class Job:
         """None until it is known to have been claimed."""
         self.started: float | None = None
         self.stopping = False
+        self.inherited = False
+        """An earlier dispatcher granted it, and may have asked for it to be stopped."""
 
     def nodes(self) -> list[Node]:
         return [self.run.nodes[task] for task in self.tasks]

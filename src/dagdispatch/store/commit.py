@@ -63,7 +63,7 @@ class Commit:
                 self.write("EXPIRE", self.keys.nudge(job.worker), 60)
         if decisions.closed:
             self._write_paged("HDEL", self.keys.jobs, [j.ticket.token for j in decisions.closed])
-            stopped = [job.ticket.token for job in decisions.closed if job.stopping]
+            stopped = [j.ticket.token for j in decisions.closed if j.stopping or j.inherited]
             self._write_paged("SREM", self.keys.stops, stopped)
         for job in decisions.opened.values():
             self._open(job, contexts[job.run.id])

@@ -79,7 +79,7 @@ class ModelStore:
         self.stops.update(job.ticket.token for job in decisions.stops)
         for job in decisions.closed:
             del self.tickets[job.ticket.token]
-            if job.stopping:
+            if job.stopping or job.inherited:
                 self.stops.discard(job.ticket.token)
             for mutex in job.ticket.demand.mutexes:
                 del self.locks[mutex]
