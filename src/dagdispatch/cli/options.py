@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from dagdispatch.cli.logs_setup import configure_logging
+from dagdispatch.collector import collector_paused
 from dagdispatch.errors import UsageError
 
 if TYPE_CHECKING:
@@ -115,11 +116,10 @@ def probe_options(name: str, what: str) -> Callable[[F], F]:
 def open_run(url: str | None, namespace: str, run_id: str | None) -> RunHandle:
     """A run, through a client that is closed when the command ends."""
     # Imports make no garbage. Not scanning them, now and at exit, saves a tenth of a `status`.
-    gc.disable()
-    from dagdispatch.client import Client
+    with collector_paused():
+        from dagdispatch.client import Client
 
-    gc.freeze()
-    gc.enable()
+        gc.freeze()
     return click.get_current_context().with_resource(Client(url, namespace)).run(run_id)
 
 

@@ -1,14 +1,13 @@
 """From a graph to a stored run: check it, order its tasks, upload it."""
 
-import gc
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from dagdispatch.client.hosting import Pooling, check_options, plugin_files
 from dagdispatch.client.resuming import kept_from, resumable
 from dagdispatch.client.session import Session
+from dagdispatch.collector import collector_paused
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.manifest.prepare import prepare
@@ -42,7 +41,7 @@ def submit(
     _refuse_on_import()
     check_options(session, slots, plugins)
     files = plugin_files(plugins)
-    with _collector_off():
+    with collector_paused():
         graph = prepare(graph, params, goal, exec)
         earlier = None if resume is None else resumable(session, resume)
         settings, run = graph.settings, new_run_id()
@@ -85,18 +84,6 @@ def _refuse_on_import() -> None:
                 "This module submits a run when it is imported, and a worker imports it to call "
                 'its functions. Put the submit under `if __name__ == "__main__":`.'
             )
-
-
-@contextmanager
-def _collector_off() -> Iterator[None]:
-    """Submitting makes many objects and no garbage, which the collector would scan in vain."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _measured(session: Session, graph: Graph) -> dict[str, float]:

@@ -1,12 +1,12 @@
 """Checking a graph and its children, from files or from code, in one pass."""
 
-import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from dagdispatch.collector import collector_paused
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import InvalidGraphError, quoted
 from dagdispatch.graph.expansion import under_folder
@@ -34,20 +34,8 @@ def load(path: str | os.PathLike[str]) -> Graph:
 
 def check(source: str | Graph) -> Graph:
     """A file's graph or one built in code, with every value in its stored form."""
-    with _collector_paused():
+    with collector_paused():
         return _Family(source).graph()
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Checking makes millions of objects and no garbage; collecting would triple its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _Place(NamedTuple):
