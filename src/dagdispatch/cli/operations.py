@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -10,16 +9,12 @@ import click
 from dagdispatch.cli.options import json_option, server_options
 from dagdispatch.cli.tables import table, to_json
 from dagdispatch.errors import UsageError
+from dagdispatch.phrases import duration, some
 
 if TYPE_CHECKING:
     from dagdispatch.client.operations import CapView, LockView
 
 _NAMED = 3
-
-
-def _some(names: Sequence[str], total: int) -> str:
-    more = total - len(names[:_NAMED])
-    return ", ".join(names[:_NAMED]) + (f" and {more:,} more" if more > 0 else "") or "-"
 
 
 @click.command()
@@ -43,7 +38,7 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     rows = [
         (
             *(each.name, each.host, each.pid, each.state, each.slots, ",".join(each.queues)),
-            _some([holder.task for holder in each.running], len(each.running)),
+            some([holder.task for holder in each.running], most=_NAMED) or "-",
         )
         for each in views
     ]
@@ -83,10 +78,9 @@ def locks(url: str | None, namespace: str, as_json: bool) -> None:
 
 
 def _lock_row(lock: LockView, now: float) -> tuple[str, ...]:
-    from dagdispatch.planning.durations import duration
 
     names = [f"{waiter.task} ({waiter.run})" for waiter in lock.waiters]
-    waiting = _some(names, sum(waiter.count for waiter in lock.waiters))
+    waiting = some(names, sum(waiter.count for waiter in lock.waiters), _NAMED) or "-"
     if holder := lock.holder:
         host, held = holder.host or holder.worker or holder.state, max(0, now - holder.since)
         return lock.mutex, holder.task, holder.run, host, duration(held), waiting

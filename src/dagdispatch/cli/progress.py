@@ -10,10 +10,11 @@ from dagdispatch.cli import rendering
 from dagdispatch.cli.terminal import INTERRUPTED, Draw, is_terminal, live, say, say_json
 from dagdispatch.client import RunHandle
 from dagdispatch.client.following import Events
+from dagdispatch.client.suggesting import command
 from dagdispatch.client.views import Overview, Status
-from dagdispatch.client.wording import command, elapsed
 from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.local import launching
+from dagdispatch.phrases import elapsed
 from dagdispatch.readiness.records import Event
 from dagdispatch.readiness.states import BLOCKED, CANCELLED, FINISHED, PENDING, RUNNING, SUCCESS
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from dagdispatch.client.views import Failure, Overview, Status, TaskView, Waiting
-from dagdispatch.client.wording import DEADLOCK, counted, elapsed, some
-from dagdispatch.planning.durations import duration
+from dagdispatch.phrases import DEADLOCK, counted, duration, elapsed, some
 from dagdispatch.readiness.states import (
     BLOCKED,
     CANCELLED,
@@ -102,7 +101,7 @@ def waiting(overview: Overview, most: int | None = None) -> Iterator[str]:
 
 
 def waits(entry: Waiting) -> list[str]:
-    return [f"{some(entry.tasks[:3], entry.count)}: {reason.text}" for reason in entry.reasons]
+    return [f"{some(entry.tasks, entry.count, 3)}: {reason.text}" for reason in entry.reasons]
 
 
 def failures(overview: Overview) -> Iterator[str]:

@@ -10,6 +10,7 @@ import click
 
 from dagdispatch.cli.options import json_option, server_options
 from dagdispatch.cli.tables import table, to_json
+from dagdispatch.phrases import duration
 
 if TYPE_CHECKING:
     from dagdispatch.client.report import Report
@@ -46,7 +47,6 @@ def _label(kind: str) -> str:
 
 
 def _sections(made: Report) -> Iterator[str]:
-    from dagdispatch.planning.durations import duration
 
     def short(seconds: float) -> str:
         return duration(round(seconds, 3))

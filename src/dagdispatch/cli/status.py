@@ -10,6 +10,7 @@ import click
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
 from dagdispatch.cli.tables import table
 from dagdispatch.cli.terminal import is_terminal, live, say, say_json
+from dagdispatch.phrases import elapsed
 
 if TYPE_CHECKING:
     from dagdispatch.client import RunHandle
@@ -111,7 +112,6 @@ def runs(limit: int, as_json: bool, url: str | None, namespace: str) -> None:
     """
     from dagdispatch.cli.rendering import fraction, state_of
     from dagdispatch.client import Client
-    from dagdispatch.client.wording import elapsed
 
     with Client(url, namespace) as client:
         found = client.runs(limit)

@@ -16,6 +16,7 @@ from dagdispatch.cli.options import (
 )
 from dagdispatch.cli.terminal import say, say_json
 from dagdispatch.errors import UsageError
+from dagdispatch.phrases import counted
 
 if TYPE_CHECKING:
     from dagdispatch.client import RunHandle
@@ -133,7 +134,6 @@ def retry(
     """
     from dagdispatch.cli.progress import see_through
     from dagdispatch.client.following import Events
-    from dagdispatch.client.wording import counted
 
     run = open_run(url, namespace, run_id)
     events = Events(run.session, run.id)

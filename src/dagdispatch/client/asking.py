@@ -5,7 +5,7 @@ import time
 from typing import Any, Final
 
 from dagdispatch.client.session import Session
-from dagdispatch.client.wording import command
+from dagdispatch.client.suggesting import command
 from dagdispatch.errors import NoDispatcherError, RefusedError
 from dagdispatch.store.messages import Command, Reply
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from dagdispatch.client.session import Session
+from dagdispatch.client.suggesting import command
 from dagdispatch.client.views import Reason
-from dagdispatch.client.wording import command, counted, elapsed, some
 from dagdispatch.graph.settings import Limits
-from dagdispatch.planning.durations import duration
+from dagdispatch.phrases import counted, duration, elapsed, some
 from dagdispatch.readiness.admission import Admission
 from dagdispatch.readiness.demand import BUDGET, CAP, EXTERNAL, MUTEX, RATE, Demand, Obstacle
 from dagdispatch.readiness.lanes import Share

@@ -7,8 +7,9 @@ from functools import cached_property
 from dagdispatch.client.contention import Contention
 from dagdispatch.client.reading import SEARCHED, Tasks
 from dagdispatch.client.session import Session
+from dagdispatch.client.suggesting import command
 from dagdispatch.client.views import Reason, TaskView, Why
-from dagdispatch.client.wording import DEADLOCK, NAMED, command, elapsed, some
+from dagdispatch.phrases import DEADLOCK, NAMED, elapsed, some
 from dagdispatch.readiness.demand import EXTERNAL, Demand
 from dagdispatch.readiness.rules import RULES, RUN, START_EARLY, Tally, decide
 from dagdispatch.readiness.states import (

@@ -6,9 +6,9 @@ from typing import Final
 
 from dagdispatch.client.reading import Tasks
 from dagdispatch.client.session import Session
-from dagdispatch.client.wording import counted
 from dagdispatch.errors import NotFoundError
 from dagdispatch.graph.errors import quoted
+from dagdispatch.phrases import counted
 from dagdispatch.readiness.records import Event, Record
 from dagdispatch.readiness.states import FINISHED, PENDING
 from dagdispatch.store.logs import Output

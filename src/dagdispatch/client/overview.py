@@ -7,7 +7,7 @@ from typing import Final
 from dagdispatch.client.explaining import Explainer
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Failure, Overview, Reason, Running, Status, TaskView, Waiting
-from dagdispatch.client.wording import NAMED
+from dagdispatch.phrases import NAMED
 from dagdispatch.readiness.states import BLOCKED, FAILED, PENDING, RUNNING
 
 SMALL: Final = 200

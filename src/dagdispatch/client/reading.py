@@ -7,9 +7,9 @@ from typing import Any, Final
 
 from dagdispatch.client.causes import passes_failure, root_failures, sources
 from dagdispatch.client.views import TaskView
-from dagdispatch.client.wording import some
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.graph.errors import quoted
+from dagdispatch.phrases import some
 from dagdispatch.readiness.records import Record
 from dagdispatch.readiness.states import SKIPPED, SUCCESS
 from dagdispatch.store.messages import decode_row

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Final
 
 from dagdispatch.client.handle import RunHandle
-from dagdispatch.client.wording import counted
 from dagdispatch.dashboard.run_page import awaits_approval
 from dagdispatch.errors import RefusedError
 from dagdispatch.graph.errors import quoted
+from dagdispatch.phrases import counted
 from dagdispatch.readiness.states import FAILED, SUCCESS
 
 

@@ -8,12 +8,11 @@ from flask import Flask, request
 from markupsafe import Markup
 
 from dagdispatch.client.session import Session
-from dagdispatch.client.wording import counted
 from dagdispatch.dashboard import layout
 from dagdispatch.dashboard.mirror import URGENCY
 from dagdispatch.dashboard.selection import VIEWS
 from dagdispatch.graph.errors import printable
-from dagdispatch.planning.durations import duration
+from dagdispatch.phrases import counted, duration
 
 SIGNS: Final = {
     "success": "✓",

@@ -6,6 +6,7 @@ from typing import Any
 
 from dagdispatch.graph.errors import InvalidGraphError, Problem, quoted
 from dagdispatch.manifest.limits import MAX_PROBLEMS
+from dagdispatch.phrases import some
 
 _STAGES = {
     "syntax": ("unreadable", "syntax", "duplicate_key", "limit"),
@@ -58,5 +59,4 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str | None:
 def listed(names: Iterable[str], most: int = 8) -> str:
     """Some of `names` in quotes, and how many more there are."""
     every = list(names)
-    more = f" and {len(every) - most:,} more" if len(every) > most else ""
-    return ", ".join(map(quoted, every[:most])) + more
+    return some([quoted(name) for name in every[:most]], len(every), most)

@@ -6,6 +6,7 @@ from dagdispatch.errors import UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import UnknownTaskError, quoted
 from dagdispatch.graph.settings import Limits
+from dagdispatch.phrases import DEADLOCK
 from dagdispatch.planning.progress import Progress, Shape
 from dagdispatch.planning.ready import Amounts, Gate, SorterChoice, library_ranks
 from dagdispatch.planning.state import public_states
@@ -92,8 +93,7 @@ class Traversal:
         self._at_gate += len(ready) - len(grants)
         if self._at_gate and not self._grants and (limit is None or limit > 0):
             raise UsageError(
-                "DEADLOCK: No progress possible. Every ready task needs more than its cap or "
-                "budget allows."
+                f"{DEADLOCK}. Every ready task needs more than its cap or budget allows."
             )
         return [self._index[id] for id in grants]
 

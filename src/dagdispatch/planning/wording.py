@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Final
 
 from dagdispatch.graph.errors import printable
+from dagdispatch.phrases import DEADLOCK, counted, duration
 from dagdispatch.planning.bottlenecks import CRITICAL_PATH, Bottleneck
-from dagdispatch.planning.durations import duration
 from dagdispatch.planning.plan import Plan, Span
 from dagdispatch.planning.workload import SLOTS
 
@@ -28,7 +28,7 @@ def describe(plan: Plan) -> str:
         _section("Waiting", _waiting(plan), rows),
         _section("Lock plan", _locks(plan), rows),
         _section("Notes", _notes(plan), LARGE),
-        _section("DEADLOCK: No progress possible", _deadlock(plan), rows, colon=""),
+        _section(DEADLOCK, _deadlock(plan), rows, colon=""),
     ]
     if not plan.deadlock and plan.timeline:
         sections.append(list(_forecast(plan)))
@@ -112,7 +112,7 @@ def _deadlock(plan: Plan) -> Iterator[str]:
 
 
 def _forecast(plan: Plan) -> Iterator[str]:
-    slots = f"{plan.workers or 0:,} worker" + "s" * (plan.workers != 1)
+    slots = counted(plan.workers or 0, "worker")
     yield (
         f"Finish time with {slots if plan.workers else 'unlimited workers'}: "
         f"{duration(plan.makespan_seconds)} (lower bound {duration(plan.lower_bound_seconds)})"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from dagdispatch.graph.task import Task
+from dagdispatch.phrases import counted
 from dagdispatch.readiness.nodes import Group, Node
 from dagdispatch.readiness.records import Record
 from dagdispatch.readiness.run import Chore, Run, pages
@@ -33,7 +34,7 @@ def expand(
         notes["members"] = [task.id.removeprefix(f"{owner.id}/") for task in members]
     else:
         notes["members"] = len(members)
-    text = f"expanded into {len(members):,} task{'' if len(members) == 1 else 's'}"
+    text = f"expanded into {counted(len(members), 'task')}"
     run.move(owner, Record(PENDING, owner.attempts, notes=notes), text)
     run.agenda.append(owner)
     if run.policies.problem:

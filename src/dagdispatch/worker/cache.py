@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from dagdispatch.phrases import some
 from dagdispatch.readiness.states import SUCCESS, Detail
 from dagdispatch.worker.endings import Ending, TaskError, one_line
 from dagdispatch.worker.job import Job
@@ -54,8 +55,7 @@ def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
         for name in {**now, **before}
         if before.get(name) != now.get(name)
     ]
-    more = len(changes) - _MOST_SHOWN
-    return ", ".join(changes[:_MOST_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return some(changes, most=_MOST_SHOWN)
 
 
 class CachedTask:

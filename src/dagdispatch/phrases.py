@@ -1,0 +1,31 @@
+"""Times, counts and lists, as people read them."""
+
+from collections.abc import Sequence
+from typing import Final
+
+NAMED: Final = 10
+DEADLOCK: Final = "DEADLOCK: No progress possible"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = zip((*divmod(minutes, 60), rest), "hms", strict=True)
+    return " ".join(f"{amount}{unit}" for amount, unit in parts if amount)
+
+
+def elapsed(seconds: float) -> str:
+    """A measured time, with no more digits than mean something."""
+    return duration(round(max(seconds, 0), 3 if seconds < 0.1 else 2 if seconds < 1 else 1))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], count: int | None = None, most: int = NAMED) -> str:
+    """The first `most` of `names`, and how many more of `count` there are."""
+    shown = names[:most]
+    more = (len(names) if count is None else count) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")
