@@ -55,10 +55,8 @@ class Tasks:
 
     def all(self) -> dict[str, TaskView]:
         """Every task with its causes, in the file's order."""
-        runs, run, pending = self._runs, self._run, Record()
-        rows = [decode_row(row) for page in runs.row_pages(run) for row in page]
-        rows.sort(key=lambda row: row.position)
-        records = {task: record for page in runs.record_pages(run) for task, record in page.items()}
+        rows = sorted(self._runs.all_rows(self._run).values(), key=lambda row: row.position)
+        records, pending = self._runs.all_records(self._run), Record()
         views = self._read = {
             row.keys["id"]: TaskView(
                 row.task, records.get(row.keys["id"], pending), group=row.group

@@ -17,9 +17,10 @@ from dagdispatch.errors import DagDispatchError, RefusedError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.expansion import lookup_for, members
 from dagdispatch.graph.task import Task
-from dagdispatch.readiness.records import Notes, Record
+from dagdispatch.readiness.jobs import without
+from dagdispatch.readiness.records import Record
 from dagdispatch.readiness.states import FAILED, SKIPPED, SUCCESS
-from dagdispatch.store.messages import Row, decode_row
+from dagdispatch.store.messages import Row
 from dagdispatch.store.runs import Runs
 from dagdispatch.store.stored import RunInfo
 from dagdispatch.store.submit import Kept
@@ -30,6 +31,7 @@ _INCIDENTAL: Final = frozenset(
     | {"allow_failure"}
 )
 """Keys that say when and how often a task is tried, but not what a success of it did."""
+_OF_ATTEMPTS: Final = ("failures", "losses", "first_started", "ran_before", "lacked", "alone")
 _canonical = Encoder(order="sorted").encode
 
 
@@ -67,9 +69,8 @@ def _essence(task: Task) -> bytes:
 
 class _Comparison:
     def __init__(self, runs: Runs, run: str, graph: Graph) -> None:
-        rows = (decode_row(row) for page in runs.row_pages(run) for row in page)
-        self._tasks = {task.id: task for task in (row.task for row in rows)}
-        self._records = {id: r for page in runs.record_pages(run) for id, r in page.items()}
+        self._rows = runs.all_rows(run)
+        self._records = runs.all_records(run)
         self._result = partial(runs.reader.result, run)
         self._settings = graph.settings
         self._positions = count(len(graph))
@@ -94,8 +95,8 @@ class _Comparison:
         return kept
 
     def _keep_one(self, task: Task, rank: int) -> dict[str, Kept]:
-        old, record = self._tasks.get(task.id), self._records.get(task.id)
-        if old is None or record is None or _essence(old) != _essence(task):
+        old, record = self._rows.get(task.id), self._records.get(task.id)
+        if old is None or record is None or _essence(old.task) != _essence(task):
             return {}
         if "members" in (record.notes or {}):
             return self._keep_expansion(task, record, rank)
@@ -130,9 +131,7 @@ def _ending(task: Task, record: Record) -> dict[str, Kept]:
         record.state == FAILED and task.allow_failure
     ):
         return {}
-    notes: Notes = (record.notes or {}).copy()
-    for of_attempts in ("failures", "losses", "first_started", "ran_before", "lacked", "alone"):
-        notes.pop(of_attempts, None)  # type: ignore[misc]
+    notes = without(record.notes or {}, *_OF_ATTEMPTS)
     if record.state == SUCCESS and notes.get("how") != "completed":
         notes["how"] = "resumed"
     return {task.id: Kept(Record(record.state, ended=record.ended or 0.0, notes=notes), None)}

@@ -8,7 +8,7 @@ from dagdispatch.graph.task import Task
 from dagdispatch.readiness.records import Record
 from dagdispatch.readiness.rules import RULES, Tally, decide
 from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED, FINISHED, SKIPPED, SUCCESS
-from dagdispatch.store.messages import Row, decode_row
+from dagdispatch.store.messages import Row
 from dagdispatch.store.runs import Runs
 
 _UNTOUCHED = Record()
@@ -22,13 +22,11 @@ class Picture:
     def __init__(self, runs: Runs, run: str) -> None:
         self._runs = runs
         self.run = run
-        rows = (decode_row(row) for page in runs.row_pages(run) for row in page)
-        self.rows: dict[str, Row] = {row.keys["id"]: row for row in rows}
+        self.rows = runs.all_rows(run)
         self.records: dict[str, Record] = {}
 
     def read_records(self) -> None:
-        for page in self._runs.record_pages(self.run):
-            self.records.update(page)
+        self.records = self._runs.all_records(self.run)
 
     def record(self, task: str) -> Record:
         return self.records.get(task, _UNTOUCHED)

@@ -130,6 +130,14 @@ class Runs:
         for flat in self._channel.scan(self._keys.run(run).records):
             yield {task.decode(): stored.decode_record(record) for task, record in pairs(flat)}
 
+    def all_rows(self, run: str) -> dict[str, Row]:
+        """Every stored task, in no order."""
+        rows = (decode_row(row) for page in self.row_pages(run) for row in page)
+        return {row.keys["id"]: row for row in rows}
+
+    def all_records(self, run: str) -> dict[str, Record]:
+        return {task: record for page in self.record_pages(run) for task, record in page.items()}
+
     def rows(self, run: str, tasks: Sequence[str]) -> dict[str, Row]:
         found = self._channel.fields(self._keys.run(run).rows, tasks)
         return {task: decode_row(row) for task, row in zip(tasks, found, strict=True) if row}
