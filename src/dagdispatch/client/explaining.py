@@ -63,7 +63,7 @@ class Explainer:
         if self._filtered(view):
             filters = ", ".join(self.summary.info.filters)
             return [Reason("filter", f"Held back by a filter of the run: {filters}")]
-        if not view.task.has_action or view.task.graph or view.task.for_each is not None:
+        if not view.task.has_action or view.task.expands:
             return [Reason("ready", "Ready: it needs no worker, only the dispatcher's next step")]
         return self.lacks(Demand.of(view.task, self.summary.info.pool), view.id)
 

@@ -18,7 +18,7 @@ from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.expansion import lookup_for, members
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness.jobs import without
-from dagdispatch.readiness.records import Record
+from dagdispatch.readiness.records import Record, members_note
 from dagdispatch.readiness.states import FAILED, SKIPPED, SUCCESS
 from dagdispatch.store.messages import Row
 from dagdispatch.store.runs import Runs
@@ -110,9 +110,7 @@ class _Comparison:
         except DagDispatchError:
             return {}
         kept = self.keep(tasks, {task.id: rank for task in tasks})
-        note: int | list[str] = len(tasks)
-        if owner.for_each is None:
-            note = [task.id.removeprefix(f"{owner.id}/") for task in tasks]
+        note = members_note(owner, tasks)
         whole = note == (record.notes or {}).get("members") and all(
             task.id in kept and kept[task.id].record.ended is not None for task in tasks
         )

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from dagdispatch.graph.task import Task
-from dagdispatch.readiness.records import Notes, Record
+from dagdispatch.readiness.records import Notes, Record, member_ids
 from dagdispatch.readiness.states import CANCELLED, FAILED, SUCCESS
 from dagdispatch.store.runs import Summary
 
@@ -31,7 +31,7 @@ class Status:
             run=info.id,
             name=info.name,
             state=header.state,
-            counts={"total": sum(counts.states.values()), **counts.states, "cached": counts.cached},
+            counts={"total": counts.total, **counts.states, "cached": counts.cached},
             total_is_final=not counts.unexpanded,
             created=info.created,
             ended=header.ended,
@@ -93,10 +93,7 @@ class TaskView:
     @property
     def members(self) -> list[str]:
         """The ids of the tasks that it has expanded into."""
-        members = self.notes.get("members", 0)
-        if isinstance(members, int):
-            return [f"{self.id}[{at}]" for at in range(members)]
-        return [f"{self.id}/{member}" for member in members]
+        return member_ids(self.id, self.notes.get("members", 0))
 
     def as_json(self) -> dict[str, Any]:
         record, notes = self.record, self.notes

@@ -9,10 +9,8 @@ from math import inf
 from typing import Final
 
 from dagdispatch.client.report import Report, read_pauses, summarize
-from dagdispatch.client.views import TaskView
 from dagdispatch.dashboard.shape import Shape
-from dagdispatch.graph.task import Task
-from dagdispatch.readiness.records import Record
+from dagdispatch.readiness.records import Record, member_ids
 from dagdispatch.store.picture import Picture
 from dagdispatch.store.runs import Runs
 
@@ -92,7 +90,7 @@ def _with_members(records: Mapping[str, Record]) -> Iterator[str]:
     for task, record in records.items():
         yield task
         if record.notes:
-            yield from TaskView(Task(task), record).members
+            yield from member_ids(task, record.notes.get("members", 0))
 
 
 class Mirrors:

@@ -65,7 +65,7 @@ class Loader:
         context = RunContext(info.name, info.params, info.no_cache, info.resumes)
         self.contexts[run.id] = Raw(encode(context))
         self.command_cursors[run.id] = summary.cursor
-        size = sum(summary.counts.states.values())
+        size = summary.counts.total
         self._term.chores.start(run, self._load(run, info), size)
 
     def unload(self, run: Run) -> None:

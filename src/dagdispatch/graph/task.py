@@ -82,6 +82,11 @@ class Task:
     def has_action(self) -> bool:
         return bool(self.run or self.call or self.graph or self.external)
 
+    @property
+    def expands(self) -> bool:
+        """It stands for members: the items of a `forEach`, or the tasks of a child graph."""
+        return self.for_each is not None or self.graph is not None
+
     def __repr__(self) -> str:
         return f"Task({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
 

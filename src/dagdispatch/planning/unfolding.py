@@ -24,7 +24,7 @@ class Unfolded(NamedTuple):
 
 def unfold(graph: Graph) -> Unfolded:
     pending = list(enumerate(graph.tasks.values()))
-    if all(task.for_each is None and task.graph is None for _, task in pending):
+    if not any(task.expands for _, task in pending):
         return Unfolded(graph, list(range(len(graph))), set(), [])
     pending.reverse()
     tasks, origins, groups, open_ended = [], [], set(), []
@@ -49,8 +49,7 @@ def unfold(graph: Graph) -> Unfolded:
 
 
 def _unfolds(task: Task, graph: Graph) -> bool:
-    is_group = task.for_each is not None or task.graph is not None
-    return is_group and not task.completed and condition_of(task, graph) is not False
+    return task.expands and not task.completed and condition_of(task, graph) is not False
 
 
 def _members(group: Task, graph: Graph) -> list[Task] | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dagdispatch.graph.task import Task
 from dagdispatch.phrases import counted
 from dagdispatch.readiness.nodes import Group, Node
-from dagdispatch.readiness.records import Record
+from dagdispatch.readiness.records import Record, members_note
 from dagdispatch.readiness.run import Chore, Run, pages
 from dagdispatch.readiness.states import FAILED, PENDING
 
@@ -30,10 +30,7 @@ def expand(
     group.reopen()
     run.unexpanded -= 1
     notes = owner.notes.copy()
-    if run.parse(owner.row).for_each is None:
-        notes["members"] = [task.id.removeprefix(f"{owner.id}/") for task in members]
-    else:
-        notes["members"] = len(members)
+    notes["members"] = members_note(run.parse(owner.row), members)
     text = f"expanded into {counted(len(members), 'task')}"
     run.move(owner, Record(PENDING, owner.attempts, notes=notes), text)
     run.agenda.append(owner)

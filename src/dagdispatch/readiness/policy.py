@@ -82,7 +82,7 @@ class Policies:
             demand=Demand.of(task, self._pool),
             rule=self._rule(task.trigger),
             acts=task.has_action,
-            expands=task.for_each is not None or task.graph is not None,
+            expands=task.expands,
             pace=self._paces.setdefault((task.call, task.category), Pace()),
             batchable=not alone,
         )

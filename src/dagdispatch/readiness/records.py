@@ -1,7 +1,9 @@
 """What is kept of a task and of a job: all that a new dispatcher needs to carry on."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict
 
+from dagdispatch.graph.task import Task
 from dagdispatch.readiness.demand import Demand
 from dagdispatch.readiness.states import PENDING
 
@@ -35,6 +37,18 @@ class Notes(TypedDict, total=False):
     """The state and result to give it once its attempt has stopped."""
     members: int | list[str]
     """It has expanded: into so many items, or into a child graph with these ids."""
+
+
+def members_note(owner: Task, members: Sequence[Task]) -> int | list[str]:
+    if owner.for_each is not None:
+        return len(members)
+    return [member.id.removeprefix(f"{owner.id}/") for member in members]
+
+
+def member_ids(owner: str, note: int | list[str]) -> list[str]:
+    if isinstance(note, int):
+        return [f"{owner}[{at}]" for at in range(note)]
+    return [f"{owner}/{member}" for member in note]
 
 
 class Record(NamedTuple):
@@ -77,3 +91,7 @@ class Counts(NamedTuple):
     cached: int = 0
     unexpanded: int = 0
     """Tasks that may yet add others to the run."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.states.values())

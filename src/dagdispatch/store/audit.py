@@ -47,7 +47,7 @@ def audit(
 
 def _patience(camera: Camera) -> float:
     clocks, active = Clocks.from_env(), camera.runs.summaries(camera.runs.active())
-    tasks = sum(sum(summary.counts.states.values()) for summary in active)
+    tasks = sum(summary.counts.total for summary in active)
     return clocks.lease + clocks.leader_lease + tasks * _LOADING
 
 

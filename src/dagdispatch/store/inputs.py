@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
-from dagdispatch.readiness.records import Record
+from dagdispatch.readiness.records import Record, member_ids
 from dagdispatch.readiness.states import SUCCESS
 from dagdispatch.store.channel import Channel
 from dagdispatch.store.server import Server
@@ -69,11 +69,8 @@ class Reader:
         }
 
     def _result_of_members(self, run: str, task: str, members: int | list[str]) -> Any:
-        if isinstance(members, int):
-            items = self.inputs(run, [f"{task}[{at}]" for at in range(members)])
-            return [item.result for item in items.values()]
-        inputs = self.inputs(run, [f"{task}/{member}" for member in members])
-        return {member: inputs[f"{task}/{member}"].result for member in members}
+        results = [each.result for each in self.inputs(run, member_ids(task, members)).values()]
+        return results if isinstance(members, int) else dict(zip(members, results, strict=True))
 
     def run_exists(self, run: str) -> bool:
         return bool(self._channel.one("EXISTS", self._keys.run(run).meta))

@@ -87,5 +87,4 @@ def _decidable(run: RunAt) -> Iterator[tuple[Row, bool]]:
         elif verdict := picture.verdict(row):
             task = row.task
             if not task.finally_ or others_finished(row.group):
-                expands = task.for_each is not None or task.graph is not None
-                yield row, verdict == RUN and task.has_action and not expands
+                yield row, verdict == RUN and task.has_action and not task.expands

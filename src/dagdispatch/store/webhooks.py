@@ -45,7 +45,7 @@ def queue_webhook(commit: Commit, info: RunInfo, header: Header, counts: Counts)
             key=info.key,
             state=header.state,
             reason=header.reason,
-            counts={"total": sum(counts.states.values()), **counts.states},
+            counts={"total": counts.total, **counts.states},
             created=info.created,
             ended=header.ended,
         )
