@@ -10,10 +10,9 @@ from dagdispatch.client.session import Session
 from dagdispatch.client.views import ClaimedTask
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.errors import quoted
-from dagdispatch.readiness.states import FAILED, SKIPPED, SUCCESS
+from dagdispatch.readiness.states import MARKS, SUCCESS
 from dagdispatch.store.messages import Claim
 
-MARKS: Final = (SUCCESS, FAILED, SKIPPED)
 MOST_CLAIMED: Final = 1000
 LONGEST_LEASE: Final = 3650 * 86400
 
@@ -57,10 +56,7 @@ def _describe(session: Session, run: str, claim: Claim, params: dict[str, Any]) 
         expires=claim.expires,
         title=task.title,
         attributes=dict(task.attrs),
-        inputs={
-            name: {"state": each.state, "result": each.result, "error": each.error}
-            for name, each in inputs.items()
-        },
+        inputs={name: each.as_json() for name, each in inputs.items()},
         params=task.scope.get("params", params),
         matrix=dict(task.matrix),
         item=task.scope.get("item"),

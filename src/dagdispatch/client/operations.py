@@ -10,9 +10,9 @@ from dagdispatch.client.session import Session
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.errors import quoted
 from dagdispatch.readiness.demand import BUDGET, CAP, EXTERNAL, MUTEX, RATE
-from dagdispatch.readiness.records import Record, Ticket
+from dagdispatch.readiness.records import Ticket
 from dagdispatch.readiness.states import RUNNING
-from dagdispatch.store.fleet import InFlight, read_in_flight, set_ceiling
+from dagdispatch.store.fleet import InFlight, amounts_held, read_in_flight, set_ceiling
 from dagdispatch.store.risks import risks
 from dagdispatch.store.runs import Summary
 
@@ -141,10 +141,7 @@ class Operations:
         """The caps, budgets and rates in force, and the operator's whether in use or not."""
         in_flight, ceilings = self._in_flight(), self.session.fleet().ceilings
         published = {(each.kind, each.name): each for each in in_flight.limits}
-        used: defaultdict[tuple[str, str], float] = defaultdict(float)
-        for ticket in in_flight.tickets.values():
-            for kind, name, amount in ticket.demand.amounts():
-                used[kind, name] += amount
+        used = amounts_held(in_flight.tickets.values())
         waiters, views = self._waiters(), []
         for key in sorted({key for key in published if key[0] != MUTEX} | ceilings.keys()):
             each, operator = published.get(key), ceilings.get(key)
@@ -178,9 +175,7 @@ class Operations:
         fleet = self.session.fleet()
         slots = fleet.slots()
         workers = Counter(queue for worker in fleet.workers.values() for queue in worker.queues)
-        in_flight: Counter[str] = Counter()
-        for ticket in self._in_flight().tickets.values():
-            in_flight[ticket.demand.queue] += len(ticket.tasks)
+        in_flight = self._in_flight().tasks_by_queue()
         backlog: Counter[str] = Counter()
         for summary in self._unfinished():
             backlog.update(summary.digest.backlog)
@@ -234,7 +229,7 @@ class Operations:
                 by_run[ticket.run].append(ticket)
         workers, holders = self.session.fleet().workers, {}
         for run, own in by_run.items():
-            records: list[Record] = self.session.runs.reader.records(run, [t.tasks[0] for t in own])
+            records = self.session.runs.reader.records(run, [t.tasks[0] for t in own])
             for ticket, record in zip(own, records, strict=True):
                 worker = workers.get(record.worker or "")
                 since, host = record.started or ticket.issued, worker.host if worker else None

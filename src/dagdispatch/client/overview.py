@@ -117,7 +117,7 @@ def _waiting(explainer: Explainer, whole: dict[str, TaskView] | None) -> list[Wa
         Waiting([task for task, _ in tasks[:NAMED]], sum(n for _, n in tasks), list(reasons))
         for reasons, tasks in alike.items()
     ]
-    waiting.sort(key=lambda each: each.reasons[-1].kind in ("dependencies", "members", "finally"))
+    waiting.sort(key=lambda each: each.for_other_tasks)
     return waiting[:LISTED]
 
 

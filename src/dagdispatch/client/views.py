@@ -172,6 +172,10 @@ class Waiting:
     count: int
     reasons: list[Reason]
 
+    @property
+    def for_other_tasks(self) -> bool:
+        return self.reasons[-1].kind in ("dependencies", "members", "finally")
+
 
 @dataclass(frozen=True)
 class Overview:

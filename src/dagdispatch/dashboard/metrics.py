@@ -80,9 +80,7 @@ def _queues(
     for summary in summaries:
         if summary.header.state == RUNNING:
             backlog.update(summary.digest.backlog)
-    in_flight: Counter[str] = Counter()
-    for ticket in flight.tickets.values():
-        in_flight[ticket.demand.queue] += len(ticket.tasks)
+    in_flight = flight.tasks_by_queue()
     slots = fleet.slots()
     # Past the bound, queues with workers or work keep their names before idle ones do.
     names = dict.fromkeys(("default", *sorted(slots), *sorted(backlog + in_flight), *totals.queues))

@@ -13,6 +13,7 @@ from dagdispatch.dashboard.shape import Shape
 from dagdispatch.readiness.records import Record, member_ids
 from dagdispatch.store.picture import Picture
 from dagdispatch.store.runs import Runs
+from dagdispatch.store.stored import stream_position
 
 MOST_RUNS: Final = 16
 MOST_TASKS: Final = 300_000
@@ -62,7 +63,7 @@ class Mirror(Picture):
 
     def _changed(self, runs: Runs) -> list[str]:
         last, changed = runs.last_event(self.run), dict[str | None, None]()
-        while _order(self._cursor) < _order(last):
+        while stream_position(self._cursor) < stream_position(last):
             events, self._cursor = runs.events(self.run, self._cursor)
             if not events:
                 break
@@ -80,10 +81,6 @@ class Mirror(Picture):
             for derived in ("shape", "groups"):
                 vars(self).pop(derived, None)
         self.records.update(item for item in records.items() if item[0] in self.rows)
-
-
-def _order(cursor: bytes) -> list[int]:
-    return [int(part) for part in cursor.split(b"-")]
 
 
 def _with_members(records: Mapping[str, Record]) -> Iterator[str]:

@@ -11,7 +11,6 @@ from dagdispatch.readiness.states import FAILED, RUNNING
 
 MOST_BARS: Final = 100
 """Of the critical path, and again of the other tasks."""
-_FOR_TASKS: Final = ("dependencies", "members", "finally")
 
 
 class Bar(NamedTuple):
@@ -67,5 +66,5 @@ def chart(mirror: Mirror, selection: Selection, report: Report, overview: Overvi
 
 def _held_back(overview: Overview) -> dict[str, str]:
     """Tasks that wait for something besides other tasks, with the kind of thing."""
-    kinds = ((each.tasks, each.reasons[-1].kind) for each in overview.waiting)
-    return {task: kind for tasks, kind in kinds for task in tasks if kind not in _FOR_TASKS}
+    held = (each for each in overview.waiting if not each.for_other_tasks)
+    return {task: each.reasons[-1].kind for each in held for task in each.tasks}

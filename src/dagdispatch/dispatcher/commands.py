@@ -9,6 +9,7 @@ from dagdispatch.readiness import steering
 from dagdispatch.readiness.resets import finish_reset
 from dagdispatch.readiness.run import Run
 from dagdispatch.store.messages import Claim, Command, Reply
+from dagdispatch.store.stored import stream_position
 
 if TYPE_CHECKING:
     from dagdispatch.dispatcher.term import Term
@@ -19,7 +20,7 @@ def obey(term: Term, run: Run | None, command: Command, letter: bytes) -> bool:
     if run is None:
         return _for_ended_run(term, command)
     cursors = term.loader.command_cursors
-    if _position(letter) <= _position(cursors[run.id]):
+    if stream_position(letter) <= stream_position(cursors[run.id]):
         return True
     cursors[run.id] = letter
     try:
@@ -78,7 +79,3 @@ def _for_ended_run(term: Term, command: Command) -> bool:
         reply = Reply(refusal=f"Run {command.run} has already ended: {found[0].header.state}.")
     term.commit.add_reply(command.id, reply)
     return True
-
-
-def _position(letter: bytes) -> tuple[int, ...]:
-    return tuple(map(int, letter.split(b"-")))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import Final, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import ExpansionError
@@ -10,18 +10,14 @@ from dagdispatch.graph.expansion import lookup_for
 from dagdispatch.graph.references import holds
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness import plugins
-from dagdispatch.readiness.rules import RUN, Tally, decide
+from dagdispatch.readiness.rules import RUN, TALLY_COLUMN, Tally, decide
 from dagdispatch.readiness.states import (
-    BLOCKED,
-    CANCELLED,
     FAILED,
     FINISHED,
     PENDING,
     SKIPPED,
     SUCCESS,
 )
-
-_TALLY_COLUMN: Final = {SUCCESS: 0, FAILED: 1, CANCELLED: 1, SKIPPED: 2, BLOCKED: 3}
 
 
 def no_result(id: str) -> None:
@@ -107,7 +103,7 @@ class Progress:
         """Tell the dependents of each ended task. `ended` grows by those that this rules out."""
         states, unmet, tallies, shape = self.states, self._unmet, self._tallies, self.shape
         for task in ended:
-            column = _TALLY_COLUMN[states[task]]
+            column = TALLY_COLUMN[states[task]]
             if column and states[task] == FAILED and task in shape.tolerated:
                 column = 0
             for other in shape.dependents[task]:

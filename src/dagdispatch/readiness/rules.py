@@ -5,7 +5,7 @@ from functools import cache
 from itertools import product
 from typing import Final, NamedTuple
 
-from dagdispatch.readiness.states import BLOCKED, SKIPPED
+from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED, SKIPPED, SUCCESS
 
 RUN: Final = "run"
 
@@ -22,6 +22,9 @@ class Tally(NamedTuple):
     def failures(self) -> int:
         return self.failed + self.blocked
 
+
+TALLY_COLUMN: Final = {SUCCESS: 0, FAILED: 1, CANCELLED: 1, SKIPPED: 2, BLOCKED: 3}
+"""Where each ending counts in a `Tally`."""
 
 Rule = Callable[[Tally], str]
 """Given all dependencies finished, answers "run", "skipped" or "blocked"."""

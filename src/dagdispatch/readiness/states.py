@@ -15,6 +15,8 @@ PAUSED: Final = "paused"
 TASK_STATES: Final = (PENDING, QUEUED, RUNNING, SUCCESS, FAILED, SKIPPED, BLOCKED, CANCELLED)
 IN_FLIGHT: Final = frozenset({QUEUED, RUNNING})
 FINISHED: Final = frozenset({SUCCESS, FAILED, SKIPPED, BLOCKED, CANCELLED})
+MARKS: Final = (SUCCESS, FAILED, SKIPPED)
+"""What someone may mark a task as."""
 RUN_ENDED: Final = frozenset({SUCCESS, FAILED, CANCELLED})
 
 # Endings of an attempt that are not task states.

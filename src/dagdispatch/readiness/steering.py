@@ -1,7 +1,6 @@
 """What operators and outside executors ask of a run."""
 
 from itertools import islice
-from typing import Final
 
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.graph.errors import quoted
@@ -18,15 +17,13 @@ from dagdispatch.readiness.states import (
     CANCELLED,
     FAILED,
     FINISHED,
+    MARKS,
     PAUSED,
     RUNNING,
-    SKIPPED,
     SUCCESS,
     Detail,
     Outcome,
 )
-
-MARKS: Final = (SUCCESS, FAILED, SKIPPED)
 
 
 def cancel(run: Run, *, force: bool = False) -> None:

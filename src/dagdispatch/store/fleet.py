@@ -1,6 +1,7 @@
 """Who is there: the leader, our workers and bare RQ workers, and what they hold."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dagdispatch.readiness.records import Ticket
@@ -41,6 +42,21 @@ class InFlight(NamedTuple):
     limits: list[LimitInForce]
     cooling: list[tuple[str, str, float]]
     """The token and category of each start that a rate counts, and until when."""
+
+    def tasks_by_queue(self) -> Counter[str]:
+        tasks: Counter[str] = Counter()
+        for ticket in self.tickets.values():
+            tasks[ticket.demand.queue] += len(ticket.tasks)
+        return tasks
+
+
+def amounts_held(tickets: Iterable[Ticket]) -> defaultdict[tuple[str, str], float]:
+    """How much these jobs take of each limit, by kind and name."""
+    held: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for ticket in tickets:
+        for kind, name, amount in ticket.demand.amounts():
+            held[kind, name] += amount
+    return held
 
 
 def read_fleet(channel: Channel, keys: Keys) -> Fleet:

@@ -20,6 +20,10 @@ class Input(NamedTuple):
     error: str | None
     cache_key: str | None
 
+    def as_json(self) -> dict[str, Any]:
+        """As the task that depends on it is told."""
+        return {"state": self.state, "result": self.result, "error": self.error}
+
 
 class Reader:
     def __init__(self, server: Server, channel: Channel | None = None) -> None:

@@ -12,6 +12,7 @@ from dagdispatch.readiness.lanes import Share
 from dagdispatch.readiness.records import Record
 from dagdispatch.readiness.rules import RULES, RUN
 from dagdispatch.readiness.states import BLOCKED, CANCELLED, FINISHED, IN_FLIGHT, PENDING, SKIPPED
+from dagdispatch.store.fleet import amounts_held
 from dagdispatch.store.messages import Row
 from dagdispatch.store.picture import Picture
 from dagdispatch.store.snapshot import FleetAt, RunAt
@@ -156,12 +157,9 @@ def _grants(at: FleetAt, runs: Sequence[RunAt]) -> Iterator[Finding]:
 
 def _usage(at: FleetAt) -> Iterator[Finding]:
     """The dispatcher publishes its own sums a moment after they change."""
-    taken: dict[tuple[str, str], float] = {}
-    for ticket in at.tickets.values():
-        for kind, name, amount in ticket.demand.amounts():
-            taken[kind, name] = taken.get((kind, name), 0) + amount
+    taken = amounts_held(at.tickets.values())
     for limit in at.limits:
-        actual = taken.get((limit.kind, limit.name), 0)
+        actual = taken[limit.kind, limit.name]
         if limit.kind in (CAP, BUDGET, MUTEX) and abs(actual - limit.used) > 1e-3:
             yield Finding(
                 (None, "usage", limit.kind, limit.name, limit.used, round(actual, 3)),

@@ -6,14 +6,12 @@ from functools import cached_property
 
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness.records import Record
-from dagdispatch.readiness.rules import RULES, Tally, decide
-from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED, FINISHED, SKIPPED, SUCCESS
+from dagdispatch.readiness.rules import RULES, TALLY_COLUMN, Tally, decide
+from dagdispatch.readiness.states import FAILED, FINISHED
 from dagdispatch.store.messages import Row
 from dagdispatch.store.runs import Runs
 
 _UNTOUCHED = Record()
-_PLACE = {SUCCESS: 0, FAILED: 1, CANCELLED: 1, SKIPPED: 2, BLOCKED: 3}
-"""Where each ending counts in a `Tally`."""
 
 
 class Picture:
@@ -62,7 +60,7 @@ class Picture:
         tally, unfinished = [0, 0, 0, 0], 0
         for name in self.dependencies(row):
             record = self.records.get(name, _UNTOUCHED)
-            place = _PLACE.get(record.state)
+            place = TALLY_COLUMN.get(record.state)
             if place is None or (by and record.ended and record.ended > by):
                 unfinished += 1
             elif record.state == FAILED and name in self.rows:

@@ -18,6 +18,11 @@ def graph_identity(name: str, path: str | None) -> str:
     return sha256(json.encode([name, path and path.encode(errors="replace")])).hexdigest()[:24]
 
 
+def stream_position(entry: bytes) -> tuple[int, ...]:
+    """The id of an event or an inbox message, in a form that compares."""
+    return tuple(map(int, entry.split(b"-")))
+
+
 class RunInfo(Struct, omit_defaults=True, frozen=True):
     """What was settled when a run was submitted."""
 

@@ -67,7 +67,7 @@ class Context:
     def inputs(self) -> dict[str, dict[str, Any]]:
         """The `state`, `result` and `error` of each dependency, by id."""
         return {
-            name: {"state": given.state, "result": given.result, "error": given.error}
+            name: given.as_json()
             for name, given in self._job.inputs(self._step, self._task).items()
         }
 
