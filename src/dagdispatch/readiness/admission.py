@@ -249,7 +249,9 @@ class Admission(Generic[T]):
         order, weight, item = heappop(items)
         grant = Grant(lane, [item], most > 0)
         if batch and most > 1 and items:
-            for _ in range(min(most, ceil((len(items) + 1) / backlog.queue.slots)) - 1):
+            # An even share for each slot, but not so few that the job costs more than its tasks.
+            share = max(ceil((len(items) + 1) / backlog.queue.slots), most // 2)
+            for _ in range(min(most, share, len(items) + 1) - 1):
                 if items[0][1] != weight or not batch(items[0][2]):
                     break
                 grant.items.append(heappop(items)[2])

@@ -14,7 +14,7 @@ from dagdispatch.readiness.records import Ticket
 from dagdispatch.readiness.run import Run
 from dagdispatch.readiness.states import PAUSED
 from dagdispatch.store import rq_format
-from dagdispatch.store.channel import PAGE, pages
+from dagdispatch.store.channel import PAGE
 from dagdispatch.store.keys import JOB_PREFIX, Keys
 from dagdispatch.store.messages import Assignment, Reply, Step, encode
 from dagdispatch.store.stored import GATE_CLOSED, GATE_STOPPING, Digest, LimitInForce
@@ -181,19 +181,23 @@ class Commit:
         assignment = encode(_assignment(ticket, job.grant.guarded, context, steps))
         run_key = keys.run(ticket.run).meta
         self.write(*rq_format.job_call(keys, ticket.token, queue, run_key, kind, assignment))
-        self.write("RPUSH", keys.rq_queue(queue), JOB_PREFIX + ticket.token)
-        self.write("RPUSH", keys.offers(queue), JOB_PREFIX + ticket.token)
+        job_id = JOB_PREFIX + ticket.token
+        self.write("RPUSH", keys.rq_queue(queue), job_id)
+        self.write("RPUSH", keys.offers(queue), job_id)
         self.write("RPUSH", keys.wake(queue), "")
 
     def _guard(self, kind: str, key: str, expected: str, fields: Sequence[str]) -> None:
-        for page in pages(fields):
+        for at in range(0, len(fields), PAGE):
+            page = fields[at : at + PAGE]
             self.guards += len(page) + 3, kind, key, expected
             self.guards += page
 
     def _write_paged(self, command: str, key: str, words: Sequence[Word]) -> None:
         # Lua's `unpack` takes fewer than 8,000 values.
-        for page in pages(words, 2 * PAGE):
-            self.write(command, key, *page)
+        for at in range(0, len(words), 2 * PAGE):
+            page = words[at : at + 2 * PAGE]
+            self.writes += len(page) + 2, command, key
+            self.writes += page
 
 
 def _assignment(ticket: Ticket, guarded: bool, context: Raw, steps: list[Step]) -> Assignment:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from typing import Final
 
 from dagdispatch.errors import UsageError
@@ -27,6 +28,9 @@ class RunKeys:
 
     def all(self) -> list[str]:
         return [getattr(self, name) for name in self.__slots__]
+
+
+_run_keys = lru_cache(maxsize=1024)(RunKeys)
 
 
 class Keys:
@@ -62,7 +66,7 @@ class Keys:
         self._queue_prefix = "" if namespace == DEFAULT_NAMESPACE else f"{namespace}."
 
     def run(self, run: str) -> RunKeys:
-        return RunKeys(f"{self.base}run:{run}")
+        return _run_keys(f"{self.base}run:{run}")
 
     def scheduled_graph(self, id: str) -> str:
         return f"{self.base}schedules:graph:{id}"

@@ -40,8 +40,8 @@ class Attempts:
 
     def _run(self, job: Job, step: Step, task: Task, context: Context) -> Ending:
         action = task.args if task.call else task.run
-        env: Mapping[str, str] = {}
-        if task.env or (action and not isinstance(action, str)):
+        env = task.env
+        if job.has_references:
             lookup = job.lookup(task, self._surroundings.worker_env)
             action = action if isinstance(action, str) else expand(action, lookup)
             env = {name: as_text(expand(value, lookup)) for name, value in task.env.items()}

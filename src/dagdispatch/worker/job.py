@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.graph.expansion import lookup_for
-from dagdispatch.graph.references import Lookup
+from dagdispatch.graph.references import OPENING, Lookup
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness.states import SUCCESS
 from dagdispatch.store.inputs import Input, Reader
@@ -16,6 +16,7 @@ from dagdispatch.store.server import Server
 from dagdispatch.worker.folders import RunFolders
 
 T = TypeVar("T")
+_OPENING = OPENING.encode()
 _PLAIN_INPUT = Input(SUCCESS, None, None, None)
 
 
@@ -29,7 +30,8 @@ class Setup(NamedTuple):
 
 
 class Job:
-    def __init__(self, assignment: Assignment, setup: Setup, reader: Reader) -> None:
+    def __init__(self, assignment: Assignment, raw: bytes, setup: Setup, reader: Reader) -> None:
+        self.has_references = _OPENING in raw
         self.run = assignment.run
         self.fence = assignment.fence
         self.reader = reader

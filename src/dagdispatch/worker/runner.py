@@ -50,7 +50,7 @@ class Runner:
         assignment = decode_assignment(raw)
         if assignment.guarded and not self._deadlines.guard(self._index):
             return wire.NOT_STARTED
-        job = Job(assignment, self._setup, self._reader)
+        job = Job(assignment, raw, self._setup, self._reader)
         ends, record = self._ends, b""
         for step in assignment.steps:
             if record:
