@@ -71,7 +71,7 @@ class Client(Operations):
 
     def runs(self, limit: int = 20) -> list[Status]:
         """The latest runs, newest first."""
-        if self.session.local and self.session.local.unused:
+        if limit < 1 or (self.session.local and self.session.local.unused):
             return []
         runs = self.session.runs
         return [Status.of(summary) for summary in runs.summaries(runs.latest(limit))]

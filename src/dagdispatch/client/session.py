@@ -71,6 +71,6 @@ class Session:
     def _own(self) -> tuple[Channel, Runs]:
         who = os.getpid(), threading.get_ident()
         if who not in self._stores:
-            channel = self.server.channel()
+            channel = self.local.channel() if self.local else self.server.client_channel()
             self._stores[who] = channel, Runs(self.server, channel)
         return self._stores[who]

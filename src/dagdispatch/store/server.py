@@ -12,6 +12,7 @@ from dagdispatch.clocks import Clocks
 from dagdispatch.errors import UnfitServerError, UsageError
 from dagdispatch.store.channel import Channel
 from dagdispatch.store.keys import DEFAULT_NAMESPACE, FORMAT, Keys
+from dagdispatch.store.lasting import LastingChannel
 from dagdispatch.store.sentinel import Master, Sentinels
 
 TIMEOUT: Final = 5.0
@@ -71,6 +72,9 @@ class Server:
 
     def channel(self, timeout: float = TIMEOUT) -> Channel:
         return Channel(lambda: self.connection(timeout), self.label, timeout, self._master)
+
+    def client_channel(self) -> Channel:
+        return LastingChannel(lambda: self.connection(TIMEOUT), self.label, TIMEOUT, self._master)
 
     def connection(self, timeout: float) -> redis.Connection:
         settings: Settings = self._settings | {
