@@ -109,7 +109,7 @@ def overviews(run: RunHandle, period: float, until: float | None = None) -> Iter
         left = period if until is None else min(period, until - time.monotonic())
         if overview.status.ended is not None or left <= 0:
             return
-        run.session.patiently(lambda: run.session.runs.await_ending(run.id, left), until)  # noqa: B023
+        run.session.await_ending(run.id, left, until)
 
 
 def see_through(

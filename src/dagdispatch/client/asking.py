@@ -7,14 +7,14 @@ from typing import Any, Final
 from dagdispatch.client.session import Session
 from dagdispatch.client.suggesting import command
 from dagdispatch.errors import NoDispatcherError, RefusedError
-from dagdispatch.store.messages import Command, Reply
+from dagdispatch.store.messages import Action, Command, Reply
 
 PATIENCE: Final = 10.0
 """How long to wait for a dispatcher that may be starting, or taking over."""
 _POLL: Final = 0.5
 
 
-def tell(session: Session, run: str, action: Any, **details: Any) -> bool:
+def tell(session: Session, run: str, action: Action, **details: Any) -> bool:
     """For a command that needs no answer. False if it is only recorded, for the next dispatcher."""
     header = session.runs.summary(run).header
     if header.ended is not None:
@@ -24,7 +24,7 @@ def tell(session: Session, run: str, action: Any, **details: Any) -> bool:
     return _exchange(session, request, PATIENCE if session.local else 0) is not None
 
 
-def ask(session: Session, run: str, action: Any, **details: Any) -> Reply:
+def ask(session: Session, run: str, action: Action, **details: Any) -> Reply:
     """For a command that may be refused. It is sent only when a dispatcher is there to answer."""
     session.summon_dispatcher()
     give_up = time.monotonic() + PATIENCE

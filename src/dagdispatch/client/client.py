@@ -1,12 +1,13 @@
 """The way in for programs."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.client.operations import Operations
-from dagdispatch.client.scheduling import Scheduling
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import Status
 from dagdispatch.graph.dag import Graph
@@ -14,6 +15,9 @@ from dagdispatch.local.home import Home
 from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.store.keys import DEFAULT_NAMESPACE
 from dagdispatch.store.server import Server
+
+if TYPE_CHECKING:
+    from dagdispatch.client.scheduling import Scheduling
 
 
 class Client(Operations):
@@ -78,6 +82,8 @@ class Client(Operations):
 
     @property
     def schedules(self) -> Scheduling:
+        from dagdispatch.client.scheduling import Scheduling  # Most clients need no calendar.
+
         return Scheduling(self)
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from dagdispatch.client import external
 from dagdispatch.client.asking import ask, tell
+from dagdispatch.client.awaiting import await_ready, claim_within
 from dagdispatch.client.explaining import Explainer
 from dagdispatch.client.following import Events, attempt_of, follow_output
 from dagdispatch.client.hosting import reopening
@@ -49,10 +50,7 @@ class RunHandle:
         until = None if timeout is None else time.monotonic() + timeout
         while True:
             left = _POLL if until is None else min(_POLL, until - time.monotonic())
-            summary = self.session.patiently(
-                lambda: self.session.runs.await_ending(self.id, left),  # noqa: B023
-                until,
-            )
+            summary = self.session.await_ending(self.id, left, until)
             if summary.header.ended is not None:
                 return Status.of(summary)
             if left <= 0:
@@ -126,16 +124,32 @@ class RunHandle:
                 return 0
             return ask(self.session, self.id, "retry", tasks=redo).reset
 
-    def mark(self, task: str, state: str, result: Any = None, token: str | None = None) -> None:
-        """Make a task success, failed or skipped. With a `token`, only while that claim lasts."""
+    def mark(
+        self,
+        task: str,
+        state: str,
+        result: Any = None,
+        token: str | None = None,
+        wait: float | None = None,
+    ) -> None:
+        """Make a task success, failed or skipped. With a `token`, only while that claim lasts.
+
+        With `wait`, an external task gets that many seconds to become ready, and one that has
+        ended is not overruled.
+        """
         text = external.checked_mark(state, result)
+        if wait is not None:
+            await_ready(self.session, self.id, task, wait)
         self._tasks().one(task)
         with reopening(self.session, self.id, None, detach=True):
             ask(self.session, self.id, "mark", tasks=[task], state=state, result=text, token=token)
 
-    def claim(self, n: int = 1, lease: float | None = None) -> list[ClaimedTask]:
-        """Take up to `n` ready external tasks. After `lease` seconds they are offered again."""
-        return external.claim(self.session, self.id, n, lease)
+    def claim(self, n: int = 1, lease: float | None = None, wait: float = 0) -> list[ClaimedTask]:
+        """Take up to `n` ready external tasks. After `lease` seconds they are offered again.
+
+        With none ready, it waits for one for up to `wait` seconds, or until the run ends.
+        """
+        return claim_within(self.session, self.id, n, lease, wait)
 
     def _tasks(self) -> Tasks:
         return Tasks(self.session.runs, self.id)

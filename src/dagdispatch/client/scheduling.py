@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Final, get_args
 
 from msgspec import structs
 
+from dagdispatch.client.ticks import Ticks
 from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError, UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import quoted
@@ -22,7 +23,6 @@ from dagdispatch.store.schedules import Entry, Overlap, Schedule, Schedules, Tic
 
 if TYPE_CHECKING:
     from dagdispatch.client.client import Client
-    from dagdispatch.client.ticks import Ticks
 
 TICK: Final = "tick"
 """The parameter that holds the tick's time."""
@@ -75,7 +75,7 @@ class Scheduling:
         """Check `graph` and keep it, to be run at each tick. `name` defaults to the graph's."""
         name, given = graph.settings.name if name is None else name, dict(params or {})
         _check_options(name, overlap, given)
-        ticks, session = _ticks(cron, timezone), self._session
+        ticks, session = Ticks(cron, timezone), self._session
         graph = _checked(graph, given | {TICK: ticks.text(ticks.after(time.time()))})
         session.prepare_to_write()
         stored = None
@@ -132,7 +132,7 @@ class Scheduling:
         return _last(current.schedule) if current else None
 
     def _decide(self, schedule: Schedule) -> Schedule:
-        ticks, now = _ticks(schedule.cron, schedule.timezone), self._session.channel.now()
+        ticks, now = Ticks(schedule.cron, schedule.timezone), self._session.channel.now()
         tick = ticks.latest(schedule.next, now)
         moved_on = structs.replace(schedule, next=ticks.after(max(now, tick)))
         if schedule.overlap == "skip" and schedule.last_run in self._session.runs.active():
@@ -144,7 +144,7 @@ class Scheduling:
         graph = self._store.graph(schedule)
         if graph is None:
             return Tick(tick, note="its stored graph is gone; add the schedule again")
-        params = schedule.params | {TICK: _ticks(schedule.cron, schedule.timezone).text(tick)}
+        params = schedule.params | {TICK: Ticks(schedule.cron, schedule.timezone).text(tick)}
         key = f"schedule:{schedule.name}:{tick:.0f}"
         try:
             return Tick(tick, self._client.submit(graph, params=params, key=key).id)
@@ -152,12 +152,6 @@ class Scheduling:
             raise
         except DagDispatchError as error:
             return Tick(tick, note=str(error))
-
-
-def _ticks(cron: str, timezone: str) -> Ticks:
-    from dagdispatch.client.ticks import Ticks  # Most clients never need a calendar.
-
-    return Ticks(cron, timezone)
 
 
 def _check_options(name: str, overlap: str, params: Mapping[str, Any]) -> None:
@@ -194,7 +188,7 @@ def _carrying_on(old: Schedule, new: Schedule, now: float) -> Schedule:
 def _last(schedule: Schedule) -> Fired | None:
     if (last := schedule.last) is None:
         return None
-    tick = _ticks(schedule.cron, schedule.timezone).text(last.time)
+    tick = Ticks(schedule.cron, schedule.timezone).text(last.time)
     return Fired(schedule.name, tick, last.run, last.note)
 
 
@@ -203,7 +197,7 @@ def _view(schedule: Schedule, now: float) -> ScheduleView:
     return ScheduleView(
         *(schedule.name, schedule.cron, schedule.timezone, schedule.overlap),
         *(schedule.params, schedule.path),
-        _ticks(schedule.cron, schedule.timezone).text(due),
+        Ticks(schedule.cron, schedule.timezone).text(due),
         due < now - 60,
         _last(schedule),
     )

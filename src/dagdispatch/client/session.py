@@ -10,7 +10,7 @@ from dagdispatch.errors import ServerError, UnfitServerError
 from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.store.channel import Channel
 from dagdispatch.store.fleet import Fleet, read_fleet
-from dagdispatch.store.runs import Runs
+from dagdispatch.store.runs import Runs, Summary
 from dagdispatch.store.server import Server
 
 T = TypeVar("T")
@@ -63,6 +63,10 @@ class Session:
                 if time.monotonic() >= give_up:
                     raise
                 time.sleep(_PAUSE)
+
+    def await_ending(self, run: str, seconds: float, until: float | None) -> Summary:
+        """The run once it has ended or after `seconds`, read `patiently`."""
+        return self.patiently(lambda: self.runs.await_ending(run, seconds), until)
 
     def close(self) -> None:
         while self._stores:

@@ -108,12 +108,15 @@ class Declared(Struct, array_like=True, tag="declared"):
     jobs: list[Holding]
 
 
+Action = Literal["cancel", "pause", "resume", "retry", "mark", "claim"]
+
+
 class Command(Struct, tag="command", array_like=True):
     """A request about one run, which the dispatcher answers with a `Reply`."""
 
     id: str
     run: str
-    action: Literal["cancel", "pause", "resume", "retry", "mark", "claim"]
+    action: Action
     tasks: list[str] = []
     force: bool = False
     state: str = ""
