@@ -117,11 +117,8 @@ class Contention:
             return
         run, task = reserver
         for row in self._session.runs.rows(run, [task]).values():
-            share = self._shares[run]
             demand = Demand.of(row.task, self._info.pool if run == self._info.id else None)
-            self._admission.obstacles(share, demand)  # Opens its lane.
-            lane, resource = share.lanes[demand], self._admission.resources[kind, name]
-            resource.reserver = lane, dict(lane.needs)[resource]
+            self._admission.reserve(self._shares[run], demand, kind, name)
 
     def _reserver(self, kind: str, name: str) -> tuple[str, str] | None:
         limit = self._limits.get((kind, name))

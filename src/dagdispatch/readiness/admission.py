@@ -122,6 +122,12 @@ class Admission(Generic[T]):
         self._take(grant, rates=False)
         return grant
 
+    def reserve(self, share: Share[T], demand: Demand, kind: str, name: str) -> None:
+        """Note a reservation that was made elsewhere, so that `obstacles` tells of it."""
+        lane = share.lanes.get(demand) or self._open_lane(share, demand)
+        resource = self.resources[kind, name]
+        resource.reserver = lane, dict(lane.needs)[resource]
+
     def release(self, grant: Grant[T]) -> None:
         lane = grant.lane
         lane.in_flight -= 1
