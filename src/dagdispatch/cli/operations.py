@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from dagdispatch.cli.options import json_option, server_options
-from dagdispatch.cli.tables import table, to_json
+from dagdispatch.cli.tables import table
+from dagdispatch.cli.terminal import say_json
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import duration, some
 
@@ -33,7 +34,7 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
         views, queues, leader = client.workers(), client.queues(), client.session.fleet().leader
     if as_json:
         dispatcher = leader and {"host": leader.host, "pid": leader.pid}
-        click.echo(to_json({"dispatcher": dispatcher, "workers": views, "queues": queues}))
+        say_json({"dispatcher": dispatcher, "workers": views, "queues": queues})
         return
     rows = [
         (
@@ -69,7 +70,7 @@ def locks(url: str | None, namespace: str, as_json: bool) -> None:
     with Client(url, namespace) as client:
         views, now = client.locks(), client.session.channel.now()
     if as_json:
-        click.echo(to_json({"locks": views}))
+        say_json({"locks": views})
     elif views:
         heads = "MUTEX", "HELD BY", "RUN", "HOST", "FOR", "WAITING"
         click.echo(table(heads, (_lock_row(lock, now) for lock in views)))
@@ -125,7 +126,7 @@ def cap(
             client.set_cap(name, limit, budget=budget)
         views = [view for view in client.caps() if name in (None, view.name)]
     if as_json:
-        click.echo(to_json({"caps": views}))
+        say_json({"caps": views})
     elif views:
         heads = "NAME", "KIND", "LIMIT", "USED", "READY", "OPERATOR'S LIMIT"
         click.echo(table(heads, map(_cap_row, views)))
@@ -158,7 +159,7 @@ def doctor(every: bool, url: str | None, namespace: str, as_json: bool) -> None:
     with Client(url, namespace) as client:
         checkup = client.doctor(finished=None if every else 100)
     if as_json:
-        click.echo(to_json({"ok": checkup.ok, **vars(checkup)}))
+        say_json({"ok": checkup.ok, **vars(checkup)})
     else:
         for label, lines in (("warning", checkup.warnings), ("violation", checkup.violations)):
             for line in lines:

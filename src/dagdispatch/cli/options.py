@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from dagdispatch.cli.logs_setup import configure_logging
+from dagdispatch.cli.log_format import configure_logging
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import UsageError
 
@@ -29,6 +29,10 @@ log_options = click.option(
     callback=lambda _context, _option, value: configure_logging(value),
     help="How to write log lines.",
 )
+param_option = click.option(
+    "-p", "--param", "params", multiple=True, metavar="K=V", help="Set a parameter."
+)
+
 run_option = click.option(
     "--run", "run_id", metavar="ID", help="A run's id, or a unique prefix. Default: the latest run."
 )

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dagdispatch.cli.options import json_option, server_options
+from dagdispatch.cli.options import json_option, open_run, param_option, server_options
+from dagdispatch.cli.terminal import say
 from dagdispatch.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _goal_option = click.option(
     metavar="N",
     help="Simulate N slots, and show a timeline. Default: unlimited.",
 )
-@click.option("--param", "-p", "params", metavar="K=V", multiple=True, help="Set a parameter.")
+@param_option
 @_goal_option
 @click.option(
     "--plugin",
@@ -92,11 +93,9 @@ def graph(
     from dagdispatch.planning.drawing import draw
 
     if file is None:
-        from dagdispatch.client import Client
-
         if goals:
             raise UsageError("--goal needs a FILE; a run is drawn whole.")
-        views = Client(url, namespace).run(run_id).tasks()
+        views = open_run(url, namespace, run_id).tasks(results=False)
         states = {id: view.state for id, view in views.items()}
         click.echo(draw((view.task for view in views.values()), format, states))
     elif run_id:
@@ -110,6 +109,5 @@ def _load(file: str) -> Graph:
     from dagdispatch.manifest import load
 
     loaded = load(file)
-    for note in loaded.settings.notes:
-        click.echo(note, err=True)
+    say(loaded.settings.notes, err=True)
     return loaded

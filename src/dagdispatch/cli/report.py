@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dagdispatch.cli.options import json_option, server_options
-from dagdispatch.cli.tables import table, to_json
+from dagdispatch.cli.options import json_option, open_run, run_option, server_options
+from dagdispatch.cli.tables import table
+from dagdispatch.cli.terminal import say_json
 from dagdispatch.phrases import duration
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _LABELS = {
 
 
 @click.command()
-@click.option("--run", "run_id", metavar="ID", help="An id or a prefix. Default: the latest run.")
+@run_option
 @server_options
 @json_option
 def report(run_id: str | None, url: str | None, namespace: str, as_json: bool) -> None:
@@ -35,11 +36,11 @@ def report(run_id: str | None, url: str | None, namespace: str, as_json: bool) -
     Example:
       dagdispatch report --run 3f2a
     """
-    from dagdispatch.client import Client
-
-    with Client(url, namespace) as client:
-        made = client.run(run_id).report()
-    click.echo(to_json(made) if as_json else "\n\n".join(_sections(made)))
+    made = open_run(url, namespace, run_id).report()
+    if as_json:
+        say_json(made)
+    else:
+        click.echo("\n\n".join(_sections(made)))
 
 
 def _label(kind: str) -> str:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from dagdispatch.cli.options import json_option, server_options
-from dagdispatch.cli.tables import table, to_json
+from dagdispatch.cli.options import json_option, param_option, server_options
+from dagdispatch.cli.tables import table
+from dagdispatch.cli.terminal import say, say_json
 from dagdispatch.graph.errors import printable
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def schedule() -> None:
 @click.option("--cron", required=True, metavar="EXPR", help="Minute, hour, day, month, weekday.")
 @click.option("--timezone", default="UTC", show_default=True, metavar="ZONE", help="Of --cron.")
 @click.option("--name", metavar="NAME", help="Default: the graph's name.")
-@click.option("--param", "-p", "params", metavar="K=V", multiple=True, help="Set a parameter.")
+@param_option
 @click.option(
     "--overlap",
     type=click.Choice(["skip", "allow"]),
@@ -71,8 +72,7 @@ def add(
     from dagdispatch.manifest.params import parse_params
 
     graph = load(file)
-    for note in graph.settings.notes:
-        click.echo(note, err=True)
+    say(graph.settings.notes, err=True)
     with Client(url, namespace) as client:
         added = client.schedules.add(
             graph,
@@ -87,7 +87,10 @@ def add(
             click.echo(_LOCAL, err=True)
         elif not client.session.fleet().leader:
             click.echo("No dispatcher is up. Schedules fire once one is.", err=True)
-    click.echo(to_json(added) if as_json else f"{added.name} next runs at {added.next}.")
+    if as_json:
+        say_json(added)
+    else:
+        click.echo(f"{added.name} next runs at {added.next}.")
 
 
 @schedule.command("list")
@@ -105,7 +108,7 @@ def list_(url: str | None, namespace: str, as_json: bool) -> None:
     with Client(url, namespace) as client:
         views = client.schedules.all()
     if as_json:
-        click.echo(to_json({"schedules": views}))
+        say_json({"schedules": views})
     elif views:
         click.echo(table(("NAME", "CRON", "ZONE", "OVERLAP", "NEXT", "LAST"), map(_row, views)))
     else:
@@ -138,7 +141,10 @@ def remove(name: str, url: str | None, namespace: str, as_json: bool) -> None:
 
     with Client(url, namespace) as client:
         client.schedules.remove(name)
-    click.echo(to_json({"removed": name}) if as_json else f"Removed {name}.")
+    if as_json:
+        say_json({"removed": name})
+    else:
+        click.echo(f"Removed {name}.")
 
 
 @schedule.command()
@@ -160,7 +166,10 @@ def run(once: bool, url: str | None, namespace: str, as_json: bool) -> None:
     def fire() -> None:
         for fired in client.schedules.fire_due():
             line = printable(f"{fired.schedule} at {_outcome(fired)}")
-            click.echo(to_json(fired) if as_json else line)
+            if as_json:
+                say_json(fired)
+            else:
+                click.echo(line)
 
     with Client(url, namespace) as client, suppress(KeyboardInterrupt):
         if not once:

@@ -10,6 +10,7 @@ from dagdispatch.cli.options import (
     Duration,
     json_option,
     open_run,
+    param_option,
     run_option,
     server_options,
     steered_run_option,
@@ -37,7 +38,7 @@ _detach_option = click.option(
 @click.command()
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
 @_slots_option
-@click.option("-p", "--param", "params", multiple=True, metavar="K=V", help="Set a parameter.")
+@param_option
 @click.option("--goal", multiple=True, metavar="ID", help="Run only this task and its ancestors.")
 @click.option("--exec", metavar="CMD", help="The command of tasks that have no action.")
 @click.option("--key", metavar="K", help="The same key gives the same run, while that is kept.")

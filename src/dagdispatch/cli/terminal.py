@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import islice
 
 import click
@@ -23,7 +24,8 @@ def say(lines: str | Iterable[str], *, err: bool = False) -> None:
 
 
 def say_json(value: object) -> None:
-    click.echo(json.dumps(value))
+    """`value` may hold dataclasses at any depth."""
+    click.echo(json.dumps(value, default=asdict))
 
 
 def is_terminal(*, err: bool) -> bool:

@@ -5,6 +5,7 @@ import json
 import click
 
 from dagdispatch.cli.options import json_option
+from dagdispatch.cli.terminal import say
 
 
 @click.command()
@@ -38,8 +39,7 @@ def validate(file: str, params: tuple[str, ...], as_json: bool) -> None:
         click.echo(json.dumps({"valid": False, "errors": errors}))
         raise SystemExit(error.exit_code) from None
     notes = graph.settings.notes
-    for note in notes:
-        click.echo(note, err=True)
+    say(notes, err=True)
     tasks, dependencies = len(graph), sum(len(task.depends_on) for task in graph.tasks.values())
     if as_json:
         counts = {"total": tasks, "dependencies": dependencies}
