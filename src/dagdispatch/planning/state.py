@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dagdispatch.errors import RefusedError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import quoted
+from dagdispatch.planning.gate import check_states
 from dagdispatch.planning.progress import Progress
-from dagdispatch.planning.ready import check_states, progress_of
+from dagdispatch.planning.ready import progress_of
 from dagdispatch.readiness.rules import RUN
 from dagdispatch.readiness.states import (
     CANCELLED,

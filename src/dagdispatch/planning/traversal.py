@@ -7,8 +7,9 @@ from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import UnknownTaskError, quoted
 from dagdispatch.graph.settings import Limits
 from dagdispatch.phrases import DEADLOCK
+from dagdispatch.planning.gate import Amounts, Gate
 from dagdispatch.planning.progress import Progress, Shape
-from dagdispatch.planning.ready import Amounts, Gate, SorterChoice, library_ranks
+from dagdispatch.planning.ready import SorterChoice, library_ranks
 from dagdispatch.planning.state import public_states
 from dagdispatch.readiness.admission import Grant
 from dagdispatch.readiness.states import FAILED, RUNNING, SKIPPED, SUCCESS
