@@ -79,7 +79,8 @@ def submit(
     from dagdispatch.cli.progress import see_through
     from dagdispatch.client import Client
     from dagdispatch.client.following import Events
-    from dagdispatch.client.hosting import check_options, plugin_files
+    from dagdispatch.client.hosting import check_options
+    from dagdispatch.client.plugins import plugin_files
     from dagdispatch.manifest import load, prepare
     from dagdispatch.manifest.params import parse_params
 

@@ -1,18 +1,13 @@
-"""What a local run needs around it that a shared server's runs do not: a pool, and its plugins."""
+"""A local run's pool of workers, which a shared server's runs do not have."""
 
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from runpy import run_path
 from typing import Self
 
 from dagdispatch.client.session import Session
 from dagdispatch.errors import UsageError
-from dagdispatch.graph.errors import printable, quoted
 from dagdispatch.local import launching
 from dagdispatch.local.orders import pool_queue
-from dagdispatch.readiness.plugins import load_plugins
 
 
 def check_options(session: Session, slots: int | None, plugins: Sequence[str] = ()) -> None:
@@ -28,25 +23,6 @@ def check_options(session: Session, slots: int | None, plugins: Sequence[str] = 
         )
     if slots is not None and slots < 1:
         raise UsageError(f"A run needs at least one slot, not {slots}.")
-
-
-def plugin_files(plugins: Sequence[str]) -> tuple[str, ...]:
-    """Load each module or .py file here, so that a bad one is refused now, and give its path."""
-    return tuple(map(_plugin_file, [plugins] if isinstance(plugins, str) else plugins))
-
-
-def _plugin_file(plugin: str) -> str:
-    if plugin.endswith(".py"):
-        try:
-            run_path(plugin)
-        except (Exception, SystemExit) as error:
-            why = f"The plugin {quoted(plugin)} cannot be loaded: {type(error).__name__}: {error}."
-            raise UsageError(printable(why)) from error
-        return os.path.abspath(plugin)
-    load_plugins([plugin])
-    if not (file := getattr(sys.modules[plugin], "__file__", None)):
-        raise UsageError(f"The plugin {quoted(plugin)} has no file. Name a module or a .py file.")
-    return os.path.abspath(str(file))
 
 
 class Pooling:

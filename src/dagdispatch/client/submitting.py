@@ -4,7 +4,8 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-from dagdispatch.client.hosting import Pooling, check_options, plugin_files
+from dagdispatch.client.hosting import Pooling, check_options
+from dagdispatch.client.plugins import plugin_files
 from dagdispatch.client.resuming import kept_from, resumable
 from dagdispatch.client.session import Session
 from dagdispatch.collector import collector_paused
