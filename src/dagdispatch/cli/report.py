@@ -14,7 +14,7 @@ from dagdispatch.cli.terminal import say_json
 from dagdispatch.phrases import duration
 
 if TYPE_CHECKING:
-    from dagdispatch.client.report import Report
+    from dagdispatch.client.report import TimeReport
 
 _STEPS = 20
 _LABELS = {
@@ -47,7 +47,7 @@ def _label(kind: str) -> str:
     return _LABELS.get(kind, f"waiting for a {kind}")
 
 
-def _sections(made: Report) -> Iterator[str]:
+def _sections(made: TimeReport) -> Iterator[str]:
 
     def short(seconds: float) -> str:
         return duration(round(seconds, 3))

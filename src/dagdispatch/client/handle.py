@@ -14,7 +14,7 @@ from dagdispatch.client.following import Events, attempt_of, follow_output
 from dagdispatch.client.hosting import reopening
 from dagdispatch.client.overview import overview
 from dagdispatch.client.reading import Tasks
-from dagdispatch.client.report import Report, make_report
+from dagdispatch.client.report import TimeReport, make_report
 from dagdispatch.client.session import Session
 from dagdispatch.client.views import ClaimedTask, Overview, Status, TaskView, Why
 from dagdispatch.errors import RefusedError, WaitTimeoutError
@@ -75,7 +75,7 @@ class RunHandle:
         tasks = self._tasks()
         return tasks.with_results(tasks.all()) if results else tasks.all()
 
-    def report(self) -> Report:
+    def report(self) -> TimeReport:
         """Where the time went; so far, if the run has not ended."""
         return make_report(self.session, self.id)
 

@@ -52,7 +52,7 @@ class SlotUse:
 
 
 @dataclass(frozen=True)
-class Report:
+class TimeReport:
     run: str
     state: str
     seconds: float
@@ -64,7 +64,7 @@ class Report:
     slots: SlotUse
 
 
-def make_report(session: Session, run: str) -> Report:
+def make_report(session: Session, run: str) -> TimeReport:
     summary = session.runs.summary(run)
     picture = Picture(session.runs, run)
     picture.read_records()
@@ -74,7 +74,7 @@ def make_report(session: Session, run: str) -> Report:
 
 def summarize(
     summary: Summary, picture: Picture, end: float, pauses: list[tuple[float, float]]
-) -> Report:
+) -> TimeReport:
     start = summary.info.created
     path = _Walk(picture, summary, end, pauses).path()
     split: defaultdict[str, float] = defaultdict(float)
@@ -90,7 +90,7 @@ def summarize(
     }
     slowest = nlargest(SLOWEST, ran, key=lambda task: _running(ran[task], end))
     on_workers = [record for task, record in ran.items() if not _external(picture, task)]
-    return Report(
+    return TimeReport(
         summary.info.id,
         summary.header.state,
         end - start,

@@ -8,7 +8,7 @@ from functools import cached_property
 from math import inf
 from typing import Final
 
-from dagdispatch.client.report import Report, read_pauses, summarize
+from dagdispatch.client.report import TimeReport, read_pauses, summarize
 from dagdispatch.dashboard.shape import Shape
 from dagdispatch.readiness.records import Record, member_ids
 from dagdispatch.store.picture import Picture
@@ -44,7 +44,7 @@ class Mirror(Picture):
     def by_urgency(self, tasks: Iterable[str]) -> list[str]:
         return sorted(tasks, key=lambda task: _RANK[self.record(task).state])
 
-    def report(self, runs: Runs, now: float) -> Report:
+    def report(self, runs: Runs, now: float) -> TimeReport:
         summary = runs.summary(self.run)
         if self._pauses is None:
             self._pauses = list(read_pauses(runs, self.run, inf))

@@ -3,7 +3,7 @@
 from heapq import nlargest
 from typing import Final, NamedTuple
 
-from dagdispatch.client.report import Report
+from dagdispatch.client.report import TimeReport
 from dagdispatch.client.views import Overview
 from dagdispatch.dashboard.mirror import Mirror
 from dagdispatch.dashboard.selection import Selection
@@ -26,12 +26,12 @@ class Bar(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    report: Report
+    report: TimeReport
     bars: list[Bar]
     left_out: int
 
 
-def chart(mirror: Mirror, selection: Selection, report: Report, overview: Overview) -> Timeline:
+def chart(mirror: Mirror, selection: Selection, report: TimeReport, overview: Overview) -> Timeline:
     """Of too many tasks it keeps failed, running and waiting ones, and then the longest."""
     records, created = mirror.records, overview.status.created
     end = created + report.seconds

@@ -18,7 +18,7 @@ from dagdispatch.manifest.draft import Draft, field_line
 from dagdispatch.manifest.limits import MAX_CHILD_DEPTH, MAX_PROBLEMS, MAX_TASKS
 from dagdispatch.manifest.matrix import expand_matrices
 from dagdispatch.manifest.names import attribute_note, check_names
-from dagdispatch.manifest.report import Report, did_you_mean, listed
+from dagdispatch.manifest.report import ProblemReport, did_you_mean, listed
 from dagdispatch.manifest.spelling import TOP
 from dagdispatch.manifest.structure import check_structure
 from dagdispatch.manifest.templates import check_templates
@@ -55,7 +55,7 @@ class _Family:
         self._source = source
         self._path = _home(source)
         self._folder = os.path.dirname(self._path) if self._path else os.getcwd()
-        self._report = Report(_label(source))
+        self._report = ProblemReport(_label(source))
         self._drafts: list[Draft] = []
         self._keys: dict[object, str] = {}
         self._children: dict[str, Graph] = {}
@@ -139,7 +139,7 @@ class _Family:
         return os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder))
 
     def _add_child(self, key: str, source: str | Graph, place: _Place) -> None:
-        draft = Draft(Report(_label(source), self._report))
+        draft = Draft(ProblemReport(_label(source), self._report))
         offset = os.path.relpath(self._check(draft, source, place) or ".", self._folder)
         for field in ("max_parallel", "webhook", "sorter", "filters"):
             if draft.top.get(field):

@@ -8,7 +8,7 @@ import yaml
 from dagdispatch.graph.errors import quoted
 from dagdispatch.manifest.limits import ALIAS_ALLOWANCE, ALIAS_FACTOR, MAX_DEPTH, MAX_FILE_BYTES
 from dagdispatch.manifest.nodes import Bare, Items, Pairs
-from dagdispatch.manifest.report import Report
+from dagdispatch.manifest.report import ProblemReport
 from dagdispatch.manifest.values import JSON_NUMBER, JSON_WORDS
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -26,7 +26,7 @@ _HINTS = {
 """The likely cause of a syntax error, by what its line or the one before holds."""
 
 
-def parse(data: bytes, report: Report) -> Any:
+def parse(data: bytes, report: ProblemReport) -> Any:
     """The one document in `data`; None if it is empty."""
     if _JSON_START.match(data):
         data = _JSON_ESCAPE.sub(_join_surrogates, data)
@@ -43,7 +43,7 @@ def parse(data: bytes, report: Report) -> Any:
         raise report.fatal("syntax", message, hint, line) from None
 
 
-def _too_deep(report: Report, at: int) -> Exception:
+def _too_deep(report: ProblemReport, at: int) -> Exception:
     return report.fatal(
         "limit", f"values are nested more than {MAX_DEPTH} deep", "Flatten them.", at + 1
     )
@@ -66,7 +66,7 @@ def _explain(error: yaml.MarkedYAMLError, data: bytes) -> tuple[str, str, int]:
 
 
 class _Builder:
-    def __init__(self, data: bytes, report: Report) -> None:
+    def __init__(self, data: bytes, report: ProblemReport) -> None:
         self._parser = _Parser(data)
         self._report = report
         self._anchors: dict[str, tuple[Any, int]] = {}

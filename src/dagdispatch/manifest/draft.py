@@ -7,7 +7,7 @@ from typing import Any
 from dagdispatch.graph.errors import quoted
 from dagdispatch.graph.task import Task
 from dagdispatch.manifest.nodes import line_of
-from dagdispatch.manifest.report import Report
+from dagdispatch.manifest.report import ProblemReport
 from dagdispatch.manifest.spelling import TASK, Vocabulary
 
 PLAIN_FIELDS = frozenset({"id", "title", "depends_on", "category", "weight", "estimate"})
@@ -18,7 +18,7 @@ PLAIN_FIELDS = frozenset({"id", "title", "depends_on", "category", "weight", "es
 class Draft:
     """Until checking ends, the draft owns its tasks and may change their `vars`."""
 
-    report: Report
+    report: ProblemReport
     top: dict[str, Any] = field(default_factory=dict)
     """The checked top-level fields."""
     top_source: Mapping[str, Any] = field(default_factory=dict)

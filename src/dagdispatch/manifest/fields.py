@@ -7,14 +7,16 @@ from dagdispatch.graph.errors import quoted
 from dagdispatch.manifest import values
 from dagdispatch.manifest.kinds import BadValueError, Convert, checker
 from dagdispatch.manifest.nodes import Bare, line_of
-from dagdispatch.manifest.report import Report
+from dagdispatch.manifest.report import ProblemReport
 from dagdispatch.manifest.spelling import Vocabulary
 
 
 class FieldReader:
     """An empty or refused value becomes None. Keys that are not ours go into `attrs`."""
 
-    def __init__(self, vocabulary: Vocabulary, report: Report, subject: str | None = None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, report: ProblemReport, subject: str | None = None
+    ) -> None:
         self._vocabulary = vocabulary
         self._report = report
         self._subject = subject

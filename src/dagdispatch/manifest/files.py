@@ -9,7 +9,7 @@ from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.fields import FieldReader
 from dagdispatch.manifest.limits import MAX_FILE_BYTES
 from dagdispatch.manifest.nodes import line_of
-from dagdispatch.manifest.report import Report, listed
+from dagdispatch.manifest.report import ProblemReport, listed
 from dagdispatch.manifest.spelling import TOP
 from dagdispatch.manifest.tasks import read_tasks
 
@@ -35,7 +35,7 @@ def read_file(draft: Draft, path: str) -> None:
     read_tasks(draft)
 
 
-def _read_bytes(path: str, report: Report) -> bytes:
+def _read_bytes(path: str, report: ProblemReport) -> bytes:
     chunks, size = [], 0
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:

@@ -9,7 +9,7 @@ from dagdispatch.graph.errors import quoted
 from dagdispatch.manifest import values
 from dagdispatch.manifest.kinds import BadValueError, expected
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
-from dagdispatch.manifest.report import Report, did_you_mean, listed
+from dagdispatch.manifest.report import ProblemReport, did_you_mean, listed
 
 
 def parse_params(pairs: Iterable[str]) -> dict[str, str]:
@@ -23,7 +23,9 @@ def parse_params(pairs: Iterable[str]) -> dict[str, str]:
     return params
 
 
-def bind(defaults: Mapping[str, Any], given: Mapping[str, Any], report: Report) -> dict[str, Any]:
+def bind(
+    defaults: Mapping[str, Any], given: Mapping[str, Any], report: ProblemReport
+) -> dict[str, Any]:
     bound = dict(defaults)
     for name, value in given.items():
         if name not in defaults:

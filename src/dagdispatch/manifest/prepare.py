@@ -12,7 +12,7 @@ from dagdispatch.manifest import actions
 from dagdispatch.manifest.checker import check
 from dagdispatch.manifest.kinds import BadValueError
 from dagdispatch.manifest.params import bind
-from dagdispatch.manifest.report import Report, did_you_mean
+from dagdispatch.manifest.report import ProblemReport, did_you_mean
 
 ONLY_WALKS = (
     "No task has an action, so a run only walks the graph. Give each a command with --exec CMD."
@@ -29,7 +29,7 @@ def prepare(
     command of its tasks that have no action. Raises `InvalidGraphError` or `UnknownTaskError`."""
     if not graph.checked:
         graph = check(graph)
-    report = Report(None)
+    report = ProblemReport(None)
     bound = bind(graph.settings.params, params or {}, report)
     command = None if exec is None else _command(exec, report)
     if report.problems:
@@ -48,7 +48,7 @@ def prepare(
     return graph.with_settings(replace(graph.settings, params=bound, notes=tuple(notes)))
 
 
-def _command(given: str | Sequence[str], report: Report) -> str | list[str] | None:
+def _command(given: str | Sequence[str], report: ProblemReport) -> str | list[str] | None:
     try:
         command = actions.command(given)
     except BadValueError as error:
@@ -78,7 +78,7 @@ def _with_exec(graph: Graph, command: str | list[str]) -> Graph:
     return Graph.of(tasks, graph.settings, checked=True)
 
 
-def _with_names(graph: Graph, params: Mapping[str, Any], report: Report) -> Graph:
+def _with_names(graph: Graph, params: Mapping[str, Any], report: ProblemReport) -> Graph:
     try:
         tasks = [bind_names(task, params) for task in graph.tasks.values()]
     except ExpansionError as error:

@@ -17,10 +17,10 @@ _STAGES = {
 _STAGE_OF = {kind: stage for stage, kinds in _STAGES.items() for kind in kinds}
 
 
-class Report:
+class ProblemReport:
     """The problems of one file. A child's report adds to the lists of its parent's."""
 
-    def __init__(self, file: str | None, parent: "Report | None" = None) -> None:
+    def __init__(self, file: str | None, parent: "ProblemReport | None" = None) -> None:
         self.file = file
         self.problems: list[Problem] = parent.problems if parent else []
         self.notes: list[str] = parent.notes if parent else []

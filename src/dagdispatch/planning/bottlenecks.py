@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from dagdispatch.planning.simulation import Schedule, simulate
+from dagdispatch.planning.simulation import Simulated, simulate
 from dagdispatch.planning.workload import SECOND, Workload
 
 CRITICAL_PATH: Final = "critical_path"
@@ -22,7 +22,7 @@ class Bottleneck(NamedTuple):
 
 
 def bottlenecks(
-    work: Workload, ranks: Sequence[int], actual: Schedule, unlimited: Schedule
+    work: Workload, ranks: Sequence[int], actual: Simulated, unlimited: Simulated
 ) -> list[Bottleneck]:
     """The one that binds most comes first. Only the most loaded limits are tried."""
     if actual.makespan <= unlimited.makespan:
@@ -37,7 +37,7 @@ def bottlenecks(
     return [found[0], *(other for other in found[1:] if other.saves_seconds)]
 
 
-def critical_path(work: Workload, unlimited: Schedule, ids: Sequence[str]) -> list[int]:
+def critical_path(work: Workload, unlimited: Simulated, ids: Sequence[str]) -> list[int]:
     """The chain of tasks that ends last when nothing but dependencies holds any back."""
     ran, shape, ends = set(unlimited.started), work.shape, unlimited.ends
     path: list[int] = []

@@ -9,7 +9,7 @@ from math import exp
 from random import Random
 from typing import Final
 
-from dagdispatch.planning.simulation import Schedule, lower_bound, simulate
+from dagdispatch.planning.simulation import Simulated, lower_bound, simulate
 from dagdispatch.planning.workload import SECOND, Workload
 
 MOST_STEPS: Final = 120_000
@@ -65,6 +65,6 @@ def _latest_first(ends: Sequence[float]) -> list[int]:
     return sorted(range(len(ends)), key=ends.__getitem__, reverse=True)
 
 
-def _chance_to_follow(current: Schedule, candidate: Schedule) -> float:
+def _chance_to_follow(current: Simulated, candidate: Simulated) -> float:
     increase = max(0.0, candidate.makespan / current.makespan - 1)
     return exp(-increase / _TEMPERATURE)

@@ -11,7 +11,7 @@ from dagdispatch.planning.improvement import ranks_of
 from dagdispatch.planning.order import plain_ranks, ranks, resorted
 from dagdispatch.planning.progress import Progress, Shape, condition_of
 from dagdispatch.planning.ready import eligibility
-from dagdispatch.planning.simulation import Schedule, lower_bound, simulate
+from dagdispatch.planning.simulation import Simulated, lower_bound, simulate
 from dagdispatch.planning.unfolding import Unfolded, unfold
 from dagdispatch.planning.workload import SECOND, Workload
 from dagdispatch.readiness.demand import RATE
@@ -141,7 +141,7 @@ def _waves(work: Workload, order: Sequence[int], ids: Sequence[str]) -> list[lis
     return [sorted(wave) for wave in waves]
 
 
-def _lock_plan(graph: Graph, schedule: Schedule) -> dict[str, list[str]]:
+def _lock_plan(graph: Graph, schedule: Simulated) -> dict[str, list[str]]:
     """The holders of each mutex in turn, after those that will not run."""
     turns = {at: turn for turn, at in enumerate(schedule.started)}
     holding = [(turns.get(at, -1), t.id) for at, t in enumerate(graph.tasks.values()) if t.mutex]
@@ -157,7 +157,7 @@ def _unmet(graph: Graph, progress: Progress, task: int) -> list[str]:
     return sorted([ids[at] for at in needs if progress.states[at] not in FINISHED])
 
 
-def _deadlock(graph: Graph, work: Workload, schedule: Schedule) -> dict[str, str]:
+def _deadlock(graph: Graph, work: Workload, schedule: Simulated) -> dict[str, str]:
     """What each task that can never start needs, the root causes first."""
     progress, ids = schedule.progress, graph.edges.ids
     if not progress.unfinished:

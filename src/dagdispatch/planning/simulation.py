@@ -12,7 +12,7 @@ from dagdispatch.readiness.demand import EXTERNAL
 from dagdispatch.readiness.lanes import Share
 
 
-class Schedule(NamedTuple):
+class Simulated(NamedTuple):
     started: list[int]
     """The tasks that ran, in the order of starting."""
     starts: list[float]
@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
     progress: Progress
 
 
-def simulate(work: Workload, ranks: Sequence[int]) -> Schedule:
+def simulate(work: Workload, ranks: Sequence[int]) -> Simulated:
     """Dispatch as the live engine does. If tasks are left that cannot start, stop there."""
     durations, demands, progress = work.durations, work.demands, Progress(work.shape)
     admission: Admission[int] = Admission(work.slots)
@@ -57,7 +57,7 @@ def simulate(work: Workload, ranks: Sequence[int]) -> Schedule:
                 category = grant.lane.demand.category or ""
                 heappush(cooling, (now + round(grant.period * SECOND), category))
         if not (running or cooling):
-            return Schedule(started, starts, ends, max(ends, default=0.0), progress)
+            return Simulated(started, starts, ends, max(ends, default=0.0), progress)
         now = running[0][0] if running else inf
         if cooling:
             now = min(now, cooling[0][0])
@@ -70,6 +70,6 @@ def simulate(work: Workload, ranks: Sequence[int]) -> Schedule:
             progress.finish(task)
 
 
-def lower_bound(work: Workload, unlimited: Schedule) -> float:
+def lower_bound(work: Workload, unlimited: Simulated) -> float:
     """No order beats this. `unlimited` is the schedule of `work.unlimited()`."""
     return max([unlimited.makespan, *work.loads(unlimited.started).values()])

@@ -23,7 +23,7 @@ _URL_FORMS: Final = (
     "redis+sentinel://host:port,host:port/service/db, with special characters percent-encoded."
 )
 
-Settings = dict[str, Any]
+Options = dict[str, Any]
 
 
 class Server:
@@ -77,7 +77,7 @@ class Server:
         return LastingChannel(lambda: self.connection(TIMEOUT), self.label, TIMEOUT, self._master)
 
     def connection(self, timeout: float) -> redis.Connection:
-        settings: Settings = self._settings | {
+        settings: Options = self._settings | {
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
             "protocol": 2,
@@ -137,7 +137,7 @@ def _following() -> float:
     return Clocks.from_env().heartbeat / 2
 
 
-def _read(parts: SplitResult) -> tuple[Settings, Sentinels | None]:
+def _read(parts: SplitResult) -> tuple[Options, Sentinels | None]:
     parts.geturl().encode()
     credentials, at, hosts = parts.netloc.rpartition("@")
     if hosts if parts.scheme == "unix" else "@" in parts.path + parts.query + parts.fragment:
@@ -147,7 +147,7 @@ def _read(parts: SplitResult) -> tuple[Settings, Sentinels | None]:
             raise ValueError("no database number")
         _host(parts)
         plain = f"{parts.scheme}://{parts.netloc}{parts.path}?{parts.query}"
-        settings: Settings = parse_url(plain)  # type: ignore[no-untyped-call]
+        settings: Options = parse_url(plain)  # type: ignore[no-untyped-call]
         settings.pop("max_connections", None)
         return settings, None
 

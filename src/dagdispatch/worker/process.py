@@ -82,14 +82,14 @@ class SlotProcess:
             self._granted = os.write(self._ends.feed, bytes(steps - 1))
         wire.write_all(self._ends.jobs, wire.JOB_HEADER.pack(clock_offset, len(raw)) + raw)
 
-    def close_batch(self, patience: float) -> list[wire.Record]:
+    def close_batch(self, patience: float) -> list[wire.StepRecord]:
         """Wait for the batch, then let no more steps start. Give all that began, but the last."""
         self._end_poll.poll(1000 * patience)
         finished = self._granted - len(wire.take(self._ends.permits))
         journal = os.pread(self._ends.journal, os.fstat(self._ends.journal).st_size, 0)
         return wire.decode_records(journal[: journal.rfind(b"\n") + 1])[:finished]
 
-    def listen(self, seconds: float) -> tuple[bytes, list[wire.Record] | None]:
+    def listen(self, seconds: float) -> tuple[bytes, list[wire.StepRecord] | None]:
         """Wait for output, for the job's last record (none if it did not start), or for `gone`."""
         output, last = b"", None
         for descriptor, event in self._full_poll.poll(1000 * max(0, min(seconds, _LONGEST_POLL))):
@@ -117,7 +117,7 @@ class SlotProcess:
         if not self.gone:
             Tree(self._pid).kill()
 
-    def _read_last(self) -> list[wire.Record] | None:
+    def _read_last(self) -> list[wire.StepRecord] | None:
         line = b""
         while not line.endswith(b"\n"):
             if not (more := os.read(self._ends.done, wire.PIPE_READ)):

@@ -10,15 +10,14 @@ from typing import TypeVar
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.readiness.states import STOPPED, Detail
-from dagdispatch.store.link import WorkerLink
+from dagdispatch.store.link import Claimed, Outputs, WorkerLink
 from dagdispatch.store.messages import Assignment, Report
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.keeper import Keeper
 from dagdispatch.worker.process import SlotProcess
-from dagdispatch.worker.watch import Outputs, Watch
+from dagdispatch.worker.watch import Watch
 
 T = TypeVar("T")
-Claim = tuple[Assignment, bytes]
 
 
 @dataclass
@@ -91,7 +90,7 @@ class Slot:
         self._courier.shutdown()
         self._process.close()
 
-    def _exchange(self, report: Report | None, outputs: Outputs) -> Claim | None:
+    def _exchange(self, report: Report | None, outputs: Outputs) -> Claimed | None:
         if self._shared.deadlines.reset(self._index):
             return self._link.exchange(report, outputs)
         # The lease may have ended, so claim nothing until it is renewed.

@@ -1,22 +1,21 @@
 """Following one job in a slot's process: its batch, its timeout, its output and its end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from math import inf
 from time import monotonic
 
 from dagdispatch.readiness.states import FAILED, Detail, Outcome
-from dagdispatch.store.logs import Output
+from dagdispatch.store.link import Outputs
 from dagdispatch.store.messages import Assignment, Report
 from dagdispatch.worker.capture import Capture
 from dagdispatch.worker.process import SlotProcess
-from dagdispatch.worker.wire import Record
+from dagdispatch.worker.wire import StepRecord
 
 PATIENCE = 0.05
 """How long a quick job may keep its finished and unstarted tasks to itself."""
 OUTPUT_PERIOD = 0.5
 
-Outputs = Sequence[tuple[str, int, Output]]
 Post = Callable[[Report | None, Outputs], Future[None]]
 """Sends in the background, so that a server that hangs delays neither a timeout nor a write."""
 
@@ -63,7 +62,7 @@ class Watch:
             wait([self._posted])
         return self._report(None), self._all_outputs()
 
-    def _follow(self) -> list[Record] | None:
+    def _follow(self) -> list[StepRecord] | None:
         process, timeout = self._process, self._step.timeout
         stop_at = self._started + timeout if timeout else inf
         post_at = self._began + PATIENCE if self._unannounced else inf

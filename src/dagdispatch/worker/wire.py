@@ -18,9 +18,9 @@ PIPE_READ = 16 * mmap.PAGESIZE
 """What a pipe holds."""
 NOT_STARTED = b"\n"
 
-Record = tuple[Outcome, bytes]
+StepRecord = tuple[Outcome, bytes]
 """A finished step and its last output, as one line of JSON."""
-decode_records = json.Decoder(Record).decode_lines
+decode_records = json.Decoder(StepRecord).decode_lines
 
 
 class Ends(NamedTuple):
