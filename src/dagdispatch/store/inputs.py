@@ -1,17 +1,14 @@
-"""What a task may read while it runs: the results of others, and the cache."""
+"""What a task may read while it runs: the states and results of others."""
 
 import json
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from dagdispatch.readiness.records import Record, member_ids
 from dagdispatch.readiness.states import SUCCESS
 from dagdispatch.store.channel import Channel
 from dagdispatch.store.server import Server
 from dagdispatch.store.stored import decode_record
-
-CACHE_SECONDS: Final = 30 * 86400
-"""How long a cache entry lasts after its last use."""
 
 
 class Input(NamedTuple):
@@ -78,21 +75,3 @@ class Reader:
 
     def run_exists(self, run: str) -> bool:
         return bool(self._channel.one("EXISTS", self._keys.run(run).meta))
-
-    def cached(self, key: str) -> dict[str, Any] | None:
-        return self._entry(self._keys.cache(key))
-
-    def last_cached(self, graph: str, task: str) -> dict[str, Any] | None:
-        key = self._channel.one("GETEX", self._keys.last_cached(graph, task), "EX", CACHE_SECONDS)
-        return self.cached(key.decode()) if key else None
-
-    def store_cached(self, key: str, graph: str, task: str, entry: dict[str, Any]) -> None:
-        self._channel.call(
-            ("SET", self._keys.cache(key), json.dumps(entry), "EX", CACHE_SECONDS),
-            ("SET", self._keys.last_cached(graph, task), key, "EX", CACHE_SECONDS),
-        )
-
-    def _entry(self, key: str) -> dict[str, Any] | None:
-        stored = self._channel.one("GETEX", key, "EX", CACHE_SECONDS)
-        entry: dict[str, Any] | None = json.loads(stored) if stored else None
-        return entry

@@ -15,8 +15,8 @@ from dagdispatch.graph.dag import Graph
 from dagdispatch.readiness.header import Header
 from dagdispatch.readiness.records import Counts, Record
 from dagdispatch.readiness.states import PENDING, TASK_STATES
+from dagdispatch.store.cache import CACHE_SECONDS
 from dagdispatch.store.channel import PAGE, Call, Channel, FullError, script
-from dagdispatch.store.inputs import CACHE_SECONDS
 from dagdispatch.store.keys import Keys
 from dagdispatch.store.messages import Row, encode
 from dagdispatch.store.stored import Child, RunInfo, graph_identity

@@ -73,7 +73,7 @@ class CachedTask:
 
     def reuse_or(self, execute: Callable[[], Ending]) -> Ending:
         job = self._job
-        entry = None if job.context.no_cache else job.ask(job.reader.cached, self._key)
+        entry = None if job.context.no_cache else job.ask(job.cache.get, self._key)
         if entry and entry["outputs"] == self._read_outputs():
             return SUCCESS, Detail(entry["result"], cached=True, cache_key=self._key)
         note = f"cache miss: {self._why_missed(entry)}"
@@ -91,7 +91,7 @@ class CachedTask:
             return "the run was submitted with --no-cache"
         if entry:
             return _changes(entry["outputs"], self._read_outputs())
-        last = job.ask(job.reader.last_cached, job.context.name, self._id)
+        last = job.ask(job.cache.last, job.context.name, self._id)
         return (last and _changes(last["parts"], self._parts)) or "no earlier success is stored"
 
     def _store(self, result: str | None) -> str | None:
@@ -106,7 +106,7 @@ class CachedTask:
             return "an input changed while it ran"
         entry = {"parts": self._parts, "outputs": self._read_outputs(), "result": result}
         job = self._job
-        job.ask(job.reader.store_cached, self._key, job.context.name, self._id, entry)
+        job.ask(job.cache.put, self._key, job.context.name, self._id, entry)
         return None
 
     def _read_inputs(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from dagdispatch.graph.expansion import lookup_for
 from dagdispatch.graph.references import OPENING, Lookup
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness.states import SUCCESS
+from dagdispatch.store.cache import Cache
 from dagdispatch.store.inputs import Input, Reader
 from dagdispatch.store.messages import Assignment, RunContext, Step, decode_context
 from dagdispatch.store.server import Server
@@ -30,11 +31,14 @@ class Setup(NamedTuple):
 
 
 class Job:
-    def __init__(self, assignment: Assignment, raw: bytes, setup: Setup, reader: Reader) -> None:
+    def __init__(
+        self, assignment: Assignment, raw: bytes, setup: Setup, reader: Reader, cache: Cache
+    ) -> None:
         self.has_references = _OPENING in raw
         self.run = assignment.run
         self.fence = assignment.fence
         self.reader = reader
+        self.cache = cache
         self._context = assignment.context
         self._setup = setup
 

@@ -7,6 +7,7 @@ import sys
 from time import monotonic
 
 from dagdispatch.readiness.states import SUCCESS
+from dagdispatch.store.cache import Cache
 from dagdispatch.store.inputs import Reader
 from dagdispatch.store.messages import decode_assignment, encode
 from dagdispatch.worker import wire
@@ -34,7 +35,9 @@ class Runner:
         self._deadlines = deadlines
         self._index = index
         self._ends = ends
-        self._reader = Reader(setup.server)
+        channel = setup.server.channel()
+        self._reader = Reader(setup.server, channel)
+        self._cache = Cache(setup.server.keys, channel)
         self._attempts = Attempts(f"{setup.scratch}/{index}")
         self._output = select.poll()
         self._output.register(ends.output, select.POLLIN)
@@ -50,7 +53,7 @@ class Runner:
         assignment = decode_assignment(raw)
         if assignment.guarded and not self._deadlines.guard(self._index):
             return wire.NOT_STARTED
-        job = Job(assignment, raw, self._setup, self._reader)
+        job = Job(assignment, raw, self._setup, self._reader, self._cache)
         ends, record = self._ends, b""
         for step in assignment.steps:
             if record:
