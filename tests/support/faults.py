@@ -3,7 +3,6 @@
 import time
 
 from dagdispatch import Graph
-from dagdispatch.store.audit import audit
 from tests.support.marks import script, until_opened
 from tests.support.waiting import wait_until
 
@@ -36,7 +35,7 @@ def finish(fleet, run, starts, *gates):
     assert run.wait(60).state == "success"
     assert sorted(fleet.marks.started()) == sorted(starts)
     assert ("overlap", "it") not in fleet.marks.all()
-    assert audit(fleet.client.session.server) == []
+    assert fleet.audit() == []
 
 
 def outlast(seconds):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dagdispatch import Client
 from dagdispatch.store.audit import audit
+from tests.support.environment import inherited
 from tests.support.marks import Marks
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import wait_until
@@ -26,8 +27,7 @@ class Fleet:
         self.client = Client(self.url, "default")
         self.marks = Marks(folder / "marks")
         self.processes = []
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("DAGDISPATCH_")}
-        self.env = inherited | {
+        self.env = inherited() | {
             "DAGDISPATCH_REDIS_URL": self.url,
             "DAGDISPATCH_HOME": str(folder / "home"),
             "MARKS": str(self.marks.path),

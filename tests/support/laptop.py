@@ -1,13 +1,13 @@
 """A user with no server: a home of their own, and the command line."""
 
 import json
-import os
 import subprocess
 import sys
 from contextlib import suppress
 
 import psutil
 
+from tests.support.environment import inherited
 from tests.support.waiting import wait_until
 
 
@@ -15,8 +15,7 @@ class Laptop:
     def __init__(self, folder, home="home"):
         self.folder = folder
         self.home = folder / home
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("DAGDISPATCH_")}
-        self.env = inherited | {"DAGDISPATCH_HOME": str(self.home)}
+        self.env = inherited() | {"DAGDISPATCH_HOME": str(self.home)}
 
     def write(self, name, text):
         path = self.folder / name

@@ -15,7 +15,7 @@ from dagdispatch.store.server import Server
 
 
 def connect_for_each_request(app: Flask, session: Session) -> None:
-    """After a restart of the server, each thread's kept connection would fail one more request."""
+    """Kept connections to a host that has vanished would fail one request in each thread."""
     app.teardown_request(lambda _: session.channel.close())
 
 
