@@ -26,6 +26,12 @@ def test_hello_greets(laptop):
     assert laptop.cli("logs", "greet").stdout == f"hello from run {run}\n"
 
 
+def test_the_projects_own_checks_cover_every_folder_of_tests(laptop):
+    planned = laptop.json("plan", ROOT / "checks.yaml")["order"]
+    folders = {file.parent.name for file in ROOT.glob("tests/*/test_*.py")}
+    assert {id for id in planned if "[" in id} == {f"tests[folder={name}]" for name in folders}
+
+
 def test_the_build_remakes_only_what_is_missing(laptop):
     dist = copy(laptop, "build") / "dist"
     laptop.cli("submit", "graph.yaml")
@@ -71,5 +77,6 @@ def test_a_broken_migration_alerts_and_publishes_nothing(laptop):
     out = copy(laptop, "release") / "out"
     laptop.write("migrations/003_broken.sql", "not SQL")
     run = laptop.json("submit", "graph.yaml", "-p", "version=1.1", code=1)["run"]
+    assert "is blocked" in laptop.cli("mark", "approve", "success", "--run", run, code=2).stderr
     assert (out / "alerts.log").read_text() == f"release 1.1 failed: run {run}\n"
     assert sorted(file.name for file in out.iterdir()) == ["alerts.log", "staging.db"]

@@ -23,6 +23,7 @@ from dagdispatch.errors import UsageError
 @steered_run_option
 @click.option("--result", metavar="JSON", help="The result of a success; - reads standard input.")
 @click.option("--token", metavar="T", help="From `claim`: refuse if that claim has ended.")
+@click.option("--wait", type=Duration(), help="Give an external task this long to become ready.")
 @json_option
 @server_options
 def mark(
@@ -31,6 +32,7 @@ def mark(
     run_id: str,
     result: str | None,
     token: str | None,
+    wait: float | None,
     as_json: bool,
     url: str | None,
     namespace: str,
@@ -41,12 +43,12 @@ def mark(
 
     \b
     Examples:
-      dagdispatch mark approve success --run 3f2a
+      dagdispatch mark approve success --run 3f2a --wait 10m
       dagdispatch mark scan success --run 3f2a --result '{"findings": 0}' --token 9c41d07e
     """
     value = None if result is None else _parse(result)
     run = open_run(url, namespace, run_id)
-    run.mark(task, state, value, token)
+    run.mark(task, state, value, token, wait)
     if as_json:
         say_json(run.status().as_json() | {"task": task, "marked": state})
     else:
@@ -68,10 +70,17 @@ def _parse(result: str) -> Any:
 @click.option(
     "--lease", type=Duration(), help="Offer a task again if it is not marked in time: 90, 10m."
 )
+@click.option("--wait", type=Duration(), help="With none ready, wait this long for one.")
 @json_option
 @server_options
 def claim(
-    run_id: str, n: int, lease: float | None, as_json: bool, url: str | None, namespace: str
+    run_id: str,
+    n: int,
+    lease: float | None,
+    wait: float | None,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
 ) -> None:
     """Take the next ready external tasks of a run.
 
@@ -80,10 +89,10 @@ def claim(
 
     \b
     Example:
-      dagdispatch claim --run 3f2a -n 4 --lease 10m --json
+      dagdispatch claim --run 3f2a -n 4 --lease 10m --wait 1h --json
     """
     run = open_run(url, namespace, run_id)
-    claimed = run.claim(n, lease)
+    claimed = run.claim(n, lease, wait or 0)
     if as_json:
         say_json(run.status().as_json() | {"tasks": [each.as_json() for each in claimed]})
         return

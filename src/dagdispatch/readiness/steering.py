@@ -14,12 +14,14 @@ from dagdispatch.readiness.resets import check_reset
 from dagdispatch.readiness.rules import RUN
 from dagdispatch.readiness.run import Run
 from dagdispatch.readiness.states import (
+    BLOCKED,
     CANCELLED,
     FAILED,
     FINISHED,
     MARKS,
     PAUSED,
     RUNNING,
+    SKIPPED,
     SUCCESS,
     Detail,
     Outcome,
@@ -78,6 +80,11 @@ def mark(run: Run, task: str, state: str, result: str | None, token: str | None)
         engine.stop_job(job)
     elif node.state not in FINISHED:
         _mark_pending(run, node, state, result)
+    elif state == SUCCESS and node.policy.task.external and _was_ruled_out(node):
+        raise RefusedError(
+            f"{quoted(task)} is {node.state}, so marking it would start consumers that were ruled "
+            "out. `dagdispatch why` gives the cause."
+        )
     elif node.state != state or result is not None:
         _mark_finished(run, node, state, result)
 
@@ -124,6 +131,10 @@ def _is_ready(run: Run, node: Node) -> bool:
     if node.policy.task.when is None:
         return verdict_on(node) == RUN
     return node.decided and node not in run.questions
+
+
+def _was_ruled_out(node: Node) -> bool:
+    return node.state == BLOCKED or (node.state == SKIPPED and node.policy.task.when is not None)
 
 
 def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None:
