@@ -101,3 +101,12 @@ def test_the_local_host_stays_until_it_is_delivered(fleet, receiver):
     (fleet.folder / "submitter.py").write_text(code)
     assert fleet.spawn("submitter").wait(60) == 0
     wait_until(lambda: len(receiver.requests) == 4)
+
+
+def test_a_local_run_posts_through_the_users_proxy(fleet, receiver):
+    del fleet.env["DAGDISPATCH_REDIS_URL"]
+    fleet.env |= {"http_proxy": f"http://127.0.0.1:{receiver.server_port}", "no_proxy": "other"}
+    receiver.answer(200)
+    fleet.cli("submit", "hooked.json")
+    wait_until(lambda: receiver.requests)
+    assert receiver.requests[0].path.startswith("http://127.0.0.1:")  # Only a proxy gets the host.

@@ -24,6 +24,7 @@ _MOST_STARTS: Final = 3
 _HOST_VARIABLES: Final = (
     *("HOME", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH"),
     *("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "PYTHONUTF8", "SSL_CERT_DIR", "SSL_CERT_FILE"),
+    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
     *("DAGDISPATCH_HEARTBEAT", "DAGDISPATCH_RETENTION"),
 )
 """The host serves every submitter, so it gets no more from the first than it needs to run."""
