@@ -31,7 +31,7 @@ def _features(client: Client, n: int) -> Times:
     flag = Graph().add_node("source", call=work.items, args=[1])
     after, call = {"depends_on": "source"}, {"call": NOTHING, "args": [0]}
     child = Graph().add_node("one", **call).add_node("two", depends_on="one", **call)
-    cached = _many(n, Graph(name=f"cached{n}"), cache={"inputs": [], "outputs": []}, **call)
+    cached = _many(n, env={"SIZE": n}, cache={"inputs": [], "outputs": []}, **call)
 
     def time(
         graph: Graph,
