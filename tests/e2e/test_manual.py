@@ -1,0 +1,79 @@
+"""The manual's sessions and programs do what it says. A test's server stands in for theirs."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.fleet import ROOT
+from tests.support.manual import blocks
+
+DOCS = ROOT / "docs"
+URL = "redis://localhost:6379"
+LATEST_RUN = "--run $(dagdispatch runs | awk 'NR == 2 {print $1}')"
+
+
+def steady(output):
+    """Its lines, without the ids and times that differ from run to run."""
+    return re.sub(r"\b([0-9a-f]{12}|\d+(\.\d+)?s)\b", "_", output).splitlines()
+
+
+def run_session(commands, laptop):
+    """What each command prints, when one shell runs them all."""
+    log = laptop.folder / "session.log"
+    script = "\necho '<next>'\n".join(commands)
+    env = laptop.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with log.open("w") as output:
+        shell = subprocess.Popen(
+            ["bash", "-c", script],
+            cwd=laptop.folder,
+            env=env | {"LC_MESSAGES": "C"},
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        assert shell.wait(100) == 0, log.read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    return log.read_text(encoding="utf-8").split("<next>\n")
+
+
+def test_the_tutorial_can_be_followed(laptop, fleet):
+    page = DOCS / "tutorial.md"
+    for block in blocks(page, "yaml", "python"):
+        laptop.write(block.file, block.text)
+    session = "".join(block.text for block in blocks(page, "console")).replace(URL, fleet.url)
+    session = re.sub(r"--run [0-9a-f]+", LATEST_RUN, session)
+    steps = [step.split("\n", 1) for step in re.split(r"(?m)^\$ ", session)[1:]]
+    outputs = run_session([command for command, _ in steps], laptop)
+    for (command, shown), output in zip(steps, outputs, strict=True):
+        printed = iter(steady(output))
+        assert all(line in printed for line in steady(shown)), f"{command}\n{output}"
+
+
+def test_the_plan_is_printed_as_shown(laptop):
+    graph, session, *_ = blocks(DOCS / "planning.md", "yaml", "console")
+    laptop.write("graph.yaml", graph.text)
+    command, shown = session.text.removeprefix("$ ").split("\n", 1)
+    assert run_session([command], laptop) == [shown]
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [("python.md", "done\n{'short': True}\n"), ("migrating.md", ""), ("schedules.md", "")],
+)
+def test_the_programs_run(page, printed, laptop, fleet):
+    graph = "{params: {day: x, region: x}, tasks: {report: {call: 'builtins:str', args: [done]}}}"
+    laptop.write("graph.yaml", graph)
+    laptop.write("nightly.yaml", graph)
+    fleet.start(1)
+    programs = [block.text.replace(URL, fleet.url) for block in blocks(DOCS / page, "python")]
+    assert programs
+    assert "".join(laptop.python("-c", program).stdout for program in programs) == printed
