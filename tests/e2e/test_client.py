@@ -1,6 +1,11 @@
-"""A client that a long-running program keeps."""
+"""What a client gets right when its connection, or a summary, is out of date."""
 
 from dagdispatch import Graph
+from dagdispatch.readiness.demand import Demand
+from dagdispatch.store.messages import encode
+from dagdispatch.store.stored import Digest, Waiting
+from tests.support.faults import gated, running
+from tests.support.waiting import wait_until
 
 GRAPH = Graph().add_node("a", run="true")
 
@@ -27,3 +32,14 @@ def test_a_client_keeps_a_connection_that_works(fleet):
 def test_a_limit_of_no_runs_lists_none(fleet):
     fleet.client.submit(GRAPH)
     assert fleet.client.runs(0) == []
+
+
+def test_a_holder_is_not_listed_as_its_own_waiter_by_a_digest_from_before_its_grant(fleet):
+    running(fleet.start(1), gated(mutex="db"))
+    fleet.leader().kill()
+    wait_until(lambda: fleet.processes[0].poll() is not None)
+    session, run = fleet.client.session, fleet.client.run()
+    stale = Digest([Waiting(Demand(mutexes=("db",)), 1, "a")])
+    session.channel.one("HSET", session.keys.run(run.id).meta, "digest", encode(stale))
+    (lock,) = fleet.client.locks()
+    assert (lock.holder.task, lock.waiters) == ("a", [])

@@ -84,7 +84,7 @@ class QueueView:
     slots: int
     in_flight: int
     backlog: int
-    """Ready tasks, whether they wait for a slot or for a limit."""
+    """Ready tasks of runs that are not paused, whether they wait for a slot or for a limit."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,9 @@ class Operations:
         tickets = [ticket for ticket in in_flight.tickets.values() if ticket.demand.mutexes]
         holders = self._holders(tickets)
         held = {m: holders.get(ticket.token) for ticket in tickets for m in ticket.demand.mutexes}
-        waiters = {name: each for (kind, name), each in self._waiters().items() if kind == MUTEX}
+        waiters = {
+            name: each for (kind, name), each in self._waiters(in_flight).items() if kind == MUTEX
+        }
         reserved = {each.name: each.reserved_for for each in in_flight.limits if each.kind == MUTEX}
         return [
             LockView(mutex, held.get(mutex), waiters.get(mutex, []), reserved.get(mutex))
@@ -142,7 +144,7 @@ class Operations:
         in_flight, ceilings = self._in_flight(), self.session.fleet().ceilings
         published = {(each.kind, each.name): each for each in in_flight.limits}
         used = amounts_held(in_flight.tickets.values())
-        waiters, views = self._waiters(), []
+        waiters, views = self._waiters(in_flight), []
         for key in sorted({key for key in published if key[0] != MUTEX} | ceilings.keys()):
             each, operator = published.get(key), ceilings.get(key)
             limit = min(each.limit if each else inf, ceilings.get(key, inf))
@@ -178,7 +180,8 @@ class Operations:
         in_flight = self._in_flight().tasks_by_queue()
         backlog: Counter[str] = Counter()
         for summary in self._unfinished():
-            backlog.update(summary.digest.backlog)
+            if summary.header.state == RUNNING:
+                backlog.update(summary.digest.backlog)
         return [
             QueueView(name, workers[name], slots[name], in_flight[name], backlog[name])
             for name in sorted({*slots, *in_flight, *backlog} - {EXTERNAL})
@@ -211,10 +214,13 @@ class Operations:
         runs = self.session.runs
         return sorted(runs.summaries(runs.active()), key=lambda summary: summary.info.created)
 
-    def _waiters(self) -> dict[tuple[str, str], list[Waiter]]:
+    def _waiters(self, in_flight: InFlight) -> dict[tuple[str, str], list[Waiter]]:
+        granted = {(each.run, task) for each in in_flight.tickets.values() for task in each.tasks}
         waiters = defaultdict(list)
         for summary in self._unfinished():
             for waiting in summary.digest.waiting:
+                if waiting.count == 1 and (summary.info.id, waiting.first) in granted:
+                    continue  # A digest is a moment older than the grants.
                 for kind, name, _ in waiting.demand.amounts():
                     waiters[kind, name].append(
                         Waiter(summary.info.id, waiting.first, waiting.count)
