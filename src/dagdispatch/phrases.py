@@ -15,6 +15,11 @@ def duration(seconds: float) -> str:
     return " ".join(f"{amount}{unit}" for amount, unit in parts if amount)
 
 
+def no_progress(*, failed: bool) -> str:
+    """The heading for what a run's tasks need and cannot get: a success, or else room."""
+    return f"{DEADLOCK} until {'what failed is retried' if failed else 'a limit is raised'}"
+
+
 def elapsed(seconds: float) -> str:
     """A measured time, with no more digits than mean something."""
     return duration(round(max(seconds, 0), 3 if seconds < 0.1 else 2 if seconds < 1 else 1))

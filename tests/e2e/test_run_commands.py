@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 
@@ -46,6 +47,53 @@ def on_a_terminal(fleet, *words):
     return shown
 
 
+def test_a_run_is_drawn_with_its_states_and_its_members_in_their_place(fleet):
+    fleet.start()
+    (fleet.folder / "child.json").write_text('{"tasks": {"a": {}, "b": {"needs": "a"}}}')
+    each = {"graph": "child.json", "forEach": [1], "needs": "first"}
+    tasks = {"first": {}, "each": each, "last": {"run": "exit 1", "needs": "each"}}
+    run = answer(fleet, "submit", write(fleet, tasks), code=1)["run"]
+    chain = ["first", "each[0]/a", "each[0]/b", "each[0]", "each", "last"]
+    assert set(map(tuple, answer(fleet, "graph", "--run", run)["edges"])) == set(pairwise(chain))
+    assert '["last<br>failed"]:::failed' in fleet.cli("graph", "--run", run).stdout
+
+
+def test_commands_say_what_was_cached_what_was_resumed_and_which_run_is_the_latest(fleet):
+    fleet.start()
+    (fleet.folder / "input").touch()
+    graph = write(fleet, {"A": {"run": "true", "cache": {"inputs": "input"}}}, params={"day": 1})
+    first = answer(fleet, "submit", graph)["run"]
+    assert "started" not in fleet.cli("submit", graph).stderr
+    hit = answer(fleet, "status", "--tasks")
+    assert (hit["tasks"]["A"]["cached"], hit["tasks"]["A"]["attempts"]) == (True, 0)
+    refused = fleet.cli("retry")
+    assert (refused.returncode, refused.stderr.split()[-2:]) == (2, ["--run", hit["run"]])
+    resume = "submit", graph, "--detach", "--resume", first
+    assert f"Kept 1 unchanged task from run {first}" in fleet.cli(*resume).stderr
+    assert "these differ: day" in fleet.cli(*resume, "-p", "day=2").stderr
+
+
+def test_an_argument_of_the_wrong_type_is_never_stored(fleet):
+    graph = Graph().add_node("a")
+    for arguments in ({"key": 3}, {"key": ""}, {"params": ["day"]}, {"graph": "graph.yaml"}):
+        with pytest.raises(UsageError):
+            fleet.client.submit(**{"graph": graph} | arguments)
+    run = fleet.client.submit(graph, fail_fast=1, no_cache=None)
+    assert [status.run for status in fleet.client.runs()] == [run.id]
+    fleet.dispatcher()
+    with pytest.raises(UsageError, match="wrong type"):
+        run.mark("a", "success", token=3)
+
+
+def test_a_paused_run_is_no_backlog(fleet):
+    fleet.dispatcher()
+    graph = Graph(max_parallel=1).add_node("a", run="true").add_node("b", run="true")
+    run = fleet.client.submit(graph)
+    wait_until(lambda: any(queue.backlog for queue in fleet.client.queues()))
+    run.pause()
+    assert not any(queue.backlog for queue in fleet.client.queues())
+
+
 def test_a_failure_is_summarised_and_retry_finishes_the_run(fleet):
     fleet.start()
     graph = write(
@@ -62,7 +110,10 @@ def test_a_failure_is_summarised_and_retry_finishes_the_run(fleet):
     assert (done.returncode, summary["state"]) == (1, "failed")
     assert {"total": 3, "success": 1, "failed": 1, "blocked": 1}.items() < summary["counts"].items()
     assert "A: exit code 3\n    | bad \ufffd\\x1b]0;x\\x07\n    It blocked: B\n" in done.stderr
-    assert "DEADLOCK: No progress possible\n  B needs: A (failed)" in done.stderr
+    assert (
+        "DEADLOCK: No progress possible until what failed is retried\n  B needs: A (failed)"
+        in done.stderr
+    )
     assert done.stderr.count('"owner"') == 1
     blocked = {"state": "blocked", "attempts": 0, "cached": False, "result": None, "causes": ["A"]}
     assert blocked.items() < answer(fleet, "status", "--tasks")["tasks"]["B"].items()

@@ -137,7 +137,8 @@ def test_each_ending_is_explained_and_only_a_success_has_a_result(fleet):
     assert str(run.why("join")) == (
         "Blocked by: each[1] (failed: exit code 1), each[2] (failed: exit code 2), "
         "z (failed: exit code 3)\n"
-        "DEADLOCK: No progress possible. join needs: z (failed), each (failed)"
+        "DEADLOCK: No progress possible until what failed is retried. "
+        "join needs: z (failed), each (failed)"
     )
     assert str(run.why("tolerated")) == "Failed (allowed): exit code 1"
     assert str(run.why("alert")).startswith("Skipped: its trigger rule one_failed")

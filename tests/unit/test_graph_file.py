@@ -7,7 +7,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from dagdispatch import InvalidGraphError, load
+from dagdispatch import Graph, InvalidGraphError, load
 from dagdispatch.cli.root import main
 from dagdispatch.graph.expansion import members
 from dagdispatch.graph.references import Lookup
@@ -30,6 +30,15 @@ def problems_of(read, text, **others):
     with pytest.raises(InvalidGraphError) as raised:
         read(text, **others)
     return raised.value.problems
+
+
+def test_a_key_that_could_do_nothing_is_never_passed_over_in_silence(read):
+    (problem,) = problems_of(read, "- {id: a, external: true, cache: {inputs: x}}")
+    assert "cannot use cache" in problem.message
+    (note,) = read("- {id: a, run: x, retryOnExit: 75}").settings.notes
+    assert "no retries" in note
+    with pytest.raises(InvalidGraphError, match="Did you mean run="):
+        prepare(Graph().add_node("a", command="exit 1"))
 
 
 def test_ids_stay_as_typed_and_only_arguments_get_types(read):

@@ -1,5 +1,6 @@
 import graphlib
 import random
+from datetime import timedelta
 
 import pytest
 
@@ -101,6 +102,12 @@ def test_what_blocks_names_the_root_failure_and_nothing_that_is_done():
     assert what_blocks(graph, {}, "a") == {}
 
 
+def test_a_graph_built_in_code_takes_values_as_a_file_would():
+    graph = Graph().add_node("a", estimate=599).add_node("b", estimate="10m")
+    graph = graph.add_node("c", estimate=timedelta(hours=1)).add_node("never", when="false")
+    assert get_ready(graph.add_node("last", **{"finally": True})) == ["c", "b", "a"]
+
+
 def test_bad_input_gets_our_errors():
     graph = graph_of(a={})
     with pytest.raises(UnknownTaskError):
@@ -109,8 +116,10 @@ def test_bad_input_gets_our_errors():
         get_ready(graph, {"a": "done"})
     with pytest.raises(DagDispatchError, match="No sorter"):
         get_ready(graph, sorter="nope")
-    with pytest.raises(DagDispatchError, match="in seconds"):
-        get_ready(graph_of(a={"estimate": "10m"}))
+    with pytest.raises(DagDispatchError, match="not a duration"):
+        get_ready(graph_of(a={"estimate": "soon"}))
+    with pytest.raises(DagDispatchError, match="maps each id"):
+        get_ready(graph, {"a"})
     with pytest.raises(CycleError):
         Traversal({"a": ["b"], "b": ["a"]}).prepare()
 

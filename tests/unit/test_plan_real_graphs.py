@@ -5,7 +5,6 @@ from statistics import mean
 
 import pytest
 
-from dagdispatch.graph.dag import Graph
 from dagdispatch.manifest import load
 from dagdispatch.planning import improvement
 from dagdispatch.planning.plan import make_plan
@@ -55,9 +54,8 @@ def test_gralph_files_plan_as_expected(shared_data):
         plan = make_plan(load(path))
         assert (plan.total, len(plan.completed)) == (expected["tasks"], expected["completed"])
         # The expected waves are levels of dependencies, which take no account of mutexes.
-        levels = make_plan(Graph.of(t.with_keys(mutex=()) for t in plan.graph.tasks.values()))
-        assert len(levels.waves) == expected["waves"]
-        assert levels.max_parallelism == expected["widest_wave"]
+        assert len(plan.levels) == expected["waves"]
+        assert max(map(len, plan.levels)) == expected["widest_wave"]
         if path.stem == "gralph-gemini-provider":  # Three holders of a mutex follow one root.
             assert len(plan.waves) == 4
         else:

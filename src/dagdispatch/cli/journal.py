@@ -8,6 +8,7 @@ from typing import Final
 from dagdispatch.cli import rendering
 from dagdispatch.client import RunHandle
 from dagdispatch.client.following import Events
+from dagdispatch.client.reading import Tasks
 from dagdispatch.client.views import Overview, Status
 from dagdispatch.phrases import elapsed
 from dagdispatch.readiness.records import Event
@@ -25,6 +26,9 @@ class Journal:
     def __init__(self, run: RunHandle, events: Events, *, plain: bool) -> None:
         self._events = events
         self._plain = plain
+        self._patiently = run.session.patiently
+        self._tasks = Tasks(run.session.runs, run.id)
+        self._cacheable: set[str] = set()
         self._local = run.session.local is not None
         self._began = time.monotonic()
         self._next_count = 2.0
@@ -40,7 +44,10 @@ class Journal:
         status = overview.status
         if status.counts["total"] <= LINE_BY_LINE:
             # A fan-out may have made it a large run since it was counted.
-            events = islice(self._events.so_far(), 10 * LINE_BY_LINE)
+            events = list(islice(self._events.so_far(), 10 * LINE_BY_LINE))
+            taken = [event.task for event in events if event.task and event.state == RUNNING]
+            views = self._patiently(lambda: self._tasks.some(taken))
+            self._cacheable = {view.id for view in views if view.task.cache}
             yield from filter(None, map(self._line, events))
         elif status.ended is None:
             for failure in overview.failures:
@@ -59,6 +66,8 @@ class Journal:
         if state == RUNNING:
             self._started[task] = when
             again = f" (attempt {attempt})" if attempt > 1 else ""
+            if self._plain and task in self._cacheable:
+                return f"checking  {task}{again}: it runs unless the cache has it"
             return f"started   {task}{again}" if self._plain else None
         started = self._started.pop(task, None)
         if state in FINISHED:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from dagdispatch.cli.log_format import configure_logging
 from dagdispatch.collector import collector_paused
-from dagdispatch.errors import UsageError
+from dagdispatch.errors import DagDispatchError, UsageError
+from dagdispatch.graph.errors import printable
 
 if TYPE_CHECKING:
     from dagdispatch.client import RunHandle
@@ -40,7 +42,18 @@ run_option = click.option(
 
 class _RunId(click.types.StringParamType):
     def get_missing_message(self, param: click.Parameter, ctx: click.Context | None) -> str:
-        return "A command that changes a run never guesses which; `dagdispatch runs` lists them."
+        from dagdispatch.client import Client
+
+        rule = "A command that changes a run never guesses which."
+        assert ctx is not None
+        with (
+            suppress(DagDispatchError),
+            Client(ctx.params["url"], ctx.params["namespace"]) as client,
+        ):
+            for latest in client.runs(1):
+                which = printable(f"{latest.name}, {latest.state}")
+                return f"{rule}\nFor the latest ({which}), add: --run {latest.run}"
+        return f"{rule} `dagdispatch runs` lists them."
 
 
 steered_run_option = click.option(
@@ -80,7 +93,7 @@ def _or_before_the_command(context: click.Context, option: click.Parameter, valu
 
 
 def server_options(command: F) -> F:
-    """Pass `url` and `namespace` to the command."""
+    """Pass `url` and `namespace` to the command. Eager, so that other options can use them."""
     url = click.option(
         "--redis-url",
         "url",
@@ -88,6 +101,7 @@ def server_options(command: F) -> F:
         envvar="DAGDISPATCH_REDIS_URL",
         show_envvar=True,
         callback=_or_before_the_command,
+        is_eager=True,
         help="A shared server. Default: a private one on this machine.",
     )
     namespace = click.option(
@@ -96,6 +110,7 @@ def server_options(command: F) -> F:
         envvar="DAGDISPATCH_NAMESPACE",
         show_envvar=True,
         callback=_or_before_the_command,
+        is_eager=True,
         help="A separate world on that server.",
     )
     return url(namespace(command))

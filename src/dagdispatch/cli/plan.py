@@ -74,12 +74,14 @@ def plan(
 )
 @_goal_option
 @click.option("--run", "run_id", metavar="ID", help="Draw a run, coloured by its tasks' states.")
+@json_option
 @server_options
 def graph(
     file: str | None,
     format: str,
     goals: Sequence[str],
     run_id: str | None,
+    as_json: bool,
     url: str | None,
     namespace: str,
 ) -> None:
@@ -90,19 +92,25 @@ def graph(
       dagdispatch graph graph.yaml
       dagdispatch graph --run 3f2a --format dot | dot -Tsvg > run.svg
     """
-    from dagdispatch.planning.drawing import draw
+    from dagdispatch.planning import drawing
 
+    states: dict[str, str] = {}
     if file is None:
         if goals:
             raise UsageError("--goal needs a FILE; a run is drawn whole.")
         views = open_run(url, namespace, run_id).tasks(results=False)
         states = {id: view.state for id, view in views.items()}
-        click.echo(draw((view.task for view in views.values()), format, states))
+        groups = {id: view.group for id, view in views.items() if view.group}
+        tasks = drawing.joined({id: view.task for id, view in views.items()}, groups)
     elif run_id:
         raise UsageError("Give a FILE or --run, not both: a run knows its own graph.")
     else:
         loaded = _load(file)
-        click.echo(draw((loaded.subgraph_for(goals) if goals else loaded).tasks.values(), format))
+        tasks = list((loaded.subgraph_for(goals) if goals else loaded).tasks.values())
+    if as_json:
+        click.echo(json.dumps(drawing.as_json(tasks, states)))
+    else:
+        click.echo(drawing.draw(tasks, format, states))
 
 
 def _load(file: str) -> Graph:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from dagdispatch.client.views import Failure, Overview, Status, TaskView, Waiting
-from dagdispatch.phrases import DEADLOCK, counted, duration, elapsed, some
+from dagdispatch.phrases import counted, duration, elapsed, no_progress, some
 from dagdispatch.readiness.states import (
     BLOCKED,
     CANCELLED,
@@ -125,7 +125,7 @@ def failure_line(failure: Failure) -> str:
 
 def deadlock(overview: Overview) -> Iterator[str]:
     if overview.deadlock:
-        yield DEADLOCK
+        yield no_progress(failed=overview.status.state == FAILED)
         yield from (f"  {need}" for need in overview.deadlock)
 
 

@@ -81,6 +81,7 @@ def submit(
     from dagdispatch.client.following import Events
     from dagdispatch.client.hosting import check_options
     from dagdispatch.client.plugins import plugin_files
+    from dagdispatch.client.resuming import what_was_kept
     from dagdispatch.manifest import load, prepare
     from dagdispatch.manifest.params import parse_params
 
@@ -95,6 +96,8 @@ def submit(
             graph, params=given, slots=slots, plugins=plugins, detach=detach, **settings
         )
         del graph, noted
+        if settings["resume"] is not None:
+            say(what_was_kept(run.session.runs, run.id), err=True)
         if detach:
             _hand_over(run, as_json)
         else:

@@ -4,10 +4,13 @@ import secrets
 import time
 from typing import Any, Final
 
+from msgspec import ValidationError
+from msgspec.json import encode
+
 from dagdispatch.client.session import Session
 from dagdispatch.client.suggesting import command
-from dagdispatch.errors import NoDispatcherError, RefusedError
-from dagdispatch.store.messages import Action, Command, Reply
+from dagdispatch.errors import NoDispatcherError, RefusedError, UsageError
+from dagdispatch.store.messages import Action, Command, Reply, decode_message
 
 PATIENCE: Final = 10.0
 """How long to wait for a dispatcher that may be starting, or taking over."""
@@ -40,6 +43,10 @@ def ask(session: Session, run: str, action: Action, **details: Any) -> Reply:
 
 def _exchange(session: Session, request: Command, patience: float) -> Reply | None:
     """None once there has been no dispatcher for `patience` seconds."""
+    try:
+        decode_message(encode(request))
+    except (ValidationError, TypeError) as error:  # A dispatcher would skip it, and never answer.
+        raise UsageError(f"An argument of {request.action} has the wrong type: {error}.") from None
 
     def send() -> tuple[Reply | None, bool]:
         # Sent each time: it counts once, and a server that forgot it hears it again.

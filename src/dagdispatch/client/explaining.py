@@ -9,7 +9,7 @@ from dagdispatch.client.reading import SEARCHED, Tasks
 from dagdispatch.client.session import Session
 from dagdispatch.client.suggesting import command
 from dagdispatch.client.views import Reason, TaskView, Why
-from dagdispatch.phrases import DEADLOCK, NAMED, elapsed, some
+from dagdispatch.phrases import NAMED, elapsed, no_progress, some
 from dagdispatch.readiness.demand import EXTERNAL, Demand
 from dagdispatch.readiness.rules import RULES, RUN, START_EARLY, Tally, decide
 from dagdispatch.readiness.states import (
@@ -51,7 +51,7 @@ class Explainer:
             reasons = self.waits(view) if view.state == PENDING else [self._in_flight(view)]
             reasons += filter(None, [self.contention.no_dispatcher()])
         if need := self.needs(view):
-            reasons.append(Reason("deadlock", f"{DEADLOCK}. {need}"))
+            reasons.append(Reason("deadlock", f"{no_progress(failed=self.ran_aground)}. {need}"))
         return Why(self.run, task, view.state, reasons)
 
     def waits(self, view: TaskView) -> list[Reason]:

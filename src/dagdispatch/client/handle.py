@@ -103,7 +103,7 @@ class RunHandle:
         Like `pause` and `resume`, it returns False if no dispatcher is there to answer. The
         request is then recorded, and the next dispatcher applies it.
         """
-        return tell(self.session, self.id, "cancel", force=force)
+        return tell(self.session, self.id, "cancel", force=bool(force))
 
     def pause(self) -> bool:
         """Start nothing more until `resume`. What runs goes on."""

@@ -21,8 +21,8 @@ def check_options(session: Session, slots: int | None, plugins: Sequence[str] = 
             f"Plugins given at submit are for local runs. On {session.server}, start the "
             "dispatchers with --plugin MODULE."
         )
-    if slots is not None and slots < 1:
-        raise UsageError(f"A run needs at least one slot, not {slots}.")
+    if slots is not None and (type(slots) is not int or slots < 1):
+        raise UsageError(f"A run needs at least one slot, and a whole number, not {slots!r}.")
 
 
 class Pooling:

@@ -88,7 +88,8 @@ def summarize(
         for task, record in picture.records.items()
         if record.started and (record.ended or end) >= start
     }
-    slowest = nlargest(SLOWEST, ran, key=lambda task: _running(ran[task], end))
+    executed = (task for task, record in ran.items() if (record.notes or {}).get("how") != "cached")
+    slowest = nlargest(SLOWEST, executed, key=lambda task: _running(ran[task], end))
     on_workers = [record for task, record in ran.items() if not _external(picture, task)]
     return TimeReport(
         summary.info.id,

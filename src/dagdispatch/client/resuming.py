@@ -4,7 +4,7 @@ A success is kept when its definition is unchanged and all that it depends on is
 kept result rests on one that will be replaced.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from graphlib import TopologicalSorter
 from itertools import count
@@ -17,6 +17,7 @@ from dagdispatch.errors import DagDispatchError, RefusedError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.expansion import lookup_for, members
 from dagdispatch.graph.task import Task
+from dagdispatch.phrases import counted, some
 from dagdispatch.readiness.jobs import without
 from dagdispatch.readiness.records import Record, members_note
 from dagdispatch.readiness.states import FAILED, SKIPPED, SUCCESS
@@ -46,7 +47,7 @@ def resumable(session: Session, prefix: str) -> RunInfo:
 
 
 def kept_from(runs: Runs, earlier: RunInfo, graph: Graph, ranks: Sequence[int]) -> dict[str, Kept]:
-    if _canonical(earlier.params) != _canonical(dict(graph.settings.params)):
+    if _changed(earlier.params, graph.settings.params):
         return {}  # Every command and callable can read every parameter.
     comparison = _Comparison(runs, earlier.id, graph)
     kept = comparison.keep(graph.tasks.values(), dict(zip(graph.tasks, ranks, strict=True)))
@@ -56,6 +57,26 @@ def kept_from(runs: Runs, earlier: RunInfo, graph: Graph, ranks: Sequence[int]) 
     for task, result in zip(with_result, runs.raw_results(earlier.id, with_result), strict=True):
         kept[task] = kept[task]._replace(result=result)
     return kept
+
+
+def what_was_kept(runs: Runs, run: str) -> str:
+    """One line on what a run took over from the run that it resumes."""
+    info = runs.summary(run).info
+    if not info.resumes:
+        return f"Nothing is resumed: the key already belongs to run {run}."
+    earlier = runs.summary(info.resumes[0]).info
+    if changed := _changed(earlier.params, info.params):
+        return (
+            f"Nothing is kept from run {earlier.id}: every task can read the parameters, and "
+            f"these differ: {some(changed)}."
+        )
+    records = (record for page in runs.record_pages(run) for record in page.values())
+    kept = sum((record.notes or {}).get("how") == "resumed" for record in records)
+    return f"Kept {counted(kept, 'unchanged task')} from run {earlier.id}."
+
+
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return sorted(n for n in {*old, *new} if _canonical(old.get(n)) != _canonical(new.get(n)))
 
 
 def _essence(task: Task) -> bytes:

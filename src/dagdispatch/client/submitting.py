@@ -11,6 +11,7 @@ from dagdispatch.client.session import Session
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.dag import Graph
+from dagdispatch.graph.errors import quoted
 from dagdispatch.manifest.prepare import prepare
 from dagdispatch.planning.order import expected_seconds, ranks
 from dagdispatch.readiness.policy import TINY
@@ -40,6 +41,7 @@ def submit(
     resume: str | None,
 ) -> str:
     _refuse_on_import()
+    _check_arguments(graph, params, key)
     check_options(session, slots, plugins)
     files = plugin_files(plugins)
     with collector_paused():
@@ -62,8 +64,8 @@ def submit(
                 params=dict(settings.params),
                 path=settings.path,
                 key=key,
-                fail_fast=fail_fast,
-                no_cache=no_cache,
+                fail_fast=bool(fail_fast),
+                no_cache=bool(no_cache),
                 sorter=settings.sorter,
                 filters=tuple(settings.filters),
                 webhook=settings.webhook,
@@ -75,6 +77,19 @@ def submit(
             stored = store_run(session.channel, session.keys, info, graph, order, kept)
             pooling.settle(stored, detach=detach)
             return stored
+
+
+def _check_arguments(graph: object, params: object, key: object) -> None:
+    """No dispatcher could read a run that was stored with a value of the wrong type."""
+    if not isinstance(graph, Graph):
+        raise UsageError(
+            f"submit takes a Graph, not a {type(graph).__name__}. "
+            "Make one with load(FILE), Graph() or Graph.from_mapping()."
+        )
+    if params is not None and not isinstance(params, Mapping):
+        raise UsageError(f"params maps each name to its value, unlike {quoted(params)}.")
+    if key is not None and not (isinstance(key, str) and key and key.isprintable()):
+        raise UsageError(f"A key is printable text that is not empty, unlike {key!r}.")
 
 
 def _refuse_on_import() -> None:

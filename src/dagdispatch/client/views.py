@@ -63,7 +63,8 @@ class TaskView:
 
     @property
     def attempts(self) -> int:
-        return self.record.attempts
+        """How often it was tried. Finding it in the cache is not an attempt."""
+        return max(0, self.record.attempts - self.cached)
 
     @property
     def notes(self) -> Notes:
@@ -99,7 +100,7 @@ class TaskView:
         record, notes = self.record, self.notes
         return {
             "state": record.state,
-            "attempts": record.attempts,
+            "attempts": self.attempts,
             "cached": self.cached,
             "result": self.result,
             "causes": list(self.causes),

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from dagdispatch.graph.cycles import Adjacency, reachable
+from dagdispatch.graph.durations import in_seconds
 from dagdispatch.graph.edges import Edges
 from dagdispatch.graph.errors import DuplicateTaskError, GraphError, UnknownTaskError
 from dagdispatch.graph.settings import Limits, Settings
@@ -16,7 +17,7 @@ from dagdispatch.graph.task import Task
 
 _TASK_KEYS = frozenset(key.name for key in fields(Task)) - {"scope"}
 _NAME_LISTS = ("depends_on", "mutex")
-_KEPT_AS_GIVEN = _TASK_KEYS - {*_NAME_LISTS, "attrs", "weight", "trigger", "resources"}
+_KEPT_AS_GIVEN = _TASK_KEYS - {*_NAME_LISTS, "attrs", "weight", "trigger", "resources", "estimate"}
 _NO_SETTINGS = Settings()
 _APPENDING = Lock()
 
@@ -256,10 +257,13 @@ def _names(names: str | Iterable[str] | None) -> tuple[str, ...]:
 def _sort_out(given: dict[str, Any]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for key, value in given.items():
+        key = "finally_" if key == "finally" else key
         if key not in _TASK_KEYS:
             keys.setdefault("attrs", {})[key] = value
         elif key == "attrs":
             keys.setdefault("attrs", {}).update(value or {})
+        elif key == "estimate" and value is not None:
+            keys[key] = in_seconds(value)
         elif value is not None:
             keys[key] = _names(value) if key in _NAME_LISTS else value
     return keys

@@ -120,6 +120,8 @@ def holds(when: str | bool | None, lookup: Lookup) -> bool:
     """Whether a task with this `when` is to run."""
     if not isinstance(when, str):
         return when is not False
+    if when.lower() in FALSE_WORDS:  # Only a graph that was never checked has it as text.
+        return False
     reference, operator, typed = condition(when)
     value = lookup(reference)
     if typed is None:

@@ -120,9 +120,11 @@ _path_lists = checker(values.mapping_of(PATHS, lambda key: values.name(key).lowe
 
 
 def cache(value: Any) -> dict[str, list[str]]:
+    hint = "Write {inputs: [globs], outputs: [paths]}."
+    if not isinstance(value, Mapping):
+        raise expected("a mapping", value, hint)
     given = _path_lists(value)
     if len(given) < len(value) or given.keys() - CACHE_KEYS:
-        hint = "Write {inputs: [globs], outputs: [paths]}."
         raise BadValueError("takes only inputs and outputs, once each", hint)
     return {key: given.get(key, []) for key in CACHE_KEYS}
 

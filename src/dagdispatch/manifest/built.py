@@ -68,7 +68,8 @@ def _read_carefully(draft: Draft, task: Task, converters: dict[str, Any]) -> dic
 def _refuse_misspelt(draft: Draft, task: Task) -> None:
     """Attributes are opaque, but one that was meant as a key would be lost without a word."""
     for key in task.attrs:
-        if meant := _meant(key):
+        lost_action = not task.has_action and TASK.field(key) == "run"
+        if meant := "run" if lost_action else _meant(key):
             hint = f"Did you mean {meant}=? If not, give the attribute another name."
             draft.refuse(task, "attrs", "unknown_key", f"has the keyword {quoted(key)}", hint)
 

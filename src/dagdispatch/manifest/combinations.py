@@ -57,6 +57,8 @@ def check_combination(draft: Draft, task: Task) -> None:
     for field, value in fields.items():
         if value not in ((), [], {}) and (why := _misfit(field, action, fields)):
             draft.refuse(task, field, "conflict", f"cannot use {TASK_KEYS[field].name}", why)
+    if task.retry_on_exit and not task.retries:
+        draft.report.note("retryOnExit has no effect on a task that has no retries.")
     if task.finally_:
         fields.setdefault("trigger", "all_done")
 
@@ -65,6 +67,8 @@ def _misfit(field: str, action: str | None, fields: Mapping[str, Any]) -> str | 
     """Why `field` means nothing beside this action, if it does not."""
     if action == "graph" and field in _FOR_WORK:
         return "A graph task does no work itself. Put the key on the child's tasks or defaults."
+    if action == "external" and field == "cache":
+        return "Only a worker can look a task up in the cache, and none runs an external task."
     if field == "shell" and action is None:
         return None  # `--exec` may give it a script.
     if field in _NEEDS and action != _NEEDS[field]:

@@ -143,7 +143,9 @@ class _Checker:
             for task, field in readers:
                 if self._edges.index[task.id] in missed:
                     message = f"reads the result of {quoted(id)}, which is not one of its ancestors"
-                    hint = 'Add it to dependsOn. An id with dots is written results["a.b"].'
+                    hint = "Add it to dependsOn."
+                    if any(other.startswith(f"{id}.") for other in task.depends_on):
+                        hint = 'An id with dots is written results["a.b"].'
                     self._draft.refuse(task, field, "not_ancestor", message, hint)
 
     def _not_descendants(self, id: str, wanted: set[int]) -> set[int]:

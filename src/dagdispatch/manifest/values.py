@@ -7,11 +7,11 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 from pydantic_core import CoreSchema, core_schema
 
+from dagdispatch.graph.durations import in_seconds
 from dagdispatch.graph.errors import quoted
 from dagdispatch.graph.references import FALSE_WORDS
 from dagdispatch.graph.settings import Rate
@@ -22,19 +22,6 @@ from dagdispatch.manifest.nodes import Bare
 JSON_WORDS = {"true": True, "false": False, "null": None, "~": None}
 JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(FALSE_WORDS, False)
-_UNITS = {
-    spelling: seconds
-    for seconds, spellings in {
-        0.001: "ms millisecond milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-        604800: "w week weeks",
-    }.items()
-    for spelling in spellings.split()
-}
-_AMOUNT = r"([0-9]++(?:\.[0-9]+)?|\.[0-9]+)\s*+([a-z]++)\s*+"
 COUNT = number(1, whole=True)
 _count = checker(COUNT)
 _span = checker(number(0, MAX_SECONDS))
@@ -88,21 +75,11 @@ def boolean(value: Any) -> bool:
 
 def duration(value: Any) -> float:
     """Seconds."""
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    elif isinstance(value, str) and not JSON_NUMBER.fullmatch(value):
-        value = _seconds(value)
+    if not (isinstance(value, str) and JSON_NUMBER.fullmatch(value)):
+        value = in_seconds(value)
+        if isinstance(value, str):
+            raise expected("a duration", value, "Write 90 (seconds), 500ms, 1.5h, 1h 30m or 2d.")
     return float(_span(value))
-
-
-def _seconds(typed: str) -> float:
-    spelled = typed.strip().lower()
-    if re.fullmatch(r"[0-9.]+", spelled):
-        spelled += "s"
-    parts = re.findall(_AMOUNT, spelled) if re.fullmatch(f"(?:{_AMOUNT})++", spelled) else []
-    if not parts or any(unit not in _UNITS for _, unit in parts):
-        raise expected("a duration", typed, "Write 90 (seconds), 500ms, 1.5h, 1h 30m or 2d.")
-    return sum(float(amount) * _UNITS[unit] for amount, unit in parts)
 
 
 def positive_duration(value: Any) -> float:

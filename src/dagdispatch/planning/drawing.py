@@ -1,8 +1,8 @@
 """A graph as Mermaid or DOT text. Ids and titles only ever appear as escaped labels."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Final
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Final
 
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.errors import printable, quoted
@@ -29,6 +29,31 @@ def draw(tasks: Iterable[Task], format: str, states: Mapping[str, str] | None = 
         raise UsageError(f"Cannot draw {quoted(format)}; use {' or '.join(FORMATS)}.")
     lines = _mermaid if format == "mermaid" else _dot
     return "\n".join(lines({task.id: task for task in tasks}, states or {}))
+
+
+def as_json(tasks: Iterable[Task], states: Mapping[str, str]) -> dict[str, Any]:
+    by_id = {task.id: task for task in tasks}
+    nodes = {id: {"title": task.title, "state": states.get(id)} for id, task in by_id.items()}
+    return {"tasks": nodes, "edges": list(_arrows(by_id))}
+
+
+def joined(tasks: Mapping[str, Task], groups: Mapping[str, str]) -> list[Task]:
+    """A run's tasks, with the members of each group between it and its dependencies.
+
+    `groups` gives the `forEach` or `graph` task of each member.
+    """
+    needed = {need for task in tasks.values() for need in task.depends_on}
+    lasts: dict[str, list[str]] = {}
+    for member, group in groups.items():
+        if member not in needed:
+            lasts.setdefault(group, []).append(member)
+
+    def entry(id: str) -> Sequence[str]:
+        while not tasks[id].depends_on and id in groups:
+            id = groups[id]
+        return tasks[id].depends_on
+
+    return [task.with_keys(depends_on=lasts.get(id) or entry(id)) for id, task in tasks.items()]
 
 
 def _mermaid(tasks: Mapping[str, Task], states: Mapping[str, str]) -> Iterator[str]:

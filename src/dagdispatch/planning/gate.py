@@ -61,6 +61,8 @@ class Gate:
 
 
 def check_states(graph: Graph, state: States) -> None:
+    if not isinstance(state, Mapping):
+        raise UsageError('The state maps each id to its state, as in {"a": "success"}.')
     tasks = graph.tasks
     for id, now in state.items():
         if id not in tasks:

@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`order`, `waves` and `mutexes` describe the whole graph; the rest, what is left to do.
+    """`order`, `waves`, `levels` and `mutexes` are of the whole graph; the rest, of what is left.
 
     Apart from `graph`, each field is a field of `plan --json`, which docs/planning.md describes.
     """
@@ -37,6 +37,7 @@ class Plan:
     order: list[str]
     waves: list[list[str]]
     max_parallelism: int
+    levels: list[list[str]]
     critical_path: list[str]
     critical_path_seconds: float
     ready: list[str]
@@ -88,6 +89,7 @@ def make_plan(graph: Graph, workers: int | None = None) -> Plan:
         order=flat.topo_sort(),
         waves=waves,
         max_parallelism=max(map(len, waves), default=0),
+        levels=_waves(work.unconstrained(), order, ids) if work.contended else waves,
         critical_path=[ids[at] for at in critical_path(work, unlimited, ids) if work.demands[at]],
         critical_path_seconds=unlimited.makespan / SECOND,
         ready=[id for id in ready if id not in filtered],

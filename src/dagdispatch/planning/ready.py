@@ -112,8 +112,7 @@ def library_ranks(graph: Graph, sorter: SorterChoice) -> list[int]:
         plain = plain_ranks(graph, built_in, durations(graph))
     except TypeError:
         raise UsageError(
-            "A task's estimate or weight is not a number. Give estimates in seconds here; "
-            "only `load` and `submit` read durations such as 10m."
+            "A task's weight is not a number, or its estimate is not a duration such as 90 or 10m."
         ) from None
     return resorted(graph, plain, sorter)
 

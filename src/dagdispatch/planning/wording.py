@@ -57,6 +57,9 @@ def _overview(plan: Plan) -> Iterator[str]:
     done = f" ({len(plan.completed):,} completed)" if plan.completed else ""
     yield f"Total tasks: {plan.total:,}{done}" + (", not final" if plan.open_ended else "")
     yield f"Max parallelism: {plan.max_parallelism:,}"
+    if plan.levels != plan.waves:
+        widest = max(map(len, plan.levels))
+        yield f"Levels, without mutexes or limits: {len(plan.levels):,} (widest {widest:,})"
     if plan.critical_path:
         path = _names(plan.critical_path, " → ")
         yield f"Critical path: {path} ({duration(plan.critical_path_seconds)})"

@@ -70,6 +70,16 @@ class Workload(NamedTuple):
     def unlimited(self) -> Self:
         return self._replace(demands=[None] * len(self.demands))
 
+    @property
+    def contended(self) -> bool:
+        """Whether a mutex or a limit, apart from the slots, could make a task wait."""
+        return self.limits != Limits() or any(need and need.mutexes for need in self.demands)
+
+    def unconstrained(self) -> Self:
+        """The same work with no mutex and no limit but the slots."""
+        plain = Demand(_POOL)
+        return self._replace(demands=[need and plain for need in self.demands], limits=Limits())
+
     def without(self, kind: str, name: str) -> Self:
         """The same work with one limit lifted."""
         if kind == SLOTS:
