@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import psutil
 import pytest
@@ -103,6 +104,36 @@ def test_nothing_outlives_a_killed_worker(desk):
     wait_until_gone(family)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux kills for a closed pipe")
+@pytest.mark.parametrize("slots_too", [False, True])
+def test_nothing_outlives_a_worker_that_is_killed_with_its_keeper(desk, slots_too):
+    worker = desk.worker("-j2")
+    desk.offer(TREE)
+    desk.offer(call("spin_in_c", "spinning"))
+    spinning, detached = pids_in(desk.folder / "spinning")
+    os.kill(detached, signal.SIGKILL)
+    pids = [spinning, *pids_in(desk.folder / "pids")]
+    (keeper,) = psutil.Process(worker.pid).children()
+    victims = [worker, keeper, *(keeper.children() if slots_too else ())]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for victim in reversed(victims):
+            os.kill(victim.pid, number)
+    wait_until_gone(pids)
+
+
+def test_rq_counts_each_task_of_a_batch_once(desk):
+    desk.worker()
+    token = desk.offer(call("nothing"), {"run": "sleep 0.3"})
+    wait_until(lambda: desk.final_report(token))
+    desk.offer(TREE)
+    pids_in(desk.folder / "pids")
+    (name,) = desk.channel.one("HKEYS", desk.keys.workers)
+    field = "HGET", desk.keys.rq_worker(name.decode())
+    beat = desk.channel.one(*field, "last_heartbeat")
+    wait_until(lambda: desk.channel.one(*field, "last_heartbeat") != beat)
+    assert desk.channel.one(*field, "successful_job_count") == b"2"
+
+
 def test_a_worker_whose_keeper_dies_kills_its_tasks_and_fails(desk):
     worker = desk.worker()
     desk.offer(TREE)
@@ -145,6 +176,12 @@ def test_a_bare_rq_worker_runs_jobs(desk, options):
     assert desk.run({"run": "echo oh; exit 4"}).detail.exit_code == 4
     assert desk.output() == b"oh\n"
     wait_until(lambda: desk.channel.one("ZCARD", desk.keys.leases) == 0)
+
+
+def test_a_bare_rq_worker_removes_the_folders_of_vanished_runs(desk):
+    desk.rq_worker()
+    assert desk.run({"run": "test -d runs/run"}).ending == "success"
+    wait_until(lambda: not (desk.folder / "runs/run").exists())
 
 
 def test_a_task_dies_with_its_bare_rq_worker(desk):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.one_slot import OneSlot, call, is_alive, pids_in, wait_until_
 
 AWKWARD = [10**40, [], {}, "naïve \u2028 \0 $(x)", 1.5, None]
 TREE = "sleep 600 & echo $$ $! > pids; wait"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to a slot")
 
 
 @pytest.fixture
@@ -133,6 +135,35 @@ def test_a_background_child_neither_hangs_a_command_nor_outlives_it(slot, tmp_pa
     wait_until_gone([child])
 
 
+def test_what_a_callable_leaves_behind_is_gone_before_it_is_reported(slot, tmp_path):
+    assert slot.result(call("leave_behind", "pids", False)) == "done"
+    assert not any(map(is_alive, pids_in(tmp_path / "pids")))
+    assert slot.result({"call": "os:getpid"}) == slot.result({"call": "os:getpid"})
+
+
+def test_a_daemon_outlives_the_task_that_started_it_and_a_later_tasks_timeout(slot, tmp_path):
+    assert slot.result(call("leave_behind", "pids", True)) == "done"
+    (daemon,) = pids_in(tmp_path / "pids")
+    assert slot.run({"run": "sleep 600", "timeout": 0.1})[0].ending == "failed"
+    assert is_alive(daemon)
+    os.kill(daemon, signal.SIGKILL)
+
+
+@on_linux
+def test_a_stop_reaches_an_orphan_in_a_session_of_its_own(slot, tmp_path):
+    detach = "(setsid sh -c 'echo $$ > orphan; exec sleep 600' &)"
+    watch = slot.begin({"run": f"{detach}; {TREE}"})
+    pids = pids_in(tmp_path / "orphan") + pids_in(tmp_path / "pids")
+    slot.process.stop("stopped")
+    assert endings(watch.finish()[0]) == [("t0", "stopped")]
+    assert not any(map(is_alive, pids))
+
+
+def test_a_command_can_wait_for_its_orphan_to_vanish(slot):
+    script = "pid=$(sleep 0.05 >&- & echo $!); while kill -0 $pid; do sleep 0.01; done"
+    assert slot.run({"run": script, "timeout": 30})[0].ending == "success"
+
+
 def test_a_batch_keeps_each_tasks_output_apart(slot):
     report, outputs = slot.begin(call("say", "a"), call("nothing"), call("say", "c")).finish()
     heads = {task: output.head for task, _, output in outputs}
@@ -214,3 +245,4 @@ def test_a_sweep_removes_only_this_namespaces_folders_of_vanished_runs(tmp_path)
     (tmp_path / "photos").mkdir()
     ours.sweep(lambda run: run == "kept")
     assert {path.name for path in tmp_path.glob("[a-z]*")} == {"kept", "other", "photos"}
+    RunFolders(tmp_path, "ours").sweep(lambda run: pytest.fail("no sweep is due yet"))

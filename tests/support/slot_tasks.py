@@ -78,3 +78,9 @@ def fork_twice():
     if pid := os.fork():
         os.waitpid(pid, 0)
     return bool(pid)
+
+
+def leave_behind(pid_file, daemon):
+    child = subprocess.Popen(["sleep", "600"], start_new_session=daemon)
+    Path(pid_file).write_text(f"{child.pid}\n")
+    return "done"

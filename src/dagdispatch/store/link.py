@@ -285,7 +285,7 @@ class SlotLink:
         link, keys, held = self._link, self._keys, self.held
         if held and report and not (held.reports and held.reports[-1] is report):
             held.reports.append(report)
-            link.done += len(report.outcomes)
+            link.done += len(report.outcomes) if final else 0  # The last report repeats them all.
         if final:
             self._turn += 1
             if held:

@@ -20,10 +20,10 @@ from dagdispatch.worker.surroundings import Surroundings
 class Attempts:
     """Runs one slot's attempts. Its files' paths start with `prefix`."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, lifeline: int) -> None:
         self._pid = os.getpid()
         self._surroundings = Surroundings()
-        self._commands = Commands(prefix)
+        self._commands = Commands(prefix, lifeline)
 
     def run(self, job: Job, step: Step) -> Ending:
         task = decode_row(step.row).task

@@ -12,6 +12,7 @@ from typing import Any
 
 from dagdispatch.graph.references import as_text
 from dagdispatch.graph.task import Task
+from dagdispatch.worker import tethers
 from dagdispatch.worker.current import Context
 from dagdispatch.worker.endings import MAX_RESULT, Ending, TaskError, exited, wrote
 from dagdispatch.worker.folders import make_private
@@ -42,7 +43,9 @@ def _overwrite(path: str, data: bytes) -> None:
 class Commands:
     """Runs one slot's commands. Its files' paths start with `prefix`."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, lifeline: int) -> None:
+        self._lifeline = lifeline
+        os.set_inheritable(lifeline, True)  # It must stay open when the slot's process is killed.
         self._inputs = f"{prefix}-inputs.json"
         self._output = f"{prefix}-output.json"
         self._script = f"{prefix}-script"
@@ -56,7 +59,8 @@ class Commands:
         else:
             arguments = [as_text(argument) for argument in action]
         _overwrite(self._inputs, json.dumps(context.inputs).encode())
-        code = _spawn(arguments, {**env, **self._variables(task, context, run_dir)})
+        env = {**env, **self._variables(task, context, run_dir)}
+        code = _spawn(arguments, env, self._lifeline)
         output = self._take_output()
         return wrote(output) if output and not code else exited(code)
 
@@ -93,7 +97,7 @@ class Commands:
             return file.read(MAX_RESULT + 1)
 
 
-def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes]) -> int:
+def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int) -> int:
     try:
         pid = os.posix_spawnp(
             arguments[0],
@@ -108,7 +112,9 @@ def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes]) -> int:
         if getattr(error, "errno", None) == errno.E2BIG:
             reason = "an argument, parameter or item is too long; pass large values in a file"
         raise TaskError(f"cannot run {arguments[0]!r}: {reason}") from None
-    _, status = os.waitpid(pid, 0)
+    tethers.tie(lifeline, pid)
+    while (ended := os.wait())[0] != pid:  # The others are orphans that came to this process.
+        pass
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(status)
+    return os.waitstatus_to_exitcode(ended[1])

@@ -6,11 +6,13 @@ import queue
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import closing, suppress
 from time import monotonic, sleep
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.readiness.states import STOPPED, Detail
+from dagdispatch.store.inputs import Reader
 from dagdispatch.store.link import WorkerLink
 from dagdispatch.store.server import Server
 from dagdispatch.worker.deadlines import Deadlines
@@ -41,9 +43,9 @@ class Crew:
     ) -> None:
         self.errands: queue.SimpleQueue[Errand] = queue.SimpleQueue()
         """Safe to fill from a signal handler."""
-        self.folders = RunFolders(shared_dir, str(server))
+        self._folders = RunFolders(shared_dir, str(server))
         self.closed = threading.Event()
-        setup = Setup(server, clocks, self.folders, tempfile.mkdtemp(prefix="dagdispatch-slots-"))
+        setup = Setup(server, clocks, self._folders, tempfile.mkdtemp(prefix="dagdispatch-slots-"))
         deadlines = Deadlines(size)
 
         def slot_main(index: int, ends: Ends) -> None:
@@ -97,6 +99,12 @@ class Crew:
         self._shared.halting.set()
         for slot in self._slots:
             slot.stop(slot.token, ending, detail)
+
+    def sweep(self) -> None:
+        """From any thread: remove the folders of runs that are gone."""
+        server = self._shared.link.server
+        with suppress(ServerError, OSError), closing(server.channel()) as channel:
+            self._folders.sweep(Reader(server, channel).run_exists)
 
     def _count_out(self) -> None:
         self._serving -= 1

@@ -5,11 +5,16 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from dagdispatch.errors import UsageError
+
+SWEEP_PAUSE = 30.0
+_LONGEST_PAUSE = 3600.0
+_PAUSE_PER_SECOND_SWEPT = 1000
 
 
 def make_private(folder: str) -> None:
@@ -29,6 +34,12 @@ def _copy_whole(source: str, folder: str) -> None:
         except OSError:
             if not os.path.isdir(folder):
                 raise
+
+
+def _postpone(due: Path, seconds: float) -> None:
+    due.unlink(missing_ok=True)  # Only a file's owner may set its time.
+    due.touch()
+    os.utime(due, (time.time() + seconds,) * 2)
 
 
 class RunFolders:
@@ -63,8 +74,22 @@ class RunFolders:
         return folder
 
     def sweep(self, exists: Callable[[str], bool]) -> None:
-        """Remove the folders of runs that have expired or were deleted."""
+        """Remove the folders of runs that have expired or were deleted, if a sweep is due.
+
+        A file's time says when, so all workers on this root, however short-lived, share the work.
+        """
+        due, began = self._marks.with_suffix(".due"), time.time()
+        if not self._marks.is_dir():
+            return
+        if due.exists() and began < due.stat().st_mtime <= began + _LONGEST_PAUSE:
+            return
+        _postpone(due, SWEEP_PAUSE)
+        kept = 0.0
         for mark in self._marks.glob("*"):
-            if not exists(mark.name):
+            asked = time.monotonic()
+            if exists(mark.name):
+                kept += time.monotonic() - asked
+            else:
                 shutil.rmtree(Path(self._root, mark.name), ignore_errors=True)
                 mark.unlink(missing_ok=True)
+        _postpone(due, min(max(SWEEP_PAUSE, kept * _PAUSE_PER_SECOND_SWEPT), _LONGEST_PAUSE))

@@ -14,7 +14,7 @@ import socket
 import struct
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -22,10 +22,11 @@ from time import monotonic
 from dagdispatch.clocks import Clocks
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.trees import RESCAN, ProcessTable, Tree
-from dagdispatch.worker.wire import FATE, PID, Ends, take
+from dagdispatch.worker.wire import FATE, PID, RETIRED, Ends, take
 
 _REQUEST = struct.Struct("i")
 """With descriptors, the index of a slot to fork. Without, the pid of one to stop."""
+_ENDS = len(Ends._fields)
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 SlotMain = Callable[[int, Ends], None]
@@ -63,8 +64,8 @@ class Keeper:
         with theirs:
             self.pid = _fork(keep)
 
-    def fork(self, index: int, ends: Ends) -> None:
-        socket.send_fds(self._socket, [_REQUEST.pack(index)], ends)
+    def fork(self, index: int, ends: Ends, lifelines: Sequence[int]) -> None:
+        socket.send_fds(self._socket, [_REQUEST.pack(index)], [*ends, *lifelines])
 
     def stop(self, pid: int) -> None:
         """SIGTERM to the slot's tree, then SIGKILL. A dead keeper shows on the slot's `fate`."""
@@ -89,6 +90,7 @@ class Keeper:
 class _Child:
     index: int
     fate: int
+    lifelines: Sequence[int]
     tree: Tree
     code: int | None = None
     kill_at: float = math.inf
@@ -137,28 +139,28 @@ class _Keeping:
     def _serve(self) -> None:
         while not self._orphaned:
             try:
-                data, descriptors, _, _ = socket.recv_fds(
-                    self._requests, _REQUEST.size, len(Ends._fields)
-                )
+                data, descriptors, _, _ = socket.recv_fds(self._requests, _REQUEST.size, 2 * _ENDS)
             except BlockingIOError:
                 return
             if not data:
                 self._orphaned = True
                 self._poll.unregister(self._requests)
             elif descriptors:
-                self._fork_slot(_REQUEST.unpack(data)[0], Ends(*descriptors))
+                ends, lifelines = Ends(*descriptors[:_ENDS]), descriptors[_ENDS:]
+                self._fork_slot(_REQUEST.unpack(data)[0], ends, lifelines)
             elif child := self._children.get(_REQUEST.unpack(data)[0]):
                 child.kill_at = min(child.kill_at, monotonic() + self._clocks.stop_grace)
 
-    def _fork_slot(self, index: int, ends: Ends) -> None:
+    def _fork_slot(self, index: int, ends: Ends, lifelines: list[int]) -> None:
         self._deadlines.release(index)
         with suppress(OSError):  # The supervisor sees `fate` close, and says so.
-            pid = _fork(lambda: self._become_slot(index, ends))
-            self._children[pid] = _Child(index, os.dup(ends.fate), Tree(pid))
-        for descriptor in ends:
+            pid = _fork(lambda: self._become_slot(index, ends, lifelines))
+            fate, *kept = map(os.dup, (ends.fate, *lifelines))
+            self._children[pid] = _Child(index, fate, kept, Tree(pid))
+        for descriptor in (*ends, *lifelines):
             os.close(descriptor)
 
-    def _become_slot(self, index: int, ends: Ends) -> None:
+    def _become_slot(self, index: int, ends: Ends, lifelines: list[int]) -> None:
         signal.set_wakeup_fd(-1)
         for number in (*ENDING_SIGNALS, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
@@ -169,8 +171,8 @@ class _Keeping:
         except BrokenPipeError:  # The supervisor died while this slot was being forked.
             return
         self._requests.close()
-        fates = [child.fate for child in self._children.values()]
-        for descriptor in (self._bell, self._ringer, ends.fate, *fates):
+        others = [end for each in self._children.values() for end in (each.fate, *each.lifelines)]
+        for descriptor in (self._bell, self._ringer, ends.fate, *lifelines, *others):
             os.close(descriptor)
         self._main(index, ends)
 
@@ -197,8 +199,10 @@ class _Keeping:
             warning = 0 if child.warned else signal.SIGTERM
             child.warned = True
             number = signal.SIGKILL if child.kill_at <= monotonic() else warning
-            if not child.tree.signal(table, number) and child.code is not None:
+            lives = child.tree.signal(table, number, only_ours=child.code == RETIRED)
+            if not lives and child.code is not None:
                 with suppress(BrokenPipeError):
                     os.write(child.fate, FATE.pack(child.code, child.cut_off))
-                os.close(child.fate)
+                for descriptor in (child.fate, *child.lifelines):
+                    os.close(descriptor)
                 del self._children[pid]

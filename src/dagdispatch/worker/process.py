@@ -8,7 +8,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from dagdispatch.errors import DagDispatchError
-from dagdispatch.readiness.states import FAILED, LOST, Detail
+from dagdispatch.readiness.states import FAILED, LOST, STOPPED, Detail
 from dagdispatch.worker import wire
 from dagdispatch.worker.endings import exit_detail
 from dagdispatch.worker.keeper import Keeper
@@ -40,12 +40,12 @@ def _open_journal() -> int:
 
 def _connect() -> tuple[wire.Ends, wire.Ends]:
     """The supervisor's ends, and the slot's."""
-    jobs, done, output, permits, fate = (os.pipe() for _ in range(5))
+    jobs, done, output, permits, fate, own, command = (os.pipe() for _ in range(7))
     for descriptor in (output[0], *permits):
         os.set_blocking(descriptor, False)
     shared = (output[0], permits[0], _open_journal())
-    ours = (jobs[1], done[0], *shared, fate[0], permits[1])
-    theirs = (jobs[0], done[1], *map(os.dup, shared), fate[1], output[1])
+    ours = (jobs[1], done[0], *shared, fate[0], permits[1], own[1], command[1])
+    theirs = (jobs[0], done[1], *map(os.dup, shared), fate[1], output[1], own[0], command[0])
     return wire.Ends(*ours), wire.Ends(*theirs)
 
 
@@ -60,7 +60,7 @@ class SlotProcess:
         self._ends, theirs = _connect()
         try:
             with suppress(ConnectionError):  # A dead keeper shows as a closed `fate`.
-                keeper.fork(index, theirs)
+                keeper.fork(index, theirs, self._ends.lifelines)
         finally:
             for descriptor in theirs:
                 os.close(descriptor)
@@ -124,7 +124,9 @@ class SlotProcess:
                 self._full_poll.unregister(self._ends.done)
                 return None
             line += more
-        return wire.decode_records(line)
+        if line.startswith(wire.RETIRING):
+            self.verdict = self.verdict or Verdict(STOPPED, None, monotonic())
+        return wire.decode_records(line.removeprefix(wire.RETIRING))
 
     def _read_fate(self) -> None:
         if fate := os.read(self._ends.fate, wire.FATE.size):

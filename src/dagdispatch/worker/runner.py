@@ -10,7 +10,7 @@ from dagdispatch.readiness.states import SUCCESS
 from dagdispatch.store.cache import Cache
 from dagdispatch.store.inputs import Reader
 from dagdispatch.store.messages import decode_assignment, encode
-from dagdispatch.worker import wire
+from dagdispatch.worker import tethers, wire
 from dagdispatch.worker.attempt import Attempts
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.job import Job, Setup
@@ -31,6 +31,10 @@ def _redirect_streams(output: int) -> None:
 class Runner:
     def __init__(self, setup: Setup, deadlines: Deadlines, index: int, ends: wire.Ends) -> None:
         _redirect_streams(ends.feed)
+        tethers.adopt_orphans()
+        for lifeline in ends.lifelines:
+            tethers.arm(lifeline)
+        tethers.tie(ends.own_lifeline, os.getpid())
         self._setup = setup
         self._deadlines = deadlines
         self._index = index
@@ -38,7 +42,7 @@ class Runner:
         channel = setup.server.channel()
         self._reader = Reader(setup.server, channel)
         self._cache = Cache(setup.server.keys, channel)
-        self._attempts = Attempts(f"{setup.scratch}/{index}")
+        self._attempts = Attempts(f"{setup.scratch}/{index}", ends.command_lifeline)
         self._output = select.poll()
         self._output.register(ends.output, select.POLLIN)
 
@@ -46,7 +50,11 @@ class Runner:
         with open(self._ends.jobs, "rb") as jobs:
             while header := jobs.read(wire.JOB_HEADER.size):
                 clock_offset, length = wire.JOB_HEADER.unpack(header)
-                wire.write_all(self._ends.done, self._run(jobs.read(length), clock_offset))
+                record = self._run(jobs.read(length), clock_offset)
+                if tethers.has_children():
+                    wire.write_all(self._ends.done, wire.RETIRING + record)
+                    os._exit(wire.RETIRED)
+                wire.write_all(self._ends.done, record)
 
     def _run(self, raw: bytes, clock_offset: float) -> bytes:
         """Give the record of the last step that ran."""

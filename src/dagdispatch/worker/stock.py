@@ -46,6 +46,7 @@ def perform(ticket: str) -> None:
     if os.environ.get("RQ_JOB_ID") == job.id:
         crew.start(watch_parent)
     crew.run(lambda slot: slot.serve_ticket(ticket))
+    crew.sweep()
 
 
 def failed(job: Job, _connection: Any, kind: type, error: BaseException, _traceback: Any) -> None:

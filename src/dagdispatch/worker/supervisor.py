@@ -9,20 +9,18 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.errors import ServerError, UsageError
-from dagdispatch.store.inputs import Reader
+from dagdispatch.errors import UsageError
 from dagdispatch.store.link import WorkerLink
 from dagdispatch.store.server import Server
 from dagdispatch.worker.calls import module_digest
 from dagdispatch.worker.crew import Crew, log
+from dagdispatch.worker.folders import SWEEP_PAUSE
 from dagdispatch.worker.slot import Slot
 
-_FILES_PER_SLOT = 10
+_FILES_PER_SLOT = 12
 _SPARE_FILES = 128
-_SWEEP_PERIOD = 3600.0
 
 
 def usable_cpus() -> int:
@@ -133,6 +131,5 @@ class Worker:
 
     def _keep_sweeping(self, crew: Crew) -> None:
         while not crew.closed.is_set():
-            with suppress(ServerError, OSError):
-                crew.folders.sweep(Reader(self._server).run_exists)
-            crew.closed.wait(_SWEEP_PERIOD)
+            crew.sweep()
+            crew.closed.wait(SWEEP_PAUSE)

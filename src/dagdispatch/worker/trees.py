@@ -40,8 +40,11 @@ class Tree:
         self._leader = leader
         self._sessions = {leader}
 
-    def signal(self, table: ProcessTable, number: int) -> bool:
-        """Send signal `number` (0 sends none) to the whole tree. Tell whether any of it lives."""
+    def signal(self, table: ProcessTable, number: int, *, only_ours: bool = False) -> bool:
+        """Send signal `number` (0 sends none) to the whole tree. Tell whether any of it lives.
+
+        With `only_ours`, what this user may not signal, such as a child of sudo, does not count.
+        """
         unseen = list(self._sessions)
         while unseen:
             found = table.offshoots[unseen.pop()] - self._sessions
@@ -50,11 +53,13 @@ class Tree:
         # The number of an empty session may be given to a stranger.
         self._sessions = {session for session in self._sessions if table.groups[session]}
         groups = [group for session in self._sessions for group in table.groups[session]]
+        reached = False
         # The slot goes first, or it would report its command's death as the task's own failure.
         for group in sorted(groups, key=lambda group: group != self._leader):
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, number)
-        return bool(self._sessions)
+                reached = True
+        return reached if only_ours else bool(self._sessions)
 
     def kill(self) -> None:
         """Return once all of it is gone."""

@@ -17,6 +17,10 @@ FATE = struct.Struct("i?")
 PIPE_READ = 16 * mmap.PAGESIZE
 """What a pipe holds."""
 NOT_STARTED = b"\n"
+RETIRING = b"!"
+"""Before a last record: the job left processes behind, so the slot's process ends, to end them."""
+RETIRED = 0
+"""The exit code that follows."""
 
 StepRecord = tuple[Outcome, bytes]
 """A finished step and its last output, as one line of JSON."""
@@ -39,6 +43,13 @@ class Ends(NamedTuple):
     """Carries PID once the process is ready, and FATE once its whole tree is gone."""
     feed: int
     """The writing end of `output` for the slot's process, and of `permits` for the supervisor."""
+    own_lifeline: int
+    command_lifeline: int
+    """Pipes that carry nothing; the keeper has the supervisor's ends too. See `tethers`."""
+
+    @property
+    def lifelines(self) -> tuple[int, int]:
+        return self.own_lifeline, self.command_lifeline
 
 
 def write_all(descriptor: int, data: bytes) -> None:
