@@ -58,12 +58,12 @@ tests:
   - name: backlog is measured against slots, and not summed over dispatchers
     interval: 1m
     input_series:
-      - {series: 'dagdispatch_queue_backlog{queue="deep"}', values: 41x40}
+      - {series: 'dagdispatch_queue_startable{queue="deep"}', values: 41x40}
       - {series: 'dagdispatch_queue_slots{queue="deep"}', values: 4x40}
-      - {series: 'dagdispatch_queue_backlog{queue="fine",instance="a"}', values: 30x40}
-      - {series: 'dagdispatch_queue_backlog{queue="fine",instance="b"}', values: 30x40}
+      - {series: 'dagdispatch_queue_startable{queue="fine",instance="a"}', values: 30x40}
+      - {series: 'dagdispatch_queue_startable{queue="fine",instance="b"}', values: 30x40}
       - {series: 'dagdispatch_queue_slots{queue="fine"}', values: 4x40}
-      - {series: 'dagdispatch_queue_backlog{queue="unserved"}', values: 5x40}
+      - {series: 'dagdispatch_queue_startable{queue="unserved"}', values: 5x40}
       - {series: 'dagdispatch_queue_slots{queue="unserved"}', values: 0x40}
     alert_rule_test:
       - {eval_time: 29m, alertname: DagdispatchBacklogHigh, exp_alerts: []}

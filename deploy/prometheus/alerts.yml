@@ -31,7 +31,7 @@ groups:
 
       - alert: DagdispatchBacklogHigh
         expr: |
-          max by (job, namespace, queue) (dagdispatch_queue_backlog)
+          max by (job, namespace, queue) (dagdispatch_queue_startable)
           > 10 * (max by (job, namespace, queue) (dagdispatch_queue_slots) > 0)
         for: 30m
         labels: {severity: warning}

@@ -57,14 +57,15 @@ def test_a_pool_scales_from_zero_on_its_own_backlog_and_running_tasks(objects, p
     assert (scaler["minReplicaCount"], trigger["ignoreNullValues"]) == (0, "false")
     assert trigger["threshold"] == settings["DAGDISPATCH_WORKER_SLOTS"]
 
-    # Minute by minute: the queue is unknown; it has work; Redis is away.
+    # Minute by minute: the queue is unknown; it has work; all of that waits; none; Redis is away.
     queue = f'queue="{settings["DAGDISPATCH_WORKER_QUEUES"]}"'
     scraped = [
-        ("server_up", "", "1 1 0"),
-        ("queue_backlog", queue, "_ 5 stale"),
-        ("queue_in_flight", queue, "_ 2 stale"),
-        ("queue_backlog", 'queue="other"', "99 99 stale"),
-        ("queue_in_flight", 'queue="other"', "99 99 stale"),
+        ("server_up", "", "1 1 1 1 0"),
+        ("queue_backlog", queue, "_ 50 50 0 stale"),
+        ("queue_startable", queue, "_ 5 0 0 stale"),
+        ("queue_in_flight", queue, "_ 2 0 0 stale"),
+        ("queue_startable", 'queue="other"', "99 99 99 99 stale"),
+        ("queue_in_flight", 'queue="other"', "99 99 99 99 stale"),
     ]
     series = [
         {"series": f'dagdispatch_{name}{{namespace="dagdispatch",pod="{pod}",{more}}}', "values": v}
@@ -73,7 +74,7 @@ def test_a_pool_scales_from_zero_on_its_own_backlog_and_running_tasks(objects, p
     ]
     checks = [
         {"expr": trigger["query"], "eval_time": f"{minute}m", "exp_samples": samples}
-        for minute, samples in enumerate([[{"value": 0}], [{"value": 7}], []])
+        for minute, samples in enumerate([*([{"value": n}] for n in (0, 7, 1, 0)), []])
     ]
     test = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
     (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))

@@ -46,6 +46,30 @@ def test_backlog_shows_with_no_worker_and_reads_zero_once_the_pool_has_gone(flee
     assert scrape(metered_dispatcher(fleet)) == figures, "a standby gives the same"
 
 
+def test_only_what_more_workers_could_start_is_startable(fleet):
+    port = metered_dispatcher(fleet)
+    path = fleet.folder / "graph.yaml"
+    path.write_text("""
+        caps: {db: 3}
+        budgets: {gb: 0.3}
+        defaults: {run: sleep 60, matrix: {n: [1, 2, 3, 4, 5]}}
+        tasks:
+          a: {queue: free}
+          b: {queue: locked, mutex: m}
+          c: {queue: capped, category: db}
+          d: {queue: costly, resources: {gb: 0.1}}
+    """)
+    fleet.client.submit(load(path))
+    path.write_text("maxParallel: 2\ntasks: {a: {run: ':', matrix: {n: [1, 2, 3]}}}")
+    fleet.client.submit(load(path))
+    expected = {"free": 5, "locked": 1, "capped": 3, "costly": 3, "default": 2}
+    shows(port, {f"queue_startable:{queue}": count for queue, count in expected.items()})
+    fleet.worker(2, "-q", "locked")
+    fleet.client.set_cap("db", 0)
+    shows(port, {"queue_startable:locked": 0, "queue_startable:capped": 0})
+    shows(port, {"queue_backlog:locked": 4, "queue_in_flight:locked": 1})
+
+
 def test_cap_use_and_a_lost_worker_are_counted(fleet):
     fleet.quick_clocks(0.2)
     port = metered_dispatcher(fleet)

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from dagdispatch.client.session import Session
+from dagdispatch.dashboard.startable import startable
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.readiness.demand import BUDGET, CAP, EXTERNAL, RATE
 from dagdispatch.readiness.states import PAUSED, RUN_ENDED, RUNNING, TASK_STATES
@@ -77,9 +78,9 @@ def _queues(
     summaries: list[Summary], fleet: Fleet, flight: InFlight, totals: Totals
 ) -> Iterator[Metric]:
     backlog: Counter[str] = Counter()
-    for summary in summaries:
-        if summary.header.state == RUNNING:
-            backlog.update(summary.digest.backlog)
+    running = [summary for summary in summaries if summary.header.state == RUNNING]
+    for summary in running:
+        backlog.update(summary.digest.backlog)
     in_flight = flight.tasks_by_queue()
     slots = fleet.slots()
     # Past the bound, queues with workers or work keep their names before idle ones do.
@@ -88,6 +89,7 @@ def _queues(
     named, rest = list(names)[:LABELS], list(names)[LABELS:]
     for name, text, counts in (
         ("backlog", "Ready tasks that have no slot yet.", backlog),
+        ("startable", "Ready tasks that lack nothing but a slot.", startable(running, flight)),
         ("in_flight", "Tasks that are queued or running.", in_flight),
         ("slots", "Slots of the workers that serve the queue.", slots),
     ):
