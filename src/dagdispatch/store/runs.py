@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import json
 
-from dagdispatch.errors import NotFoundError, UsageError
+from dagdispatch.errors import NotFoundError, ServerError, UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.settings import Settings
 from dagdispatch.graph.task import Task
@@ -178,6 +179,11 @@ class Runs:
         self._channel.call(script("command", involved, command.run, encode(command), gate))
 
     def reply(self, command: Command, seconds: float) -> Reply | None:
-        read = ("XREAD", "BLOCK", round(seconds * 1000), "STREAMS", self._keys.reply(command.id), 0)
+        key = self._keys.reply(command.id)
+        read = ("XREAD", "BLOCK", round(seconds * 1000), "STREAMS", key, 0)
         streams = self._channel.call(read, blocks=seconds)[0]
-        return json.decode(streams[0][1][0][1][1], type=Reply) if streams else None
+        if not streams:
+            return None
+        with suppress(ServerError):  # It would expire, but a stream takes 4 kB until then.
+            self._channel.one("DEL", key)
+        return json.decode(streams[0][1][0][1][1], type=Reply)
