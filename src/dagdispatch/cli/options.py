@@ -102,7 +102,7 @@ def server_options(command: F) -> F:
         show_envvar=True,
         callback=_or_before_the_command,
         is_eager=True,
-        help="A shared server. Default: a private one on this machine.",
+        help="A shared server. Without one, runs use a private one on this machine.",
     )
     namespace = click.option(
         "--namespace",
