@@ -120,7 +120,8 @@ class RunHandle:
         redo = [view.id for name in named for view in self._tasks().named(name)]
         status = self.status()
         with reopening(self.session, self.id, slots, detach=detach):
-            if not (redo or any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))):
+            undone = any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))
+            if not (redo or undone or status.state == CANCELLED):
                 return 0
             return ask(self.session, self.id, "retry", tasks=redo).reset
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness.records import Notes, Record, member_ids
-from dagdispatch.readiness.states import CANCELLED, FAILED, SUCCESS
+from dagdispatch.readiness.rules import counts_as
 from dagdispatch.store.runs import Summary
 
 
@@ -86,10 +86,7 @@ class TaskView:
 
     @property
     def counts_as(self) -> str:
-        """What it is to its consumers' trigger rules."""
-        if self.state == FAILED and self.task.allow_failure:
-            return SUCCESS
-        return FAILED if self.state == CANCELLED else self.state
+        return counts_as(self.state, self.task.allow_failure)
 
     @property
     def members(self) -> list[str]:

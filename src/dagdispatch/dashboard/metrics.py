@@ -123,6 +123,6 @@ def _counters(totals: Totals) -> Iterator[Metric]:
 
 
 def _histogram(name: str, text: str, totals: Totals) -> Metric:
-    buckets = [(floatToGoString(le), totals.sums.get(f"{name}:{le}", 0)) for le in BUCKETS]  # type: ignore[no-untyped-call]
+    buckets = [(floatToGoString(le), totals.sums.get(f"{name}:{le}", 0)) for le in BUCKETS]
     total = totals.sums.get(f"{name}:sum", 0)
     return HistogramMetricFamily(f"dagdispatch_task_{name}_seconds", text, buckets, total)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from msgspec import Raw
+from msgspec import DecodeError, Raw
 
 from dagdispatch.dispatcher.run_plugins import load_own
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.task import Task
 from dagdispatch.readiness import plugins
+from dagdispatch.readiness.header import Header
 from dagdispatch.readiness.jobs import Job
 from dagdispatch.readiness.ordering import with_rank
 from dagdispatch.readiness.resets import finish_reset
@@ -24,6 +26,8 @@ from dagdispatch.store.stored import RunInfo
 
 if TYPE_CHECKING:
     from dagdispatch.dispatcher.term import Term
+
+log = logging.getLogger("dagdispatch.dispatcher")
 
 
 def _parse(row: bytes) -> Task:
@@ -42,7 +46,7 @@ class Loader:
     def rebuild(self, active: Sequence[str]) -> None:
         """Count what is in flight at once; the runs' tasks follow, the small runs first."""
         engine, store = self._engine, self._term.store
-        for summary in self._term.runs.summaries(active):
+        for summary in self._readable(active):
             self.load(summary)
         tickets, _, cooling = read_in_flight(store.channel, store.keys)
         for _, category, until in cooling:
@@ -53,7 +57,7 @@ class Loader:
 
     def load_submitted(self, run: str) -> None:
         if run not in self.infos:
-            for summary in self._term.runs.summaries([run]):
+            for summary in self._readable([run]):
                 if summary.header.ended is None:
                     self.load(summary)
 
@@ -66,7 +70,7 @@ class Loader:
         self.contexts[run.id] = Raw(encode(context))
         self.command_cursors[run.id] = summary.cursor
         size = summary.counts.total
-        self._term.chores.start(run, self._load(run, info), size)
+        self._term.chores.start(run, self._load_or_fail(run, summary), size)
 
     def unload(self, run: Run) -> None:
         del self.infos[run.id], self.contexts[run.id], self.command_cursors[run.id]
@@ -77,6 +81,27 @@ class Loader:
         if run.id not in self._children:
             self._children[run.id] = self._term.runs.children(run.id)
         return self._children[run.id]
+
+    def _readable(self, runs: Sequence[str]) -> list[Summary]:
+        """One run that cannot be read must not stop every leader, and so every other run."""
+        try:
+            return self._term.runs.summaries(runs)
+        except DecodeError as error:
+            if len(runs) == 1:
+                log.error("Leaving run %s aside, since it cannot be read: %s.", runs[0], error)
+                return []
+        return [summary for run in runs for summary in self._readable([run])]
+
+    def _load_or_fail(self, run: Run, summary: Summary) -> Chore:
+        try:
+            yield from self._load(run, summary.info)
+        except (DecodeError, LookupError, TypeError, AttributeError) as error:
+            if run.share.in_flight:
+                raise
+            run.counts = summary.counts.states
+            reason = f"its stored tasks cannot be read: {error!r}"
+            run.set_header(Header(FAILED, FAILED, True, reason, ended=self._engine.now))
+            self._engine.remove(run)
 
     def _load(self, run: Run, info: RunInfo) -> Chore:
         problem = self._load_plugins(run, info)

@@ -287,6 +287,10 @@ class Engine:
     def _end(self, run: Run) -> None:
         if run.header.ended is None:
             run.set_header(run.header._replace(state=run.outcome(), ended=self.now))
+        self.remove(run)
+
+    def remove(self, run: Run) -> None:
+        """Let go of a run that has ended and has nothing in flight."""
         self.admission.remove(run.share)
         del self.runs[run.id]
         self.asking.pop(run, None)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 
 from dagdispatch.readiness.policy import Policy
 from dagdispatch.readiness.records import Notes
-from dagdispatch.readiness.rules import Tally
+from dagdispatch.readiness.rules import Tally, counts_as
 from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED, PENDING, SKIPPED, SUCCESS
 
 if TYPE_CHECKING:
@@ -54,10 +54,7 @@ class Node:
 
     @property
     def counts_as(self) -> str:
-        """What a finished task is to its consumers' rules."""
-        if self.state == FAILED and self.policy.task.allow_failure:
-            return SUCCESS
-        return FAILED if self.state == CANCELLED else self.state
+        return counts_as(self.state, self.policy.task.allow_failure)
 
     def lineage(self) -> Iterator[Node]:
         """This task, the task that it is a member of, and so on."""

@@ -60,6 +60,13 @@ RULES: Final[dict[str, Rule]] = {
 START_EARLY: Final = frozenset({"one_success", "one_failed", "one_done"})
 
 
+def counts_as(state: str, allow_failure: bool) -> str:
+    """What a finished task is to its consumers' rules."""
+    if state == FAILED and allow_failure:
+        return SUCCESS
+    return FAILED if state == CANCELLED else state
+
+
 def decide(trigger: str, rule: Rule, tally: Tally, unfinished: int) -> str | None:
     """The verdict on a task, or None while its `unfinished` dependencies could still change it.
 

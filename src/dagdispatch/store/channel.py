@@ -134,7 +134,7 @@ class Channel:
     def close(self) -> None:
         connection, self._connection, self._server_id = self._connection, None, None
         if connection:
-            connection.disconnect()  # type: ignore[no-untyped-call]
+            connection.disconnect()
 
     def _load_scripts(self) -> None:
         """On a new connection, which must lead to the server that the calls were made for."""
@@ -151,7 +151,7 @@ class Channel:
             self._master.confirm(self._connection, self._timeout)
         connection = self._connection
         packed = b"".join(map(hiredis.pack_command, calls))  # type: ignore[arg-type]
-        connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
+        connection.send_packed_command([packed], check_health=False)
         if blocks:
             # The replies before the blocking call come at once, and show a dead connection early.
             return [

@@ -36,7 +36,7 @@ REMEMBERED_JOBS: Final = 1000
 REMEMBERED_BEATS: Final = 60
 
 Outputs = Sequence[tuple[str, int, Output]]
-Claimed = tuple[Assignment, bytes]
+Taken = tuple[Assignment, bytes]
 
 
 class Pulse(NamedTuple):
@@ -193,7 +193,7 @@ class WorkerLink:
         try:
             if self._commands is None:
                 self._commands = self.server.connection(self._timeout)
-                self._commands.send_command("SUBSCRIBE", self.server.keys.rq_channel(self.name))  # type: ignore[no-untyped-call]
+                self._commands.send_command("SUBSCRIBE", self.server.keys.rq_channel(self.name))
             while self._commands.can_read():
                 kind, _, payload = self._commands.read_response()
                 if kind == b"message" and json.loads(payload) == {"command": "shutdown"}:
@@ -206,7 +206,7 @@ class WorkerLink:
 
     def _drop_commands(self) -> None:
         if self._commands:
-            self._commands.disconnect()  # type: ignore[no-untyped-call]
+            self._commands.disconnect()
         self._commands = None
 
 
@@ -225,7 +225,7 @@ class SlotLink:
         self._block: Call = ("BLPOP", *map(keys.wake, link.queues), IDLE_SECONDS)
         self._claim_keys = self._keys_to_claim_from(link.queues)
 
-    def exchange(self, report: Report | None, outputs: Outputs = ()) -> Claimed | None:
+    def exchange(self, report: Report | None, outputs: Outputs = ()) -> Taken | None:
         """End the last job, wait for the next and claim it, all in one round trip."""
         link = self._link
         server_id = self.channel.server_id
@@ -251,9 +251,9 @@ class SlotLink:
         final = report is not None and report.running is None
         self.channel.call(self._report_call(report, outputs, self.channel.server_id, final=final))
 
-    def claim(self, ticket: str) -> Claimed | None:
+    def claim(self, address: str) -> Taken | None:
         """Claim the job that a stock worker popped, waiting while the dispatcher takes stock."""
-        token = ticket.partition(":")[2]
+        token = address.partition(":")[2]
         if queue := self.channel.one("HGET", self._keys.rq_job(token), "queue"):
             server_id = self.channel.server_id
             claim = self.channel.call(
@@ -265,7 +265,7 @@ class SlotLink:
             return self._note(claim, server_id)
         return None
 
-    def _note(self, claim: bytes | int | None, server_id: str) -> Claimed | None:
+    def _note(self, claim: bytes | int | None, server_id: str) -> Taken | None:
         if not isinstance(claim, bytes):
             if claim == 0:
                 self._link.interrupted.wait(self._link.clocks.reconnect)

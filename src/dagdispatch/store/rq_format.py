@@ -32,7 +32,7 @@ def job_call(
     )  # fmt: skip
 
 
-def ticket_in(data: bytes) -> str:
+def address_in(data: bytes) -> str:
     """The argument in a job's `data`, for a worker whose serializer cannot read it."""
     return data.splitlines()[1].removeprefix(b"N(V").decode()
 

@@ -54,13 +54,13 @@ class Server:
         }
         server._settings = kept | {"connection_class": pool.connection_class}
         if isinstance(pool, redis.SentinelConnectionPool):
-            server._master = Master(lambda _: pool.get_master_address(), _following())  # type: ignore[no-untyped-call]
+            server._master = Master(lambda _: pool.get_master_address(), _following())
         server.label = kept.get("path") or f"{kept.get('host', 'RQ')}:{kept.get('port', '')}"
         return server
 
     @classmethod
-    def from_rq(cls, client: redis.Redis, ticket: str) -> Self:
-        return cls.from_client(client, ticket.partition(":")[0])
+    def from_rq(cls, client: redis.Redis, address: str) -> Self:
+        return cls.from_client(client, address.partition(":")[0])
 
     @property
     def namespace(self) -> str:
@@ -147,7 +147,7 @@ def _read(parts: SplitResult) -> tuple[Options, Sentinels | None]:
             raise ValueError("no database number")
         _host(parts)
         plain = f"{parts.scheme}://{parts.netloc}{parts.path}?{parts.query}"
-        settings: Options = parse_url(plain)  # type: ignore[no-untyped-call]
+        settings: Options = parse_url(plain)
         settings.pop("max_connections", None)
         return settings, None
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.readiness.states import STOPPED, Detail
-from dagdispatch.store.link import Claimed, Outputs, WorkerLink
+from dagdispatch.store.link import Outputs, Taken, WorkerLink
 from dagdispatch.store.messages import Assignment, Report
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.keeper import Keeper
@@ -70,11 +70,11 @@ class Slot:
         if report:
             shared.persist(self._link.send, report, outputs)
 
-    def serve_ticket(self, ticket: str) -> None:
+    def serve_one(self, address: str) -> None:
         """Run the one job that a stock RQ worker has taken off its queue."""
         self._shared.draining.set()
         self._shared.deadlines.reset(self._index)
-        if claim := self._shared.persist(self._link.claim, ticket):
+        if claim := self._shared.persist(self._link.claim, address):
             self._shared.persist(self._link.send, *self._run(*claim))
 
     def stop(self, token: str | None, ending: str, detail: Detail | None = None) -> None:
@@ -90,7 +90,7 @@ class Slot:
         self._courier.shutdown()
         self._process.close()
 
-    def _exchange(self, report: Report | None, outputs: Outputs) -> Claimed | None:
+    def _exchange(self, report: Report | None, outputs: Outputs) -> Taken | None:
         if self._shared.deadlines.reset(self._index):
             return self._link.exchange(report, outputs)
         # The lease may have ended, so claim nothing until it is renewed.

@@ -13,7 +13,7 @@ from dagdispatch.errors import ServerError, UsageError
 from dagdispatch.readiness.states import FATAL, LOST, Detail, Outcome
 from dagdispatch.store.link import WorkerLink
 from dagdispatch.store.messages import Report
-from dagdispatch.store.rq_format import ticket_in
+from dagdispatch.store.rq_format import address_in
 from dagdispatch.store.server import Server
 from dagdispatch.worker.crew import Crew
 from dagdispatch.worker.endings import one_line
@@ -21,19 +21,19 @@ from dagdispatch.worker.endings import one_line
 _PARENT_CHECK = 0.1
 
 
-def _connect(job: Job, ticket: str, clocks: Clocks) -> tuple[Server, WorkerLink, str]:
-    server = Server.from_rq(job.connection, ticket)
+def _connect(job: Job, address: str, clocks: Clocks) -> tuple[Server, WorkerLink, str]:
+    server = Server.from_rq(job.connection, address)
     name = f"{job.worker_name or 'rq'}-{secrets.token_hex(3)}"
     return server, WorkerLink(server, name, [job.origin], clocks, stock=True), name
 
 
-def perform(ticket: str) -> None:
+def perform(address: str) -> None:
     parent = os.getppid()
     job = get_current_job()
     if job is None:
         raise UsageError("only an RQ worker can perform a job")
     clocks = Clocks.from_env()
-    server, link, name = _connect(job, ticket, clocks)
+    server, link, name = _connect(job, address, clocks)
     crew = Crew(server, link, name, 1, clocks, os.environ.get("DAGDISPATCH_SHARED_DIR"))
 
     def watch_parent() -> None:
@@ -45,7 +45,7 @@ def perform(ticket: str) -> None:
     # RQ sets this only when it runs the job in a child. A SimpleWorker's parent is a mere shell.
     if os.environ.get("RQ_JOB_ID") == job.id:
         crew.start(watch_parent)
-    crew.run(lambda slot: slot.serve_ticket(ticket))
+    crew.run(lambda slot: slot.serve_one(address))
     crew.sweep()
 
 
@@ -56,12 +56,12 @@ def failed(job: Job, _connection: Any, kind: type, error: BaseException, _traceb
     if issubclass(kind, DeserializationError):
         cause = "it cannot read the job; start it without --serializer, or use `dagdispatch worker`"
     detail = Detail(error=one_line(f"an rq worker could not run it: {cause}"))
-    ticket = ticket_in(job.data)
-    _, link, name = _connect(job, ticket, Clocks.from_env())
+    address = address_in(job.data)
+    _, link, name = _connect(job, address, Clocks.from_env())
     link.heartbeat(1)
     try:
         slot = link.slot(0)
-        if claim := slot.claim(ticket):
+        if claim := slot.claim(address):
             assignment, now = claim[0], link.now()
             outcomes = [Outcome(step.task, FATAL, now, now, detail) for step in assignment.steps]
             slot.send(Report(assignment.run, assignment.token, name, [] if passing else outcomes))
