@@ -6,6 +6,7 @@ import signal
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from dagdispatch import DagDispatchError, context
@@ -157,6 +158,18 @@ def test_a_stop_reaches_an_orphan_in_a_session_of_its_own(slot, tmp_path):
     slot.process.stop("stopped")
     assert endings(watch.finish()[0]) == [("t0", "stopped")]
     assert not any(map(is_alive, pids))
+
+
+@on_linux
+def test_a_stop_reaches_daemons_that_start_while_it_looks_for_them(slot, tmp_path):
+    script = "echo $$ > pids; for _ in {1..100}; do (setsid sleep 20 &); done; sleep 600"
+    for _ in range(5):
+        watch = slot.begin({"run": script})
+        pids_in(tmp_path / "pids")
+        slot.process.stop("stopped")
+        watch.finish()
+        (tmp_path / "pids").unlink()
+    assert [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(tmp_path)] == []
 
 
 def test_a_command_can_wait_for_its_orphan_to_vanish(slot):

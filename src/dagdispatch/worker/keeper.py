@@ -195,6 +195,12 @@ class _Keeping:
         if not dying:
             return
         table = ProcessTable()
+        # Frozen, no process can open a session between the last look and its slot's death.
+        frozen = [child.tree for child in dying.values() if not child.warned and child.code is None]
+        for tree in frozen:
+            tree.signal(table, signal.SIGSTOP)
+        if frozen:
+            table = ProcessTable()
         for pid, child in dying.items():
             warning = 0 if child.warned else signal.SIGTERM
             child.warned = True
@@ -206,3 +212,5 @@ class _Keeping:
                 for descriptor in (child.fate, *child.lifelines):
                     os.close(descriptor)
                 del self._children[pid]
+        for tree in frozen:
+            tree.signal(table, signal.SIGCONT)

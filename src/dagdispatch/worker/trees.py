@@ -55,7 +55,9 @@ class Tree:
         groups = [group for session in self._sessions for group in table.groups[session]]
         reached = False
         # The slot goes first, or it would report its command's death as the task's own failure.
-        for group in sorted(groups, key=lambda group: group != self._leader):
+        # It thaws last: its death would bring SIGHUP to a group that is still frozen.
+        groups.sort(key=lambda group: group != self._leader, reverse=number == signal.SIGCONT)
+        for group in groups:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, number)
                 reached = True
