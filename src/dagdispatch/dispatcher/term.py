@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from dagdispatch.dispatcher import expiry, pools, tickets
 from dagdispatch.dispatcher.capacity import Capacity
@@ -31,6 +31,9 @@ from dagdispatch.store.runs import Runs
 
 if TYPE_CHECKING:
     from dagdispatch.dispatcher.service import Dispatcher
+
+BRISK: Final = 0.0005
+"""A round trip this short, with one job in flight, is taken as a sign of more such."""
 
 
 class Term:
@@ -65,6 +68,7 @@ class Term:
             self._take_in(letters)
             self._decide()
             letters = self._exchange(self._patience())
+            self._keep_pace()
         self.digests.publish(at_once=True)
         self.timings.publish(self.commit)
         self._exchange(0)
@@ -130,6 +134,12 @@ class Term:
         if (timer := engine.next_timer) is not None:
             seconds = min(seconds, timer - engine.now)
         return seconds if seconds > 0 else 0
+
+    def _keep_pace(self) -> None:
+        """On a chain of tiny tasks, falling asleep and waking is a sixth of each hop, so do not."""
+        channel = self.store.channel
+        brisk = len(self.engine.jobs) == 1 and time.monotonic() - channel.last_call < BRISK
+        channel.stay_awake = BRISK if brisk else 0
 
     def _exchange(self, wait: float) -> list[Letter]:
         """Commit, and read what is new. Through an outage, keep sending the same commit."""

@@ -1,5 +1,6 @@
 """One connection to the server. Everything that the store says goes through `call`."""
 
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -63,6 +64,8 @@ class Channel:
         self._server_id: str | None = None
         self.last_call = time.monotonic()
         """When its thread last tried the server, whatever came of it."""
+        self.stay_awake = 0.0
+        """Seconds for which a call looks for its replies before it goes to sleep on them."""
 
     def call(self, *calls: Call, blocks: float = 0) -> list[Any]:
         """Send commands in one round trip; one may block for `blocks` seconds.
@@ -152,15 +155,16 @@ class Channel:
         connection = self._connection
         packed = b"".join(map(hiredis.pack_command, calls))  # type: ignore[arg-type]
         connection.send_packed_command([packed], check_health=False)
-        if blocks:
-            # The replies before the blocking call come at once, and show a dead connection early.
-            return [
-                connection.read_response(timeout=self._timeout + blocks)
-                if call[0] in _BLOCKING
-                else connection.read_response()
-                for call in calls
-            ]
-        return [connection.read_response() for _ in calls]
+        replies, awake_until = [], self.last_call + self.stay_awake
+        for call in calls:
+            while self.stay_awake and time.monotonic() < awake_until and not connection.can_read():
+                os.sched_yield()
+            # The replies before a blocking call come at once, and show a dead connection early.
+            if blocks and call[0] in _BLOCKING:
+                replies.append(connection.read_response(timeout=self._timeout + blocks))
+            else:
+                replies.append(connection.read_response())
+        return replies
 
     def _explain(self, error: Exception) -> ServerError:
         cause = " ".join(str(error).split()).rstrip(".")
