@@ -37,17 +37,19 @@ def side_by_side(small: Times, large: Times, sizes: str) -> Iterator[Row]:
         )
 
 
-def _write(fleet: Fleet, n: int) -> None:
-    """The middle task fails, and blocks what follows it."""
-    lines = ["tasks:"]
-    for at, (name, parents) in enumerate(tangle(n).items()):
-        action = "run: echo oops; exit 1" if at == n // 2 else "call: 'os:getpid'"
+def _write(fleet: Fleet, n: int) -> str:
+    """A task half-way fails, and blocks what follows it. Returns that task."""
+    shape, lines = tangle(n), ["tasks:"]
+    failing = next(parents[0] for parents in list(shape.values())[n // 2 :] if parents)
+    for name, parents in shape.items():
+        action = "run: echo oops; exit 1" if name == failing else "call: 'os:getpid'"
         lines.append(f"  - {{id: {name}, dependsOn: {json.dumps(parents)}, {action}}}")
     (fleet.folder / "graph.yaml").write_text("\n".join(lines))
+    return failing
 
 
 def _commands(fleet: Fleet, n: int) -> Times:
-    _write(fleet, n)
+    failing = _write(fleet, n)
     repeats, times = 5 if n == SMALL else 1, Times()
 
     def time(*words: str, code: int = 0, name: str = "", once: bool = False) -> None:
@@ -65,7 +67,7 @@ def _commands(fleet: Fleet, n: int) -> Times:
     time("status")
     time("status", "--tasks", "--json", name="status --tasks")
     time("why", last_blocked)
-    time("logs", f"step-{n // 2}")
+    time("logs", failing)
     for command in "events", "report", "doctor":
         time(command)
     time("retry", "--run", run.id, code=1, name="retry, to the end")

@@ -122,7 +122,7 @@ class Term:
         self.firing.attend(self.fleet.now)
         self.webhooks.attend(self.fleet.now)
         self.timings.publish(self.commit)
-        # Any commit renews the leader's lease.
+        self.store.renew(self.commit)
         self.commit.trim(self.inbox.cursor, self.engine.now)
 
     def _patience(self) -> float:

@@ -15,6 +15,7 @@ from dagdispatch.readiness.reservations import Reservations
 from dagdispatch.readiness.resource import UNIT, Resource, declared_limit
 from dagdispatch.readiness.standoff import kept_out
 
+BATCH_TASKS: Final = 64
 AHEAD: Final = 2
 """Jobs in flight for each slot while tasks are tiny, so that no slot waits for the dispatcher."""
 
@@ -256,8 +257,8 @@ class Admission(Generic[T]):
         grant = Grant(lane, [item], most > 0)
         if batch and most > 1 and items:
             # An even share for each slot, but not so few that the job costs more than its tasks.
-            share = max(ceil((len(items) + 1) / backlog.queue.slots), most // 2)
-            for _ in range(min(most, share, len(items) + 1) - 1):
+            share = max(ceil((len(items) + 1) / backlog.queue.slots), most // 12)
+            for _ in range(min(most, BATCH_TASKS, share, len(items) + 1) - 1):
                 if items[0][1] != weight or not batch(items[0][2]):
                     break
                 grant.items.append(heappop(items)[2])

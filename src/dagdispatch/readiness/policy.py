@@ -11,8 +11,7 @@ from dagdispatch.readiness.rules import Rule
 
 TINY: Final = 0.02
 """Tasks that take less than this many seconds are admitted ahead, and in batches."""
-BATCH_SECONDS: Final = 0.008
-BATCH_TASKS: Final = 64
+BATCH_SECONDS: Final = 0.024
 
 
 class Pace:
@@ -31,7 +30,7 @@ class Pace:
         self.mean += (sample - self.mean) * (tasks / (tasks + 4) if self.seen else 1)
         self.seen += tasks
         fitting = int(BATCH_SECONDS / max(self.mean, 1e-6))
-        self.batch = 0 if self.mean > TINY else max(1, min(fitting, self.seen, BATCH_TASKS))
+        self.batch = 0 if self.mean > TINY else max(1, min(fitting, self.seen))
 
 
 @dataclass(frozen=True, slots=True)

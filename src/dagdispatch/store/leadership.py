@@ -114,13 +114,16 @@ class Leadership:
         keys = self.keys
         self.channel.call(script("resign", [keys.meta, keys.leader, keys.vacancy], self._epoch))
 
+    def renew(self, commit: Commit) -> None:
+        commit.write("SET", self.keys.leader, self._name, "PX", self._lease_ms)
+
     def seal(self, commit: Commit, cursor: bytes, fence: int) -> Call:
         """Number a commit. The call may be sent any number of times, and applies once."""
         self._sequence += 1
         self._sealed_fence = fence
-        head = self._epoch, self._sequence, cursor, fence, self._lease_ms, self._name
+        head = self._epoch, self._sequence, cursor, fence
         return (
-            *script("commit", [self.keys.meta, self.keys.leader], *head),
+            *script("commit", [self.keys.meta], *head),
             *commit.guards,
             *commit.writes,
         )

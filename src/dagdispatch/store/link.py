@@ -302,7 +302,7 @@ class SlotLink:
                 words += logs.field(task, attempt), total, len(head), head + tail
         return script(
             "report",
-            [*self._own, keys.leases, keys.jobs, *run_keys],
+            [*self._own, keys.workers, keys.jobs, *run_keys],
             *(link.name, self.number, self._turn if final else "", server_id),
             *(job.token if job else "", encode(report) if report else "", *words),
         )

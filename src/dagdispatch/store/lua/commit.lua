@@ -1,19 +1,19 @@
 -- Apply one step of the dispatcher, or nothing. A script cannot roll back, so every check comes
 -- before the first write.
--- KEYS: meta, leader
--- ARGV: epoch, sequence number, inbox cursor, fence, leader's lease in ms, leader's name, then
+-- KEYS: meta
+-- ARGV: epoch, sequence number, inbox cursor, fence, then
 --   groups, each its length followed by its words. First the guards,
 --     'states', key, the state that they must be in, tasks...
 --     'locks', key, the token that must hold them or '' for free, mutexes...
 --   then the Redis commands to run.
 -- Returns 1, or 0 if this commit was applied before. Fails with STALE if a check does.
-local meta, leader = KEYS[1], KEYS[2]
+local meta = KEYS[1]
 local current = call('HMGET', meta, 'epoch', 'sequence')
 if current[1] ~= ARGV[1] then return stale('another dispatcher leads') end
 if current[2] == ARGV[2] then return 0 end
 if tonumber(current[2]) + 1 ~= tonumber(ARGV[2]) then return stale('a commit is missing') end
 
-local at = 7
+local at = 5
 while ARGV[at + 1] == 'states' or ARGV[at + 1] == 'locks' do
   local last, expected = at + ARGV[at], ARGV[at + 3]
   local of_states = ARGV[at + 1] == 'states'
@@ -29,7 +29,6 @@ end
 
 -- A full server refuses a script's first write, and none after it.
 call('HSET', meta, 'sequence', ARGV[2], 'cursor', ARGV[3], 'fence', ARGV[4])
-call('SET', leader, ARGV[6], 'PX', ARGV[5])
 while ARGV[at] do
   local last = at + ARGV[at]
   call(unpack(ARGV, at + 1, last))

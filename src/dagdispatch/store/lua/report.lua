@@ -1,10 +1,10 @@
 -- Pass on a worker's report, store its tasks' output, and begin the slot's next turn.
--- KEYS: meta, inbox, held, leases, jobs, the run's meta, the run's logs
+-- KEYS: meta, inbox, held, workers, jobs, the run's meta, the run's logs
 -- ARGV: worker, slot, next turn or '' if the job goes on, server id, token, report or '',
 --   bytes of output that a run keeps in full, bytes that it keeps of each attempt after that,
 --   then for each output: field, total size, size of the head, head and tail
 -- Emits the report, and `returned` for a claim whose reply never reached the slot.
-local meta, inbox, held, leases, jobs, run, logs = unpack(KEYS)
+local meta, inbox, held, workers, jobs, run, logs = unpack(KEYS)
 local worker, slot, turn, server, token, report = unpack(ARGV, 1, 6)
 
 if report ~= '' then tell(inbox, report) end
@@ -25,7 +25,7 @@ if ARGV[9] and call('HEXISTS', jobs, token) == 1 then
   call('HSET', run, 'log_bytes', string.format('%d', stored))
 end
 
-if turn ~= '' and call('ZSCORE', leases, worker) then
+if turn ~= '' and call('HEXISTS', workers, worker) == 1 then
   local last_turn, holds = held_by(call('HGET', held, slot))
   if last_turn < tonumber(turn) then
     call('HSET', held, slot, turn .. ':')
