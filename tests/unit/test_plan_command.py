@@ -121,6 +121,15 @@ def test_children_and_literal_lists_are_expanded_and_result_fan_outs_are_not():
     assert "the total is not final" in invoke(text)
 
 
+def test_a_fan_out_whose_items_all_skip_themselves_releases_its_consumers():
+    text = """
+        tasks:
+          each: {forEach: [a, b], when: "${{ item }} == c", run: "true"}
+          next: {run: "true", dependsOn: each}
+        """
+    assert plan(text)["waves"] == [["next"]]
+
+
 def test_a_goal_leaves_out_other_work():
     assert plan(DIAMOND, "--goal", "C")["order"] == ["A", "C"]
 

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from dagdispatch.client.causes import passes_failure, root_failures, sources
 from dagdispatch.client.views import TaskView
+from dagdispatch.collector import collector_paused
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.graph.errors import quoted
 from dagdispatch.phrases import some
@@ -53,6 +54,7 @@ class Tasks:
         found = self.some([task]) or self.some(self._instances(task))
         return found or [self.one(task)]
 
+    @collector_paused()
     def all(self) -> dict[str, TaskView]:
         """Every task with its causes, in the file's order."""
         rows = sorted(self._runs.all_rows(self._run).values(), key=lambda row: row.position)

@@ -8,6 +8,7 @@ from heapq import nlargest
 from typing import Final
 
 from dagdispatch.client.session import Session
+from dagdispatch.collector import collector_paused
 from dagdispatch.readiness.records import Record
 from dagdispatch.readiness.states import CANCELLED, FINISHED, PAUSED, RUNNING
 from dagdispatch.store.picture import Picture
@@ -64,6 +65,7 @@ class TimeReport:
     slots: SlotUse
 
 
+@collector_paused()
 def make_report(session: Session, run: str) -> TimeReport:
     summary = session.runs.summary(run)
     picture = Picture(session.runs, run)

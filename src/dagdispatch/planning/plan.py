@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, NamedTuple
 
+from dagdispatch.collector import collector_paused
 from dagdispatch.graph.dag import Graph
 from dagdispatch.planning.bottlenecks import Bottleneck, bottlenecks, critical_path
 from dagdispatch.planning.improvement import ranks_of
@@ -68,6 +69,7 @@ class Plan:
         }
 
 
+@collector_paused()
 def make_plan(graph: Graph, workers: int | None = None) -> Plan:
     """Plan a checked graph for `workers` slots, or for as many as it can use."""
     unfolded = unfold(graph)

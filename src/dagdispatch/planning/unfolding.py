@@ -37,7 +37,7 @@ def unfold(graph: Graph) -> Unfolded:
                 inner = [_attached(member, task) for member in _in_stages(inner)]
                 pending += [(origin, member) for member in reversed(inner)]
                 groups.add(task.id)
-                task = _join(task, inner)
+                task = _join(task, inner, graph)
         tasks.append(task)
         origins.append(origin)
         if groups and len(tasks) + len(pending) > len(graph) + MOST_UNFOLDED:
@@ -80,8 +80,10 @@ def _attached(member: Task, group: Task) -> Task:
     return member.with_keys(depends_on=group.depends_on, trigger=group.trigger)
 
 
-def _join(group: Task, inner: list[Task]) -> Task:
-    needs = [member.id for member in inner]
+def _join(group: Task, inner: list[Task], graph: Graph) -> Task:
+    """A group whose members all skip themselves succeeds, like one that has none."""
+    idle = all(condition_of(member, graph) is False for member in inner)
+    needs = [] if idle else [member.id for member in inner]
     return Task(
         group.id,
         title=group.title,
