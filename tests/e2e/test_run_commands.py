@@ -242,3 +242,13 @@ def test_an_eta_needs_estimates_and_a_total_is_not_final_before_a_fan_out(fleet)
     assert 3000 < estimated.overview().eta_seconds <= 3600
     assert wait_until(lambda: unknown.overview().running) and not unknown.overview().eta_seconds
     assert "2 tasks (total not final)" in fleet.cli("status").stdout
+
+
+def test_the_summary_of_a_segfault_shows_the_task_s_frames_and_logs_show_all(fleet):
+    fleet.start(1)
+    write(fleet, {"A": {"call": "ctypes:string_at", "args": [0]}})
+    summary = fleet.cli("submit", "graph.json").stderr
+    assert "| Fatal Python error: Segmentation fault" in summary
+    assert " in string_at\n" in summary
+    assert "keeper.py" not in summary
+    assert "keeper.py" in fleet.cli("logs", "A").stdout

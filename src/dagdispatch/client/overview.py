@@ -16,6 +16,10 @@ LISTED: Final = 20
 LAST_LINES: Final = 15
 _LONGEST_LINE: Final = 300
 _COLOUR: Final = re.compile(r"\x1b\[[0-9;]*[mK]")
+_WORKER_FRAMES: Final = re.compile(
+    rb'\n  File "[^"\n]*/dagdispatch/worker/\w+\.py", line \d+ in .*(?:\n  File .*)*'
+)
+"""The stack of a crash lists the task's frames first, so ours would push them out of view."""
 
 
 def overview(session: Session, run: str) -> Overview:
@@ -86,7 +90,7 @@ def _failures(explainer: Explainer, whole: dict[str, TaskView] | None) -> Iterat
             exit_code=view.notes.get("exit_code"),
             attempts=view.attempts,
             allowed=view.task.allow_failure,
-            last_lines=last_lines(output),
+            last_lines=last_lines(_WORKER_FRAMES.sub(b"", output)),
             blocked=blocked[:NAMED],
             blocked_count=count,
         )
