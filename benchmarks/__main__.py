@@ -18,6 +18,7 @@ PARTS = {
     "growth": scale.growth,
     "idle": idle.idle,
     "neighbour": scale.neighbour,
+    "hidden": features.hidden,
     "local": commands.local_start,
     "forecast": commands.forecast,
     "delay": delay.delayed,

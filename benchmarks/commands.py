@@ -86,6 +86,8 @@ def _commands(fleet: Fleet, n: int) -> Times:
     run = fleet.client.submit(waiting)
     run.resume()  # Its answer shows that the run is loaded.
     times["`cancel` from Python, to the end"] = seconds(lambda: (run.cancel(), run.wait()))
+    if run.status().counts["cancelled"] != n:
+        raise SystemExit("not every task was cancelled")
     return times
 
 
@@ -111,8 +113,13 @@ def _library(n: int) -> Times:
 
     def walk(sorter: Traversal | graphlib.TopologicalSorter[str]) -> None:
         sorter.prepare()
+        left = n
         while sorter.is_active():
-            sorter.done(*sorter.get_ready())
+            ready = sorter.get_ready()
+            sorter.done(*ready)
+            left -= len(ready)
+        if left:
+            raise SystemExit(f"{left} tasks were never ready")
 
     graph = Graph.from_mapping(shape)
     half = dict.fromkeys(list(shape)[: n // 2], "success")
@@ -122,7 +129,9 @@ def _library(n: int) -> Times:
         ),
         "`ancestors`, on a new graph": seconds(lambda: graph.ancestors(last)),
         "`get_ready`, half done": seconds(lambda: get_ready(graph, half, limit=16)),
-        "`Traversal`, to the end": seconds(lambda: walk(Traversal(graph))),
+        "`Traversal`, from a mapping to the end": seconds(
+            lambda: walk(Traversal(Graph.from_mapping(shape)))
+        ),
         "`graphlib`, the same": seconds(lambda: walk(graphlib.TopologicalSorter(shape))),
     }
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import work
 from benchmarks.commands import Times, side_by_side
-from benchmarks.stack import Row, running, succeed
+from benchmarks.shapes import build, verify
+from benchmarks.stack import Row, graph_of, running, succeed
 from benchmarks.timing import seconds
 from dagdispatch import Client, Graph, RunHandle
 
@@ -73,3 +74,19 @@ def features() -> Iterator[Row]:
         _features(fleet.client, SMALL + 1)
         small, large = (_features(fleet.client, n) for n in (SMALL, LARGE))
     return side_by_side(small, large, "10; 10,000 tasks")
+
+
+def hidden() -> Iterator[Row]:
+    """Long calls that nothing tells from the tiny ones around them, side by side in one batch."""
+    shape, long = build("wide", 5000), {f"t{at}" for at in range(2500, 2504)}
+    with running(8) as fleet:
+        log, graph = fleet.folder / "log", Graph()
+        succeed(fleet.client.submit(graph_of(build("wide", 800), fleet.folder / "warm", 1)))
+        for name in shape:
+            graph = graph.add_node(
+                name, call=work.task, args=[name, str(log), 3000 * (name in long)]
+            )
+        taken = seconds(lambda: succeed(fleet.client.submit(graph)))
+        verify(shape, log)
+    name = "four adjacent 3 s calls hidden among 5,000 tiny ones, eight slots"
+    yield Row(name, f"{taken:.2f} s", "12 s if their batch ran whole")

@@ -1,8 +1,10 @@
 """A million tasks: rate, memory, `status`, and what a small run beside them feels."""
 
 import multiprocessing
+import time
 from collections.abc import Iterator
 from itertools import pairwise
+from multiprocessing.synchronize import Event
 from pathlib import Path
 from statistics import quantiles
 
@@ -43,8 +45,9 @@ def sizes() -> Iterator[Row]:
         execute, redis, leader = through(fleet.client), fleet.redis.client(), fleet.leader().pid
         (small,) = time_cases(execute, [Case("layered", 5000)], fleet.folder, 2)
         yield _status(fleet, "5,000 tasks")
+        resident = psutil.Process(leader).memory_info().rss
         for n, repeats in (50_000, 3), (MILLION, 1):
-            resident, stored = psutil.Process(leader).memory_info().rss, redis.info()["used_memory"]
+            stored = redis.info()["used_memory"]
             rate = n / time_case(execute, Case("layered", n), fleet.folder, repeats)
             ratio, beside = rate * small / 5000, f"at 5,000: {5000 / small:,.0f}/s"
             yield Row(
@@ -60,16 +63,21 @@ def sizes() -> Iterator[Row]:
                 f"memory a task in {where}", f"{each:.0f} B", "", "", "at most 1 KiB", each <= 1024
             )
         yield _status(fleet, "1,000,000 tasks")
+        run = fleet.client.submit(graph_of(build("layered", MILLION), fleet.folder / "log", 60_000))
+        wait_until(lambda: run.status().counts["running"], 120)
+        yield _status(fleet, "1,000,000 tasks, with some running and the rest waiting")
 
 
-def _million_comes_and_goes(url: str, folder: Path) -> None:
-    client = Client(url)
-    run = client.submit(graph_of(build("layered", MILLION), folder / "million"))
+def _million_comes_and_goes(url: str, folder: Path, built: Event) -> None:
+    client, graph = Client(url), graph_of(build("layered", MILLION), folder / "million")
+    built.set()
+    run = client.submit(graph)
     wait_until(lambda: run.status().counts["success"] > MILLION // 3, 600)
     run.cancel()
     if run.wait(600).state != "cancelled":
         raise SystemExit("the large run was not cancelled")
     wait_until(lambda: not client.session.runs.reader.run_exists(run.id), 60)
+    time.sleep(3)  # Redis and the dispatcher are still freeing it.
 
 
 def neighbour() -> Iterator[Row]:
@@ -84,14 +92,17 @@ def neighbour() -> Iterator[Row]:
         chain = Graph()
         for name, parents in build("chain", 20).items():
             chain = chain.add_node(name, call=work.stamp, args=[str(stamps)], depends_on=parents)
-        large = multiprocessing.get_context("spawn").Process(
-            target=_million_comes_and_goes, args=(fleet.url, fleet.folder)
-        )
+        succeed(fleet.client.submit(Graph().add_node("warm", call=work.items, args=[0])))
+        spawn = multiprocessing.get_context("spawn")
+        built = spawn.Event()
+        large = spawn.Process(target=_million_comes_and_goes, args=(fleet.url, fleet.folder, built))
         large.start()
+        built.wait(120)
         hops = []
         while large.is_alive():
+            submitted = time.time()
             succeed(fleet.client.submit(chain))
-            times = map(float, stamps.read_text().split())
+            times = [submitted, *map(float, stamps.read_text().split())]
             hops += [after - before for before, after in pairwise(times)]
             stamps.unlink()
             large.join(0.1)
@@ -154,13 +165,14 @@ def growth() -> Iterator[Row]:
         for name, measure in {
             "50,000 tasks on one mutex": lambda n: tasks(n, lambda _: {"mutex": "m"}),
             "50,000 tasks under one cap": lambda n: tasks(
-                n, lambda _: {"category": "c"}, caps={"c": 2}
+                n, lambda _: {"category": "c"}, caps={"c": 1}
             ),
             "50,000 tasks on 5,000 mutexes": lambda n: tasks(
                 n, lambda at: {"mutex": f"m{at % (n // 10)}"}
             ),
             "1,000 runs of ten tasks at once": runs,
         }.items():
+            measure(500)
             tenth, whole = measure(5000), measure(50_000)
             ratio = whole / tenth
             yield Row(

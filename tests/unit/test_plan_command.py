@@ -127,7 +127,9 @@ def test_a_fan_out_whose_items_all_skip_themselves_releases_its_consumers():
           each: {forEach: [a, b], when: "${{ item }} == c", run: "true"}
           next: {run: "true", dependsOn: each}
         """
-    assert plan(text)["waves"] == [["next"]]
+    found = plan(text)
+    assert found["skipped"] == ["each[0]", "each[1]"]
+    assert found["waves"] == [["each[0]", "each[1]"], ["next"]]
 
 
 def test_a_goal_leaves_out_other_work():

@@ -83,12 +83,13 @@ def _attached(member: Task, group: Task) -> Task:
 def _join(group: Task, inner: list[Task], graph: Graph) -> Task:
     """A group whose members all skip themselves succeeds, like one that has none."""
     idle = all(condition_of(member, graph) is False for member in inner)
-    needs = [] if idle else [member.id for member in inner]
+    rule = "none_failed" if idle else "none_failed_min_one_success"
+    needs = [member.id for member in inner]
     return Task(
         group.id,
         title=group.title,
         depends_on=needs or group.depends_on,
-        trigger="none_failed_min_one_success" if needs else group.trigger,
+        trigger=rule if needs else group.trigger,
         finally_=group.finally_,
         estimate=0,
     )
