@@ -195,3 +195,16 @@ def test_only_a_job_that_was_popped_and_not_claimed_is_a_stray(store):
     store.redis.lpop(store.keys.rq_queue("default"))
     assert store.channel.call(store.leader.withdraw(ticket, "stray")) == [1]
     assert link.slot(0).claim(f"default:{ticket.token}") is None
+
+
+@pytest.mark.parametrize(("still_held", "state"), [(True, "running"), (False, "queued")])
+def test_a_running_job_that_its_worker_does_not_hold_is_issued_again(store, still_held, state):
+    link, run = store.queued()
+    assert link.slot(0).exchange(None)
+    store.step()
+    if not still_held:
+        store.redis.delete(store.keys.held(link.name))
+    store.term.leases.next_confirmation = 0
+    store.step()
+    store.step()
+    assert store.state(run) == state

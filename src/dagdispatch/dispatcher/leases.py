@@ -1,10 +1,13 @@
-"""Dismisses workers whose leases have run out."""
+"""Ends the claims of workers whose leases have run out, or who no longer hold them."""
 
 from __future__ import annotations
 
 import logging
 import time
+from collections import defaultdict
 from typing import TYPE_CHECKING, Final
+
+from dagdispatch.readiness.demand import EXTERNAL
 
 if TYPE_CHECKING:
     from dagdispatch.dispatcher.term import Term
@@ -21,6 +24,19 @@ class Leases:
         self._term = term
         self._in_contact_since = time.monotonic()
         self._last_check = term.fleet.now
+        self.next_confirmation = 0.0
+
+    def confirm_claims(self) -> None:
+        """Once a lease, end the jobs that their workers no longer hold."""
+        term = self._term
+        if time.monotonic() < self.next_confirmation:
+            return
+        self.next_confirmation = time.monotonic() + term.clocks.lease
+        claims: defaultdict[str, list[str]] = defaultdict(list)
+        for token, job in term.engine.jobs.items():
+            if job.worker and job.ticket.demand.queue != EXTERNAL:
+                claims[job.worker].append(token)
+        term.calls += [term.store.confirm(worker, tokens) for worker, tokens in claims.items()]
 
     def lost_contact(self) -> None:
         self._in_contact_since = time.monotonic()

@@ -119,6 +119,7 @@ class Recovery:
             run = engine.runs.get(holding.run)
             if holding.token in engine.jobs:
                 engine.claimed(holding.token, worker, engine.now)
+                engine.jobs[holding.token].worker = worker  # A quick job's claim does not say so.
             elif run and adopt(run, holding.token, holding.fence, worker, _begun(holding, reports)):
                 touched[run] = None
             elif holding.guarded and not over:

@@ -116,6 +116,7 @@ class Term:
             self.digests.publish_limits()
         if self.recovery.finished:
             self.leases.dismiss_silent_workers()
+            self.leases.confirm_claims()
             tickets.recall_stale(self)
             pools.cancel_orphans(self)
         expiry.delete_due(self)

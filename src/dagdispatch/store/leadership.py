@@ -146,6 +146,10 @@ class Leadership:
         involved = [keys.meta, keys.inbox, keys.rq_job(token), *lists]
         return script("withdraw", involved, self._epoch, token, JOB_PREFIX + token, how)
 
+    def confirm(self, worker: str, tokens: Sequence[str]) -> Call:
+        keys = self.keys
+        return script("confirm", [keys.meta, keys.inbox, keys.held(worker)], self._epoch, *tokens)
+
     def dismiss(self, worker: str, queues: Sequence[str]) -> Call:
         return dismiss_call(self.keys, worker, queues, self._epoch)
 
