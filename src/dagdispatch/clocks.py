@@ -18,6 +18,14 @@ def seconds_from_env(name: str, default: float, least: float, most: float) -> fl
     raise UsageError(f"{name} must be a number of seconds from {least:g} to {most:g}, not {text!r}")
 
 
+def refine_offset(offset: float, told: float, asked: float, answered: float) -> float:
+    """How far the server's clock is ahead of ours, after it `told` the time between two of ours.
+
+    A slow reply proves little, so the estimate moves only as far as it must.
+    """
+    return min(max(offset, told - answered), told - asked)
+
+
 @dataclass(frozen=True)
 class Clocks:
     heartbeat: float = 1.0

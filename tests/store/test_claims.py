@@ -208,3 +208,12 @@ def test_a_running_job_that_its_worker_does_not_hold_is_issued_again(store, stil
     store.step()
     store.step()
     assert store.state(run) == state
+
+
+def test_an_attempt_never_seems_to_start_before_its_grant(store):
+    link, run = store.queued()
+    job = claim(store, link)
+    link.slot(0).send(success(link, job))  # Its clock is decades behind.
+    store.step()
+    (record,) = store.runs.reader.records(run, ["a"])
+    assert record.queued <= record.started <= record.ended <= store.term.engine.now

@@ -84,12 +84,7 @@ def summarize(
         for kind, seconds in step.seconds.items():
             split[kind] += seconds
     split[DISPATCH] += end - (path[-1].ended if path else start)
-    # A success that was taken over from an earlier run took none of this run's time.
-    ran = {
-        task: record
-        for task, record in picture.records.items()
-        if record.started and (record.ended or end) >= start
-    }
+    ran = {task: record for task, record in picture.records.items() if record.started}
     executed = (task for task, record in ran.items() if (record.notes or {}).get("how") != "cached")
     slowest = nlargest(SLOWEST, executed, key=lambda task: _running(ran[task], end))
     on_workers = [record for task, record in ran.items() if not _external(picture, task)]

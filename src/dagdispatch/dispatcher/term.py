@@ -9,6 +9,7 @@ import time
 from random import Random
 from typing import TYPE_CHECKING, Final
 
+from dagdispatch.clocks import refine_offset
 from dagdispatch.dispatcher import expiry, pools, tickets
 from dagdispatch.dispatcher.capacity import Capacity
 from dagdispatch.dispatcher.chores import Chores
@@ -110,8 +111,11 @@ class Term:
 
     def _upkeep(self) -> None:
         self._next_upkeep = time.monotonic() + self.clocks.heartbeat / 2
+        asked = time.monotonic()
         self.fleet = read_fleet(self.store.channel, self.store.keys)
-        self._clock_offset = self.fleet.now - time.monotonic()
+        self._clock_offset = refine_offset(
+            self._clock_offset, self.fleet.now, asked, time.monotonic()
+        )
         if self.capacity.update(self.fleet):
             self.digests.publish_limits()
         if self.recovery.finished:

@@ -202,7 +202,7 @@ class Engine:
             lane.demand,
             ids,
             fence or self.fence,
-            self.now,
+            min(fence / 1_000_000, self.now) if fence else self.now,
             grant.quick,
             grant.period,
             expires,

@@ -63,12 +63,18 @@ class Job:
         """Take the outcomes of tasks that are still this job's; any other is late or a repeat."""
         run, tasks, issued = self.run, self.tasks, self.ticket.issued
         events = run.engine.decisions.of(run).events
-        seconds, accepted = 0.0, 0
+        seconds, accepted, now = 0.0, 0, run.engine.now
+        # A worker reads the server's clock a little late. No attempt may seem to start before it
+        # was granted, or to end after its report was read.
+        lag = max(issued - outcomes[0].started, 0) if outcomes else 0
         for outcome in outcomes:
             task, ending, started, ended, detail = outcome
             if task not in tasks:
                 continue
             del tasks[task]
+            seconds += ended - started
+            if lag or ended > now:
+                started, ended = min(started + lag, now), min(ended + lag, now)
             node = run.nodes[task]
             attempts = node.attempts
             if node.state == QUEUED:
@@ -79,7 +85,6 @@ class Job:
                 run.finish(node, record)
             else:
                 conclude(run, node, ending, detail or Detail(), record)
-            seconds += ended - started
             accepted += 1
         if accepted:
             node.policy.pace.observe(seconds, accepted)

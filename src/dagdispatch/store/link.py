@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 import redis
 
-from dagdispatch.clocks import Clocks
+from dagdispatch.clocks import Clocks, refine_offset
 from dagdispatch.errors import ServerError
 from dagdispatch.store import logs, rq_format
 from dagdispatch.store.channel import Call, FullError, script
@@ -151,8 +151,9 @@ class WorkerLink:
             [*own, keys.jobs, keys.stops, *lists],
             *(self.name, encode(info), self.clocks.lease, server_id, *claims),
         )
+        asked = time.time()
         now, accepted, *stop = channel.call(renew)[0]
-        self.clock_offset = float(now) - time.time()
+        self.clock_offset = refine_offset(self.clock_offset, float(now), asked, time.time())
         if not accepted and self._declared_to != server_id:
             self._declare(server_id)
             self._declared_to = server_id
