@@ -71,7 +71,9 @@ class Schedules:
 
     def due(self, now: float) -> list[Entry]:
         names = self._channel.one("ZRANGEBYSCORE", self._keys.schedules_due, "-inf", now)
-        return [_entry(text) for text in self._channel.fields(self._keys.schedules, names) if text]
+        found = (_entry(text) for text in self._channel.fields(self._keys.schedules, names) if text)
+        # Another caller may have fired one between the two reads.
+        return [each for each in found if (each.schedule.firing or each.schedule.next) <= now]
 
     def swap(self, old: Entry | None, new: Schedule) -> Entry | None:
         """Store `new`, unless the schedule has changed since `old` was read."""
