@@ -3,9 +3,10 @@
 import pytest
 from rq import Queue
 
+from dagdispatch.readiness.states import Outcome
 from dagdispatch.store.channel import StaleError
 from dagdispatch.store.logs import Output
-from dagdispatch.store.messages import Command
+from dagdispatch.store.messages import Command, Report
 from tests.support.by_hand import one_task, success
 
 
@@ -217,3 +218,14 @@ def test_an_attempt_never_seems_to_start_before_its_grant(store):
     store.step()
     (record,) = store.runs.reader.records(run, ["a"])
     assert record.queued <= record.started <= record.ended <= store.term.engine.now
+
+
+def test_a_job_that_was_reported_is_not_claimed_though_the_server_forgot_its_claim(store):
+    link, run = store.queued(one_task(mutex=["db"]))
+    token = store.ticket().token
+    done = Report(run, token, link.name, [Outcome("a", "success", 1.0, 2.0)])
+    link.slot(0).send(done)
+    store.step()
+    assert store.state(run) == "success"
+    assert claim(store, link) is None
+    assert not store.redis.exists(store.keys.rq_job(token), store.keys.rq_queue("default"))

@@ -315,4 +315,4 @@ class SlotLink:
     def _keys_to_claim_from(self, queues: Sequence[str]) -> list[str]:
         keys = self._keys
         lists = [key for q in queues for key in (keys.offers(q), keys.rq_queue(q), keys.wake(q))]
-        return [*self._own, keys.rq_suspended, *lists]
+        return [*self._own, keys.rq_suspended, keys.jobs, *lists]

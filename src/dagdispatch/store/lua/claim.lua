@@ -1,10 +1,10 @@
 -- Give a slot the next job of its queues, or the one job that a stock worker has popped.
 -- Jobs of other RQ applications are not in `offers`, so they stay where they are.
--- KEYS: meta, inbox, held, RQ's suspension flag, then for each queue: offers, RQ queue, wake
+-- KEYS: meta, inbox, held, RQ's suspension flag, jobs, then for each queue: offers, RQ queue, wake
 -- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or ''
 -- Returns the assignment; nil if there is none; 0 if this slot may not claim now.
 -- Emits `claimed` unless the job is quick, and `returned` for a job of a paused or stopping run.
-local meta, inbox, held, suspended = unpack(KEYS, 1, 4)
+local meta, inbox, held, suspended, jobs = unpack(KEYS, 1, 5)
 local worker, slot, turn, server, job_keys, id_prefix, wanted = unpack(ARGV)
 
 local function take(id)
@@ -13,7 +13,10 @@ local function take(id)
   if not assignment then return nil end
   local gate = call('HGET', run, 'gate')
   local open = not gate or gate == '' or (gate == 'stopping' and kind == 'cleanup')
-  if open then
+  if call('HEXISTS', jobs, token) == 0 then
+    -- It has been reported on, and is queued only because the server forgot its claim.
+    open = false
+  elseif open then
     call('HSET', held, slot, turn .. ':' .. token)
     if kind ~= 'quick' then
       tell(inbox, '["claimed","' .. token .. '",' .. cjson.encode(worker) .. ']')
@@ -28,7 +31,7 @@ end
 
 -- The wake-up that this call used was for a job that it leaves to others.
 local function pass_on_wake_up()
-  for at = 5, #KEYS, 3 do
+  for at = 6, #KEYS, 3 do
     if call('LLEN', KEYS[at + 2]) < call('LLEN', KEYS[at]) then call('RPUSH', KEYS[at + 2], '') end
   end
 end
@@ -41,19 +44,19 @@ if call('HGET', held, slot) ~= turn .. ':' then
 end
 
 if wanted ~= '' then
-  if call('LREM', KEYS[5], 1, id_prefix .. wanted) == 1 then call('LPOP', KEYS[7]) end
+  if call('LREM', KEYS[6], 1, id_prefix .. wanted) == 1 then call('LPOP', KEYS[8]) end
   return take(id_prefix .. wanted)
 end
 
 if call('EXISTS', suspended) == 1 then return 0 end
-for at = 5, #KEYS, 3 do
+for at = 6, #KEYS, 3 do
   for _ = 1, 100 do
     local id = call('LPOP', KEYS[at])
     if not id then break end
     -- From the tail, since another application may have any number of older jobs waiting.
     local assignment = call('LREM', KEYS[at + 1], -1, id) == 1 and take(id)
     if assignment then
-      if #KEYS > 7 then pass_on_wake_up() end
+      if #KEYS > 8 then pass_on_wake_up() end
       return assignment
     end
   end
