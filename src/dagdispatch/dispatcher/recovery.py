@@ -120,7 +120,12 @@ class Recovery:
             if holding.token in engine.jobs:
                 engine.claimed(holding.token, worker, engine.now)
                 engine.jobs[holding.token].worker = worker  # A quick job's claim does not say so.
-            elif run and adopt(run, holding.token, holding.fence, worker, _begun(holding, reports)):
+            elif (
+                run
+                # An older job was not forgotten: it was closed, or turned down the last time.
+                and holding.fence > self._stored_fence
+                and adopt(run, holding.token, holding.fence, worker, _begun(holding, reports))
+            ):
                 touched[run] = None
             elif holding.guarded and not over:
                 strays.add(holding.token)

@@ -202,7 +202,7 @@ class Engine:
             lane.demand,
             ids,
             fence or self.fence,
-            min(fence / 1_000_000, self.now) if fence else self.now,
+            self.now,
             grant.quick,
             grant.period,
             expires,
