@@ -193,7 +193,7 @@ def _last(schedule: Schedule) -> Fired | None:
 
 
 def _view(schedule: Schedule, now: float) -> ScheduleView:
-    due = schedule.firing or schedule.next
+    due = schedule.due
     return ScheduleView(
         *(schedule.name, schedule.cron, schedule.timezone, schedule.overlap),
         *(schedule.params, schedule.path),

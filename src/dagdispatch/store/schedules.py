@@ -45,6 +45,11 @@ class Schedule(Struct, frozen=True):
     last: Tick | None = None
     last_run: str | None = None
 
+    @property
+    def due(self) -> float:
+        """The tick to deal with next."""
+        return self.firing or self.next
+
 
 class Entry(NamedTuple):
     """A schedule with its stored form, which a change must quote."""
@@ -73,7 +78,7 @@ class Schedules:
         names = self._channel.one("ZRANGEBYSCORE", self._keys.schedules_due, "-inf", now)
         found = (_entry(text) for text in self._channel.fields(self._keys.schedules, names) if text)
         # Another caller may have fired one between the two reads.
-        return [each for each in found if (each.schedule.firing or each.schedule.next) <= now]
+        return [each for each in found if each.schedule.due <= now]
 
     def swap(self, old: Entry | None, new: Schedule) -> Entry | None:
         """Store `new`, unless the schedule has changed since `old` was read."""
@@ -104,7 +109,7 @@ class Schedules:
         keys = self._keys
         graphs = [keys.scheduled_graph(each.schedule.graph if each else "") for each in (new, old)]
         texts = [each.text if each else b"" for each in (old, new)]
-        due = (new.schedule.firing or new.schedule.next) if new else 0
+        due = new.schedule.due if new else 0
         involved = [keys.schedules, keys.schedules_due, *graphs]
         return bool(self._channel.one(*script("schedule", involved, name, *texts, due)))
 
