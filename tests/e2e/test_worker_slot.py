@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import psutil
 import pytest
@@ -126,7 +126,7 @@ def test_a_forked_child_that_returns_does_not_report(slot):
 
 def test_head_and_tail_of_a_flood_are_kept(slot):
     script = r"printf '\377start'; head -c 20000000 /dev/zero; printf end >&2"
-    _, ((_, _, output),) = slot.begin({"run": script}).finish()
+    _, ((_, _, output),) = slot.begin({"run": script}).result()
     assert output == (b"\xffstart".ljust(HEAD, b"\0"), b"end".rjust(TAIL, b"\0"), 20_000_009)
 
 
@@ -153,10 +153,10 @@ def test_a_daemon_outlives_the_task_that_started_it_and_a_later_tasks_timeout(sl
 @on_linux
 def test_a_stop_reaches_an_orphan_in_a_session_of_its_own(slot, tmp_path):
     detach = "(setsid sh -c 'echo $$ > orphan; exec sleep 600' &)"
-    watch = slot.begin({"run": f"{detach}; {TREE}"})
+    job = slot.begin({"run": f"{detach}; {TREE}"})
     pids = pids_in(tmp_path / "orphan") + pids_in(tmp_path / "pids")
-    slot.process.stop("stopped")
-    assert endings(watch.finish()[0]) == [("t0", "stopped")]
+    slot.watch.stop("stopped")
+    assert endings(job.result()[0]) == [("t0", "stopped")]
     assert not any(map(is_alive, pids))
 
 
@@ -164,10 +164,10 @@ def test_a_stop_reaches_an_orphan_in_a_session_of_its_own(slot, tmp_path):
 def test_a_stop_reaches_daemons_that_start_while_it_looks_for_them(slot, tmp_path):
     script = "echo $$ > pids; for _ in {1..100}; do (setsid sleep 20 &); done; sleep 600"
     for _ in range(5):
-        watch = slot.begin({"run": script})
+        job = slot.begin({"run": script})
         pids_in(tmp_path / "pids")
-        slot.process.stop("stopped")
-        watch.finish()
+        slot.watch.stop("stopped")
+        job.result()
         (tmp_path / "pids").unlink()
     assert [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(tmp_path)] == []
 
@@ -178,7 +178,7 @@ def test_a_command_can_wait_for_its_orphan_to_vanish(slot):
 
 
 def test_a_batch_keeps_each_tasks_output_apart(slot):
-    report, outputs = slot.begin(call("say", "a"), call("nothing"), call("say", "c")).finish()
+    report, outputs = slot.begin(call("say", "a"), call("nothing"), call("say", "c")).result()
     heads = {task: output.head for task, _, output in outputs}
     assert heads == {"t0": b"a", "t2": b"c"}
     assert endings(report) == [("t0", "success"), ("t1", "success"), ("t2", "success")]
@@ -186,14 +186,14 @@ def test_a_batch_keeps_each_tasks_output_apart(slot):
 
 @pytest.mark.parametrize("how", ["raise", "segfault"])
 def test_a_batch_ends_at_a_failure_and_keeps_what_finished(slot, how):
-    report, _ = slot.begin(call("nothing"), call("misbehave", how), call("nothing")).finish()
+    report, _ = slot.begin(call("nothing"), call("misbehave", how), call("nothing")).result()
     assert endings(report) == [("t0", "success"), ("t1", "failed")]
 
 
 def test_a_long_task_in_a_batch_flushes_what_is_before_and_frees_what_is_behind(slot, tmp_path):
     record = slot.post
     slot.post = lambda *news: (tmp_path / "go").touch() or record(*news)
-    report, _ = slot.begin(call("nothing"), call("wait_for", "go"), call("nothing")).finish()
+    report, _ = slot.begin(call("nothing"), call("wait_for", "go"), call("nothing")).result()
     interim, _ = slot.posts[0]
     assert (endings(interim), interim.running) == ([("t0", "success")], "t1")
     assert (endings(report), report.running) == ([("t0", "success"), ("t1", "success")], None)
@@ -202,30 +202,28 @@ def test_a_long_task_in_a_batch_flushes_what_is_before_and_frees_what_is_behind(
 def test_a_hanging_server_does_not_delay_a_timeout(slot, tmp_path):
     hanging, posted = Future(), []
     slot.post = lambda *news: posted.append(news) or hanging
-    watch = slot.begin({"run": f"echo working; {TREE}", "timeout": 1})
-    with ThreadPoolExecutor() as pool:
-        finished = pool.submit(watch.finish)
-        wait_until_gone(pids_in(tmp_path / "pids"))
-        hanging.set_result(None)
+    job = slot.begin({"run": f"echo working; {TREE}", "timeout": 1})
+    wait_until_gone(pids_in(tmp_path / "pids"))
+    hanging.set_result(None)
     assert [outputs[0][2].head for _, outputs in posted] == [b"working\n"]
-    assert endings(finished.result()[0]) == [("t0", "failed")]
+    assert endings(job.result()[0]) == [("t0", "failed")]
 
 
 def test_a_stopped_command_may_clean_up_first(slot, tmp_path):
-    watch = slot.begin({"run": f"trap 'echo tidied; exit 0' TERM; {TREE}"})
+    job = slot.begin({"run": f"trap 'echo tidied; exit 0' TERM; {TREE}"})
     pids = pids_in(tmp_path / "pids")
-    slot.process.stop("stopped")
-    report, outputs = watch.finish()
+    slot.watch.stop("stopped")
+    report, outputs = job.result()
     assert endings(report) == [("t0", "stopped")]
     assert outputs[0][2].head.endswith(b"tidied\n")
     assert not any(map(is_alive, pids))
 
 
 def test_a_stop_reaches_a_callable_stuck_in_c_and_its_detached_child(slot, tmp_path):
-    watch = slot.begin(call("spin_in_c", "pids"))
+    job = slot.begin(call("spin_in_c", "pids"))
     pids = pids_in(tmp_path / "pids")
-    slot.process.stop("stopped")
-    assert endings(watch.finish()[0]) == [("t0", "stopped")]
+    slot.watch.stop("stopped")
+    assert endings(job.result()[0]) == [("t0", "stopped")]
     assert not any(map(is_alive, pids))
 
 
@@ -238,16 +236,16 @@ def test_the_cutoff_kills_only_a_task_that_holds_a_limit(slot):
 def test_a_lapsed_deadline_is_not_renewed_and_its_task_does_not_start(slot, tmp_path):
     slot.lease_for(-1)
     slot.deadlines.renew(float("inf"), set())
-    report, _ = slot.begin({"run": "touch started"}, guarded=True).finish()
+    report, _ = slot.begin({"run": "touch started"}, guarded=True).result()
     assert report.outcomes == []
     assert not (tmp_path / "started").exists()
 
 
 def test_a_task_is_killed_and_lost_when_the_keeper_dies(slot, tmp_path):
-    watch = slot.begin({"run": TREE})
+    job = slot.begin({"run": TREE})
     pids = pids_in(tmp_path / "pids")
     os.kill(slot.keeper.pid, signal.SIGKILL)
-    assert endings(watch.finish()[0]) == [("t0", "lost")]
+    assert endings(job.result()[0]) == [("t0", "lost")]
     assert not any(map(is_alive, pids))
 
 

@@ -1,8 +1,9 @@
 """A real keeper and one real slot, handed jobs directly instead of through a server."""
 
 import json
+import logging
 import os
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 
@@ -12,12 +13,13 @@ from msgspec import Raw
 from dagdispatch.clocks import Clocks
 from dagdispatch.store.messages import Assignment, Row, RunContext, Step, encode
 from dagdispatch.store.server import Server
+from dagdispatch.worker import runner
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.folders import RunFolders
 from dagdispatch.worker.job import Setup
 from dagdispatch.worker.keeper import Keeper
-from dagdispatch.worker.process import SlotProcess
-from dagdispatch.worker.runner import Runner
+from dagdispatch.worker.masking import Secrets
+from dagdispatch.worker.process import SlotProcesses
 from dagdispatch.worker.watch import Watch
 from tests.support.waiting import wait_until
 
@@ -52,19 +54,23 @@ def wait_until_gone(pids):
 
 
 class OneSlot:
-    def __init__(self, folder: Path):
-        clocks = Clocks(heartbeat=0.1)
-        server = Server(f"unix://{folder}/no-server")
-        setup = Setup(server, clocks, RunFolders(folder / "runs", "test"), f"{folder}/scratch")
+    def __init__(self, folder: Path, imports=()):
+        clocks = Clocks(heartbeat=0.2)
+        server = Server(f"unix://:hunter2hunter2@{folder}/no-server")
+        folders, scratch = RunFolders(folder / "runs", "test"), f"{folder}/scratch"
+        setup = Setup(server, clocks, folders, scratch, dict(os.environ), [str(folder)], imports)
         self.deadlines = Deadlines(1)
 
         def main(index, ends):
             os.chdir(folder)
-            Runner(setup, self.deadlines, index, ends).serve()
+            logging.root.handlers.clear()  # pytest's
+            runner.start(setup, self.deadlines, index, ends)
 
         self.keeper = Keeper(main, self.deadlines, clocks, setup.scratch)
-        self.process = SlotProcess(self.keeper, 0)
+        self.secrets = Secrets(setup.variables, server.passwords)
+        self.processes = SlotProcesses(self.keeper, 0, self.deadlines, self.secrets, 30, 5)
         self.posts = []
+        self._thread = ThreadPoolExecutor(1)
 
     def post(self, report, outputs):
         self.posts.append((report, outputs))
@@ -73,19 +79,25 @@ class OneSlot:
         return future
 
     def begin(self, *tasks, **options):
-        """Start a job and give its Watch."""
-        if self.process.verdict:
-            self.process.close()
-            self.process = SlotProcess(self.keeper, 0)
+        """Start a job, and give the future of its report and outputs."""
         job = assignment("token", tasks, **options)
-        self.process.begin(encode(job), len(tasks), 0)
-        return Watch(self.process, job, "worker", 0, self.post)
+        self.watch = Watch(self.processes, job, "worker", 0, self.post, self.secrets)
+        return self._thread.submit(self.watch.run, encode(job))
+
+    def run_all(self, *tasks, **options):
+        """The outcome and the whole output of each task, run in as few batches as may be."""
+        ended = []
+        while len(ended) < len(tasks):
+            self.posts.clear()
+            report, outputs = self.begin(*tasks[len(ended) :], **options).result()
+            assert report.outcomes
+            posted = [each for _, earlier in self.posts for each in earlier]
+            written = {task: output.since() for task, _, output in [*posted, *outputs]}
+            ended += [(each, written.get(each.task, b"")) for each in report.outcomes]
+        return ended
 
     def run(self, task, **options):
-        """The outcome and the whole output of one task."""
-        report, outputs = self.begin(task, **options).finish()
-        (outcome,) = report.outcomes
-        return outcome, b"".join(output.head + output.tail for _, _, output in outputs)
+        return self.run_all(task, **options)[0]
 
     def result(self, task, **options):
         outcome, output = self.run(task, **options)
@@ -98,4 +110,7 @@ class OneSlot:
 
     def close(self):
         self.keeper.close()
-        self.process.close()
+        self._thread.shutdown()
+        for process in self.processes.kept:
+            process.close()
+        os.close(self.deadlines.descriptor)

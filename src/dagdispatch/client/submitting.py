@@ -1,5 +1,6 @@
 """From a graph to a stored run: check it, order its tasks, upload it."""
 
+import os
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
@@ -41,6 +42,7 @@ def submit(
     resume: str | None,
 ) -> str:
     _refuse_on_import()
+    _refuse_private_run_on_a_fleet(session)
     _check_arguments(graph, params, key)
     check_options(session, slots, plugins)
     files = plugin_files(plugins)
@@ -100,6 +102,16 @@ def _refuse_on_import() -> None:
                 "This module submits a run when it is imported, and a worker imports it to call "
                 'its functions. Put the submit under `if __name__ == "__main__":`.'
             )
+
+
+def _refuse_private_run_on_a_fleet(session: Session) -> None:
+    if session.local and (fleet := os.environ.get("DAGDISPATCH_FLEET")):
+        raise UsageError(
+            f"This is a task on {fleet}, whose URL tasks are not given. On a private server the "
+            "run would ignore that fleet's mutexes and caps. To use the fleet, give the task "
+            '`env: {DAGDISPATCH_REDIS_URL: "${{ env.DAGDISPATCH_REDIS_URL }}"}` and set that '
+            "variable on the worker. To run privately all the same, unset DAGDISPATCH_FLEET."
+        )
 
 
 def _measured(session: Session, graph: Graph) -> dict[str, float]:

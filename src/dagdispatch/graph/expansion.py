@@ -1,7 +1,8 @@
 """The tasks that a `forEach` or `graph` task stands for. The submitted graph never changes.
 
 A member's `scope` says what its references mean: `item`, and inside a child graph `prefix` (of
-its siblings' ids), `params` and `matrices`.
+its siblings' ids), `params` and `matrices`. There it also has the child file's `folder`, and the
+ids of the `instances` of child graphs that it is in.
 """
 
 import os
@@ -114,6 +115,11 @@ def _child_tasks(task: Task, child: Graph, given: Mapping[str, Any]) -> list[Tas
     scope = {"prefix": prefix, "params": params}
     if child.settings.matrices:
         scope["matrices"] = child.settings.matrices
+    if folder := os.path.dirname(task.graph or ""):
+        scope["folder"] = folder
+    own = [task.id] if "item" in task.scope or task.matrix else []
+    if instances := [*task.scope.get("instances", ()), *own]:
+        scope["instances"] = instances
     tasks = []
     for inner in child.tasks.values():
         keys = {**vars(inner), "id": prefix + inner.id, "scope": scope}

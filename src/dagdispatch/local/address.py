@@ -10,6 +10,8 @@ from dagdispatch.store.server import Server
 class Address(Server):
     """The local server, for those who can count on it being up."""
 
+    shared = False
+
     def __init__(self, home: Home, namespace: str) -> None:
         super().__init__(f"unix://{quote(home.server_socket)}", namespace)
         self.home = home

@@ -25,7 +25,7 @@ _owned: dict[tuple[int, str], "Launch"] = {}
 
 
 def place_for(graph_path: str | None, slots: int | None) -> Place:
-    from dagdispatch.worker.supervisor import usable_cpus  # Only here is the worker needed.
+    from dagdispatch.worker.crew import usable_cpus  # Only here is the worker needed.
 
     if graph_path:
         return Place(os.path.dirname(graph_path), slots or usable_cpus())

@@ -39,6 +39,7 @@ class Pool:
             [pool_queue(orders.run)],
             shared_dir=home.runs,
             name="local",
+            import_path=[folder] if (folder := orders.place.script_folder) else [],
         )
 
     def run(self) -> None:

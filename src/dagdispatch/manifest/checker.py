@@ -119,7 +119,7 @@ class _Family:
             return
         identity = _identity(source)
         if identity not in self._keys:
-            self._keys[identity] = key = self._key(source)
+            self._keys[identity] = key = self._key(source, place)
             with self._past_a_broken_child():
                 self._add_child(key, source, place)
         vars(task)["graph"] = key = self._keys[identity]
@@ -133,9 +133,12 @@ class _Family:
         if len(self._report.problems) >= MAX_PROBLEMS:
             raise self._report.error()
 
-    def _key(self, source: str | Graph) -> str:
+    def _key(self, source: str | Graph, place: _Place) -> str:
+        """A path from the top graph's folder, which tells a worker where the child's code is."""
         if isinstance(source, Graph):
-            return f"{source.settings.name}#{len(self._keys)}"
+            folder = os.path.dirname(source.settings.path or "") or place.folder
+            name = f"{source.settings.name}#{len(self._keys)}"
+            return os.path.relpath(os.path.join(folder, name), self._folder)
         return os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder))
 
     def _add_child(self, key: str, source: str | Graph, place: _Place) -> None:

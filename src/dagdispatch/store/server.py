@@ -1,7 +1,7 @@
 """Where a server is, and whether it is fit to hold runs."""
 
 from typing import Any, Final, Self
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, parse_qs, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
@@ -29,6 +29,9 @@ Options = dict[str, Any]
 class Server:
     """A namespace on a server. It holds no connection, so it may cross threads and forks."""
 
+    shared = True
+    """False for the private server of local runs."""
+
     def __init__(self, url: str, namespace: str = DEFAULT_NAMESPACE) -> None:
         self.url = url
         self.keys = Keys(namespace)
@@ -47,6 +50,7 @@ class Server:
         """The server that an existing redis-py client talks to."""
         pool = client.connection_pool
         server = cls("redis://", namespace)
+        server.url = ""
         kept = {
             name: value
             for name, value in pool.connection_kwargs.items()
@@ -65,6 +69,11 @@ class Server:
     @property
     def namespace(self) -> str:
         return self.keys.namespace
+
+    @property
+    def passwords(self) -> list[str]:
+        asked = parse_qs(urlsplit(self.url).query).get("sentinel_password", [])
+        return [each for each in (self._settings.get("password"), *asked) if isinstance(each, str)]
 
     def __str__(self) -> str:
         default = self.namespace == DEFAULT_NAMESPACE

@@ -1,76 +1,117 @@
 """One attempt at a task, inside a slot's process."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from dagdispatch.graph.references import as_text, expand
 from dagdispatch.graph.task import Task
-from dagdispatch.readiness.states import SUCCESS, Detail
 from dagdispatch.store.messages import Step, decode_row
-from dagdispatch.worker import cache, current
+from dagdispatch.worker import cache, current, leftovers
 from dagdispatch.worker.calls import load, raised, run_call
 from dagdispatch.worker.commands import Commands
 from dagdispatch.worker.current import Context
 from dagdispatch.worker.endings import PLAIN_SUCCESS, Ending
-from dagdispatch.worker.job import Job
-from dagdispatch.worker.surroundings import Surroundings
+from dagdispatch.worker.environment import Environment, task_environment
+from dagdispatch.worker.imports import READ_AT_START
+from dagdispatch.worker.interpreter import Interpreter
+from dagdispatch.worker.job import Job, Setup
 
 
 class Attempts:
-    """Runs one slot's attempts. Its files' paths start with `prefix`."""
+    """Runs attempts in one process: either commands, or calls that can share an interpreter."""
 
-    def __init__(self, prefix: str, lifeline: int) -> None:
-        self._pid = os.getpid()
-        self._surroundings = Surroundings()
-        self._commands = Commands(prefix, lifeline)
+    def __init__(self, setup: Setup, prefix: str, lifeline: int) -> None:
+        """Its files' paths start with `prefix`."""
+        self.spent = False
+        """The process must end."""
+        self.interpreter: Interpreter | None = None
+        self._setup = setup
+        self._files = prefix, lifeline
+        self._base = task_environment(setup.variables, setup.server)
+        self._environment = Environment(self._base)
+        self._failure: Ending | None = None
 
-    def run(self, job: Job, step: Step) -> Ending:
-        task = decode_row(step.row).task
+    def needs_new_python(self, job: Job) -> Mapping[str, str] | None:
+        """The environment to start one with, if the job's first task is a call that needs it."""
+        try:
+            task = decode_row(job.steps[0].row).task
+            env = self._declared(job, task) if task.call else {}
+        except Exception:  # The attempt itself will fail with it.
+            return None
+        changes = self._environment.changes(env)
+        return {**self._base, **env} if any(map(READ_AT_START.fullmatch, changes)) else None
+
+    def prepare(self, job: Job) -> None:
+        """Become the kind of process that the job's first task needs; with none, one for calls."""
+        task = decode_row(job.steps[0].row).task if job.steps else None
+        if task and not task.call:
+            return
+        folder, cwd = (task.scope.get("folder", ""), task.cwd) if task else ("", None)
+        self.interpreter = Interpreter(self._environment, folder, cwd)
+        try:
+            env = self._declared(job, task) if task else {}
+            self.interpreter.prepare(env, self._setup.import_path, self._setup.imports)
+        except BaseException as error:
+            self._failure, self.spent = raised(error), True
+
+    def is_stale(self) -> bool:
+        return self.spent or bool(self.interpreter and self.interpreter.is_stale())
+
+    def run(self, job: Job, step: Step) -> Ending | None:
+        """None if the task needs another process."""
+        if self._failure:
+            return self._failure
+        task, interpreter = decode_row(step.row).task, self.interpreter
+        if (task.call is None) != (interpreter is None):
+            return None
         context = current.running = Context(job, step, task)
         try:
-            ending = self._run(job, step, task, context)
-        except BaseException as error:
+            env = self._declared(job, task) if task.env or task.cwd else task.env
+            action = task.args if task.call else task.run
+            if job.has_references and not isinstance(action, str):
+                action = expand(action, job.lookup(task, self._setup.variables))
+            if interpreter and task.call:
+                if not interpreter.serves(task.call, task.scope.get("folder", ""), task.cwd, env):
+                    return None
+                work = partial(run_call, task.call, action)
+            else:
+                self._environment.declare(env)
+                self._environment.enter(task.cwd)
+                work = partial(self._command, task, action, context)
+            if task.cache is not None:
+                work = partial(_cached, job, step, task, action, env, work)
+            ending = interpreter.run(task.call, work) if interpreter and task.call else work()
+        except Exception as error:
             ending = raised(error)
         current.running = None
-        self._surroundings.leave()
-        if os.getpid() != self._pid:  # The task forked, and its child came back here too.
-            os._exit(_exit_code(*ending))
+        self.spent = interpreter.spent if interpreter else leftovers.has_children()
         return ending
 
-    def _run(self, job: Job, step: Step, task: Task, context: Context) -> Ending:
-        action = task.args if task.call else task.run
+    def _declared(self, job: Job, task: Task) -> Mapping[str, str]:
         env = task.env
         if job.has_references:
-            lookup = job.lookup(task, self._surroundings.worker_env)
-            action = action if isinstance(action, str) else expand(action, lookup)
-            env = {name: as_text(expand(value, lookup)) for name, value in task.env.items()}
-        if env or task.cwd:
-            self._surroundings.enter(env, task.cwd)
-        if task.cache is None:
-            return self._execute(job, task, action, context)
-        cached = cache.CachedTask(
-            job, task.id, task.cache, _key_parts(job, step, task, action, env)
-        )
-        return cached.reuse_or(lambda: self._execute(job, task, action, context))
+            lookup = job.lookup(task, self._setup.variables)
+            env = {name: as_text(expand(value, lookup)) for name, value in env.items()}
+        return self._environment.checked(env, task.cwd)
 
-    def _execute(self, job: Job, task: Task, action: Any, context: Context) -> Ending:
-        if task.call:
-            return run_call(task.call, action)
-        if not action:
-            return PLAIN_SUCCESS
-        env = self._surroundings.encoded_env
-        return self._commands.run(task, action, context, job.run_dir(), env)
+    @cached_property
+    def _commands(self) -> Commands:
+        return Commands(*self._files)
+
+    def _command(self, task: Task, action: Any, context: Context) -> Ending:
+        return self._commands.run(task, action, context) if action else PLAIN_SUCCESS
 
 
-def _exit_code(ending: str, detail: Detail | None) -> int:
-    return 0 if ending == SUCCESS else (detail and detail.exit_code) or 1
-
-
-def _key_parts(
-    job: Job, step: Step, task: Task, action: Any, env: Mapping[str, str]
-) -> dict[str, str]:
-    """All that a cache key covers but the input files."""
+def _cached(
+    job: Job,
+    step: Step,
+    task: Task,
+    action: Any,
+    env: Mapping[str, str],
+    work: Callable[[], Ending],
+) -> Ending:
+    assert task.cache is not None
     lookup = job.lookup(task)
     definition = {
         "call": task.call,
@@ -84,11 +125,12 @@ def _key_parts(
         name: [given.state, given.result, given.cache_key]
         for name, given in job.inputs(step, task).items()
     }
-    return {
+    parts = {
         **cache.named("key", definition),
         **cache.named("the module of", {task.call: load(task.call).code} if task.call else {}),
-        **cache.named("variable", env),
+        **cache.named("variable", {name: env[name] for name in task.env}),
         **cache.named("parameter", lookup.params),
         **cache.named("matrix value", lookup.matrix),
         **cache.named("dependency", dependencies),
     }
+    return cache.CachedTask(job, task.id, task.cache, parts).reuse_or(work)

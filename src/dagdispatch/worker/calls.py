@@ -1,22 +1,32 @@
-"""Running a `call`."""
+"""Loading and making a `call`, and telling how it ended."""
 
+import asyncio
 import hashlib
 import importlib
 import inspect
+import os
+import signal
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import CoroutineType
+from types import CoroutineType, FrameType
 from typing import Any, NamedTuple
 
 from dagdispatch.graph.errors import ExpansionError
 from dagdispatch.readiness.states import FAILED, FATAL, SKIPPED, Detail
 from dagdispatch.worker.current import Fail, Skip
-from dagdispatch.worker.endings import Ending, TaskError, exited, one_line, returned
+from dagdispatch.worker.endings import Ending, TaskError, exited, returned
+from dagdispatch.worker.wire import write_all
 
-_MACHINERY = ("dagdispatch.worker.", "asyncio.", "importlib")
+_OURS = (f"{os.path.dirname(__file__)}/", "<frozen importlib", importlib.__file__)
+_EVENT_LOOP = os.path.dirname(asyncio.__file__)
+
+
+class Stopped(KeyboardInterrupt):
+    """Raised in a call that is timed out or cancelled, as Ctrl-C would be in a terminal."""
 
 
 class Loaded(NamedTuple):
@@ -26,8 +36,7 @@ class Loaded(NamedTuple):
 
 
 @cache
-def module_digest(name: str) -> str | None:
-    """Taken once, on import: a warm slot keeps running that code, whatever happens to the file."""
+def _module_digest(name: str) -> str | None:
     file = getattr(sys.modules.get(name), "__file__", None)
     if not file or not Path(file).is_file():
         return None
@@ -43,6 +52,9 @@ def load(call: str) -> Loaded:
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
+        package = sys.modules.get((error.name or "").rpartition(".")[0])
+        if package:
+            raise TaskError(f"{package!r} has no module {error.name!r}") from None
         raise TaskError(
             f"no module named {module_name!r} on the worker; code is not shipped, so install it"
             " there or start the worker in its folder"
@@ -51,40 +63,87 @@ def load(call: str) -> Loaded:
     for name in path.split("."):
         function = getattr(function, name, None)
     if not callable(function):
-        raise TaskError(f"module {module_name!r} has no function {path!r}")
+        raise TaskError(f"{module!r} has no function {path!r}")
     home = inspect.getmodule(function) or module
-    return Loaded(function, [module_digest(module_name), module_digest(home.__name__)])
+    return Loaded(function, [_module_digest(module_name), _module_digest(home.__name__)])
 
 
 def run_call(call: str, args: Any) -> Ending:
     function = load(call).function
-    if not args:
-        value = function()
-    else:
-        value = function(**args) if isinstance(args, Mapping) else function(*args)
-    if isinstance(value, CoroutineType):
-        import asyncio
+    value = function(**args) if type(args) is dict else function(*args)
+    return returned(_awaited(value) if type(value) is CoroutineType else value)
 
-        value = asyncio.run(value)
-    return returned(value)
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One serves the process, since clients that modules keep are bound to it."""
+    return asyncio.new_event_loop()
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Like `asyncio.run`, but the loop stays open."""
+    loop = _event_loop()
+    main = loop.create_task(coroutine)
+    try:
+        return loop.run_until_complete(main)
+    except Stopped:
+        waiting: Any = coroutine
+        frames = []
+        while getattr(waiting, "cr_frame", None):
+            frames.append((waiting.cr_frame, waiting.cr_frame.f_lineno))
+            waiting = waiting.cr_await
+        _show_stack(traceback.StackSummary.extract(frames))
+        raise
+    finally:
+        while left := asyncio.all_tasks(loop):
+            for task in left:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(left))
+        for timer in getattr(loop, "_scheduled", ()):
+            timer.cancel()
+
+
+def _tasks_frames(stack: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:
+    frames = [frame for frame in stack if not frame.filename.startswith(_OURS)]
+    while frames and frames[0].filename.startswith(_EVENT_LOOP):
+        del frames[0]
+    return traceback.StackSummary.from_list(frames)
+
+
+def _show(lines: Iterable[str]) -> None:
+    with suppress(OSError):
+        write_all(2, "".join(lines).encode(errors="backslashreplace"))
+
+
+def _show_stack(stack: Iterable[traceback.FrameSummary]) -> None:
+    if frames := _tasks_frames(stack):
+        _show(["Stopped here (most recent call last):\n", *frames.format()])
+
+
+def show_stop(frame: FrameType | None) -> None:
+    """Write to the task's output where it is. An idle event loop's own frames say nothing."""
+    stack = traceback.extract_stack(frame)
+    inside = [at for at, each in enumerate(stack) if each.filename == __file__]
+    idle = stack[-1].filename.endswith("/selectors.py")
+    if inside and not (idle and stack[inside[-1]].name == _awaited.__name__):
+        _show_stack(stack[inside[0] :])
 
 
 def raised(error: BaseException) -> Ending:
     """The ending of a task that raised `error`. A traceback goes to the task's output."""
+    if isinstance(error, Stopped):
+        return exited(-signal.SIGTERM)
     if isinstance(error, Skip):
-        return SKIPPED, Detail(note=one_line(str(error)) or None)
+        return SKIPPED, Detail(note=str(error) or None)
     if isinstance(error, Fail):
-        return FATAL, Detail(error=one_line(str(error)) or "it raised Fail")
+        return FATAL, Detail(error=str(error) or "it raised Fail")
     if isinstance(error, TaskError | ExpansionError):
-        return FAILED, Detail(error=one_line(str(error)))
+        return FAILED, Detail(error=str(error))
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return exited(int(error.code or 0) % 256)
-        return FAILED, Detail(error=one_line(f"exit code 1: {error.code}"), exit_code=1)
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
-        frames = frames.tb_next
-    told = traceback.TracebackException(type(error), error, frames)
-    with open(2, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as output:
-        output.writelines(told.format())
-    return FAILED, Detail(error=one_line(f"{type(error).__name__}: {told}").removesuffix(":"))
+        return FAILED, Detail(error=f"exit code 1: {error.code}", exit_code=1)
+    told = traceback.TracebackException.from_exception(error)
+    told.stack = _tasks_frames(told.stack)
+    _show(told.format())
+    return FAILED, Detail(error=f"{type(error).__name__}: {told}".strip().removesuffix(":"))

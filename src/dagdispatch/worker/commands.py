@@ -6,13 +6,14 @@ import os
 import re
 import shlex
 import signal
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from dagdispatch.graph.references import as_text
 from dagdispatch.graph.task import Task
-from dagdispatch.worker import tethers
+from dagdispatch.worker import leftovers, tethers
 from dagdispatch.worker.current import Context
 from dagdispatch.worker.endings import MAX_RESULT, Ending, TaskError, exited, wrote
 from dagdispatch.worker.folders import make_private
@@ -51,15 +52,14 @@ class Commands:
         self._script = f"{prefix}-script"
         self._take_output()
 
-    def run(
-        self, task: Task, action: Any, context: Context, run_dir: str, env: Mapping[bytes, bytes]
-    ) -> Ending:
+    def run(self, task: Task, action: Any, context: Context) -> Ending:
         if isinstance(action, str):
             arguments = self._shell_line(action, task.shell or "bash")
         else:
             arguments = [as_text(argument) for argument in action]
         _overwrite(self._inputs, json.dumps(context.inputs).encode())
-        env = {**env, **self._variables(task, context, run_dir)}
+        # Going through os.environ would cost more than starting the process.
+        env = vars(os.environ)["_data"] | self._variables(task, context)
         code = _spawn(arguments, env, self._lifeline)
         output = self._take_output()
         return wrote(output) if output and not code else exited(code)
@@ -72,7 +72,8 @@ class Commands:
         words = words if "{0}" in shell else [*words, "{0}"]
         return [word.replace("{0}", self._script) for word in words]
 
-    def _variables(self, task: Task, context: Context, run_dir: str) -> dict[bytes, bytes]:
+    def _variables(self, task: Task, context: Context) -> dict[bytes, bytes]:
+        run_dir = context.job.run_dir(task)
         values = {
             "RUN_ID": context.run_id,
             "TASK_ID": context.task_id,
@@ -81,6 +82,7 @@ class Commands:
             "INPUTS": self._inputs,
             "OUTPUT": self._output,
             "RUN_DIR": run_dir,
+            "ROOT_DIR": context.job.root_dir() if "instances" in task.scope else run_dir,
         }
         for kind, named in (("PARAM", context.params), ("MATRIX", context.matrix)):
             for name, value in named.items():
@@ -115,6 +117,10 @@ def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int) 
     tethers.tie(lifeline, pid)
     while (ended := os.wait())[0] != pid:  # The others are orphans that came to this process.
         pass
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    os.set_blocking(1, True)  # Some programs leave it non-blocking, for every later one.
+    if sys.platform == "linux":
+        leftovers.end_leftovers()
+    else:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(ended[1])

@@ -5,8 +5,10 @@ import os
 import queue
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from time import monotonic, sleep
 
 from dagdispatch.clocks import Clocks
@@ -15,18 +17,22 @@ from dagdispatch.readiness.states import STOPPED, Detail
 from dagdispatch.store.inputs import Reader
 from dagdispatch.store.link import WorkerLink
 from dagdispatch.store.server import Server
+from dagdispatch.worker import runner
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.folders import RunFolders
 from dagdispatch.worker.job import Setup
 from dagdispatch.worker.keeper import Keeper
-from dagdispatch.worker.process import WorkerError
-from dagdispatch.worker.runner import Runner
+from dagdispatch.worker.masking import Secrets
+from dagdispatch.worker.process import WorkerError, processes_per_slot
 from dagdispatch.worker.slot import Shared, Slot
-from dagdispatch.worker.wire import Ends
 
 log = logging.getLogger("dagdispatch.worker")
 
 Errand = Callable[[], object]
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Crew:
@@ -40,19 +46,22 @@ class Crew:
         size: int,
         clocks: Clocks,
         shared_dir: str | os.PathLike[str] | None,
+        imports: Sequence[str] = (),
+        import_path: Sequence[str] = (),
     ) -> None:
         self.errands: queue.SimpleQueue[Errand] = queue.SimpleQueue()
         """Safe to fill from a signal handler."""
+        kept = processes_per_slot(size)
         self._folders = RunFolders(shared_dir, str(server))
         self.closed = threading.Event()
-        setup = Setup(server, clocks, self._folders, tempfile.mkdtemp(prefix="dagdispatch-slots-"))
+        scratch, path = tempfile.mkdtemp(prefix="dagdispatch-slots-"), [*import_path, os.getcwd()]
+        setup = Setup(server, clocks, self._folders, scratch, dict(os.environ), path, imports)
         deadlines = Deadlines(size)
 
-        def slot_main(index: int, ends: Ends) -> None:
-            Runner(setup, deadlines, index, ends).serve()
-
-        keeper = Keeper(slot_main, deadlines, clocks, setup.scratch)
-        self._shared = Shared(name, link, clocks, keeper, deadlines)
+        keeper = Keeper(partial(runner.start, setup, deadlines), deadlines, clocks, scratch)
+        secrets = Secrets(setup.variables, server.passwords)
+        self._shared = Shared(name, link, clocks, keeper, deadlines, secrets, kept)
+        self._warm = bool(imports)
         self._size = size
         self._slots: list[Slot] = []
         self._serving = 0
@@ -63,6 +72,9 @@ class Crew:
         """Give each slot a thread that runs `serve`, and return when all are through."""
         try:
             self._slots += (Slot(self._shared, index) for index in range(self._size))
+            if self._warm:
+                with ThreadPoolExecutor(usable_cpus()) as threads:
+                    [*threads.map(lambda slot: slot.processes.warm_up(), self._slots)]
             self._beat()
             self.start(self._keep_beating)
             self.start(self._watch_keeper)
@@ -154,6 +166,7 @@ class Crew:
             for slot in self._slots:
                 slot.kill()
         if not self._serving:
+            os.close(shared.deadlines.descriptor)
             for slot in self._slots:
                 slot.close()
         # Only now is nothing running, so what this worker still holds may go to others.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dagdispatch.errors import DagDispatchError, UsageError
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
     from dagdispatch.graph.task import Task
     from dagdispatch.store.messages import Step
@@ -28,13 +28,13 @@ class Context:
     """One attempt, as its code sees it."""
 
     def __init__(self, job: Job, step: Step, task: Task) -> None:
-        self._job = job
+        self.job = job
         self._step = step
         self._task = task
 
     @property
     def run_id(self) -> str:
-        return self._job.run
+        return self.job.run
 
     @property
     def task_id(self) -> str:
@@ -48,11 +48,11 @@ class Context:
     @property
     def fence(self) -> int:
         """Rises with each grant of a mutex."""
-        return self._job.fence
+        return self.job.fence
 
     @cached_property
     def params(self) -> Mapping[str, Any]:
-        return self._job.lookup(self._task).params
+        return self.job.lookup(self._task).params
 
     @property
     def matrix(self) -> Mapping[str, Any]:
@@ -67,22 +67,29 @@ class Context:
     def inputs(self) -> dict[str, dict[str, Any]]:
         """The `state`, `result` and `error` of each dependency, by id."""
         return {
-            name: given.as_json()
-            for name, given in self._job.inputs(self._step, self._task).items()
+            name: given.as_json() for name, given in self.job.inputs(self._step, self._task).items()
         }
 
     @property
     def run_dir(self) -> Path:
-        """A folder for the run's files."""
-        return Path(self._job.run_dir())
+        """A folder for the run's files. Each instance of a child graph has its own."""
+        return Path(self.job.run_dir(self._task))
+
+    @property
+    def root_dir(self) -> Path:
+        """The top graph's `run_dir`."""
+        return Path(self.job.root_dir())
 
 
 running: Context | None = None
 """A slot runs one task at a time, so the task's threads and coroutines all find it here."""
+on_use: Callable[[], None] | None = None
 
 
 def context() -> Context:
     """The attempt that is running."""
     if running is None:
         raise UsageError("dagdispatch.context() works only inside a task that a worker runs")
+    if on_use:
+        on_use()
     return running

@@ -1,17 +1,26 @@
 """When each slot's right to hold a mutex, cap or budget ends, in memory that forks share."""
 
 import mmap
+import os
 from time import monotonic
+
+from dagdispatch.worker.wire import scratch_file
 
 
 class Deadlines:
     """The supervisor moves the deadlines, a slot's process raises its flag, the keeper kills."""
 
-    def __init__(self, slots: int) -> None:
-        cells = memoryview(mmap.mmap(-1, 16 * slots)).cast("d")
+    def __init__(self, slots: int, descriptor: int | None = None) -> None:
+        self.descriptor = scratch_file() if descriptor is None else descriptor
+        os.ftruncate(self.descriptor, 16 * slots)
+        cells = memoryview(mmap.mmap(self.descriptor, 16 * slots)).cast("d")
         self._until = cells[:slots]
         self._guarded = cells[slots:]
         self._latest = 0.0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """For a new Python that inherits the descriptor."""
+        return Deadlines, (len(self._until), self.descriptor)
 
     def renew(self, until: float, revoked: set[int]) -> None:
         """A deadline that has lapsed stays so: the slot's job may be another worker's by now."""

@@ -26,6 +26,21 @@ def one_line(text: str) -> str:
     return line.encode(errors="backslashreplace").decode()
 
 
+def bounded(detail: Detail) -> Detail:
+    """With texts that can be sent. They stay long, so that no cut hides a secret from masking."""
+    if not (detail.error or detail.note):
+        return detail
+    error, note = (
+        text and text[:MAX_RESULT].encode(errors="backslashreplace").decode()
+        for text in (detail.error, detail.note)
+    )
+    return detail._replace(error=error, note=note)
+
+
+def exit_code(ending: str, detail: Detail | None) -> int:
+    return 0 if ending == SUCCESS else (detail and detail.exit_code) or 1
+
+
 def exit_detail(code: int, prefix: str = "") -> Detail:
     """Describe an exit. A negative code is a signal, numbered as a shell does."""
     if code >= 0:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -23,6 +24,17 @@ def make_private(folder: str) -> None:
     found = os.lstat(folder)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise UsageError(f"{folder} is not private to this user; remove it, or set TMPDIR")
+
+
+def instance_folder(folder: str, instances: Sequence[str]) -> str:
+    """Make the folder of the last of these nested instances of child graphs, given by their ids."""
+    for id in instances:
+        # No brackets, which a glob would read as a pattern.
+        readable = re.sub(r"[^A-Za-z0-9_]+", "-", id).strip("-")[-60:]
+        folder += f"/{readable}-{hashlib.sha256(id.encode()).hexdigest()[:12]}".replace("/-", "/")
+    if instances:
+        os.makedirs(folder, exist_ok=True)
+    return folder
 
 
 def _copy_whole(source: str, folder: str) -> None:

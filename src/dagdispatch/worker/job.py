@@ -1,6 +1,6 @@
 """A job inside a slot's process, and what its tasks may ask of the server."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import sleep
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from dagdispatch.store.cache import Cache
 from dagdispatch.store.inputs import Input, Reader
 from dagdispatch.store.messages import Assignment, RunContext, Step, decode_context
 from dagdispatch.store.server import Server
-from dagdispatch.worker.folders import RunFolders
+from dagdispatch.worker.folders import RunFolders, instance_folder
 
 T = TypeVar("T")
 _OPENING = OPENING.encode()
@@ -28,6 +28,11 @@ class Setup(NamedTuple):
     clocks: Clocks
     folders: RunFolders
     scratch: str
+    variables: Mapping[str, str]
+    """The worker's environment, which `${{ env.NAME }}` reads."""
+    import_path: Sequence[str]
+    """Where calls' modules are looked for first."""
+    imports: Sequence[str] = ()
 
 
 class Job:
@@ -37,6 +42,8 @@ class Job:
         self.has_references = _OPENING in raw
         self.run = assignment.run
         self.fence = assignment.fence
+        self.guarded = assignment.guarded
+        self.steps = assignment.steps
         self.reader = reader
         self.cache = cache
         self._context = assignment.context
@@ -67,8 +74,11 @@ class Job:
         prefix = task.scope.get("prefix", "")
         return {name.removeprefix(prefix): given for name, given in found.items()}
 
-    def run_dir(self) -> str:
+    def root_dir(self) -> str:
         return self._setup.folders.make(self.run, self.context.resumes)
+
+    def run_dir(self, task: Task) -> str:
+        return instance_folder(self.root_dir(), task.scope.get("instances", ()))
 
     def _result(self, task_id: str) -> Any:
         return self.ask(self.reader.result, self.run, task_id)

@@ -1,20 +1,34 @@
-"""The supervisor's handle on one slot's process."""
+"""The supervisor's handles on one slot's processes."""
 
+import logging
 import os
+import resource
 import select
-import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 
-from dagdispatch.errors import DagDispatchError
+from msgspec import Raw
+
+from dagdispatch.errors import DagDispatchError, UsageError
+from dagdispatch.graph.errors import printable
 from dagdispatch.readiness.states import FAILED, LOST, STOPPED, Detail
+from dagdispatch.store.messages import Assignment, encode
 from dagdispatch.worker import wire
+from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.endings import exit_detail
 from dagdispatch.worker.keeper import Keeper
+from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.trees import Tree
 
+log = logging.getLogger("dagdispatch.worker")
+
+_MOST_KEPT = 5
+_FILES_PER_PROCESS = 12
+_SPARE_FILES = 128
 _LONGEST_POLL = 3600.0
+_NO_JOB = encode(Assignment("", "", False, False, 0, Raw(b"{}"), []))
 
 
 class WorkerError(DagDispatchError):
@@ -31,11 +45,19 @@ class Verdict(NamedTuple):
     at: float
 
 
-def _open_journal() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("journal")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+def processes_per_slot(slots: int) -> int:
+    """How many each slot may keep. Raises the limit on open files as far as that needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for kept in range(_MOST_KEPT, 0, -1):
+        needed = _FILES_PER_PROCESS * kept * slots + _SPARE_FILES
+        with suppress(ValueError, OSError):
+            if soft != resource.RLIM_INFINITY and soft < needed:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+            return kept
+    raise UsageError(
+        f"{slots} slots need {needed} open files, and the limit is {hard}:"
+        " raise `ulimit -n`, or lower -j"
+    )
 
 
 def _connect() -> tuple[wire.Ends, wire.Ends]:
@@ -43,7 +65,7 @@ def _connect() -> tuple[wire.Ends, wire.Ends]:
     jobs, done, output, permits, fate, own, command = (os.pipe() for _ in range(7))
     for descriptor in (output[0], *permits):
         os.set_blocking(descriptor, False)
-    shared = (output[0], permits[0], _open_journal())
+    shared = (output[0], permits[0], wire.scratch_file())
     ours = (jobs[1], done[0], *shared, fate[0], permits[1], own[1], command[1])
     theirs = (jobs[0], done[1], *map(os.dup, shared), fate[1], output[1], own[0], command[0])
     return wire.Ends(*ours), wire.Ends(*theirs)
@@ -56,6 +78,8 @@ class SlotProcess:
         self._keeper = keeper
         self.verdict: Verdict | None = None
         self.gone = False
+        self.prepared = False
+        """It has said READY."""
         self._granted = 0
         self._ends, theirs = _connect()
         try:
@@ -84,29 +108,41 @@ class SlotProcess:
 
     def close_batch(self, patience: float) -> list[wire.StepRecord]:
         """Wait for the batch, then let no more steps start. Give all that began, but the last."""
-        self._end_poll.poll(1000 * patience)
+        self._end_poll.poll(1000 * max(patience, 0))
         finished = self._granted - len(wire.take(self._ends.permits))
         journal = os.pread(self._ends.journal, os.fstat(self._ends.journal).st_size, 0)
         return wire.decode_records(journal[: journal.rfind(b"\n") + 1])[:finished]
 
-    def listen(self, seconds: float) -> tuple[bytes, list[wire.StepRecord] | None]:
-        """Wait for output, for the job's last record (none if it did not start), or for `gone`."""
-        output, last = b"", None
+    def listen(self, seconds: float) -> tuple[bytes, bytes | None]:
+        """Wait for output, for the answer to a job, or for `gone`."""
+        output, answer = b"", None
         for descriptor, event in self._full_poll.poll(1000 * max(0, min(seconds, _LONGEST_POLL))):
             if descriptor == self._ends.done:
-                last = self._read_last()
+                answer = self._read_answer()
             elif descriptor == self._ends.fate:
                 self._read_fate()
             elif not (output := wire.take(descriptor)) and event & select.POLLHUP:
                 self._full_poll.unregister(descriptor)
         if self.gone:
             output += wire.take(self._ends.output)
-        return output, last
+        return output, answer
 
     def stop(self, ending: str, detail: Detail | None = None) -> None:
         if self.verdict is None:
             self.verdict = Verdict(ending, detail, monotonic())
             self._keeper.stop(self._pid)
+
+    def retire(self, grace: float) -> bytes:
+        """Have an idle process run its exit handlers and end. Give what it wrote meanwhile."""
+        with suppress(BrokenPipeError):
+            self.begin(b"", 0, 0.0)
+        output, give_up = b"", monotonic() + grace
+        while not (self.gone or self.verdict) and monotonic() < give_up:
+            output = (output + self.listen(give_up - monotonic())[0])[-wire.PIPE_READ :]
+        if not (self.gone or self.verdict):
+            self._keeper.stop(self._pid)
+            output += b"Its exit handlers took too long, and were stopped."
+        return output + wire.take(self._ends.output)
 
     def close(self) -> None:
         for descriptor in self._ends:
@@ -117,7 +153,7 @@ class SlotProcess:
         if not self.gone:
             Tree(self._pid).kill()
 
-    def _read_last(self) -> list[wire.StepRecord] | None:
+    def _read_answer(self) -> bytes | None:
         line = b""
         while not line.endswith(b"\n"):
             if not (more := os.read(self._ends.done, wire.PIPE_READ)):
@@ -126,7 +162,8 @@ class SlotProcess:
             line += more
         if line.startswith(wire.RETIRING):
             self.verdict = self.verdict or Verdict(STOPPED, None, monotonic())
-        return wire.decode_records(line.removeprefix(wire.RETIRING))
+        self.prepared = True
+        return line[:-1].removeprefix(wire.RETIRING)
 
     def _read_fate(self) -> None:
         if fate := os.read(self._ends.fate, wire.FATE.size):
@@ -139,3 +176,63 @@ class SlotProcess:
             ending, detail = LOST, Detail(error="its worker's keeper process died")
         self.verdict = self.verdict or Verdict(ending, detail, monotonic())
         self.gone = True
+
+
+class SlotProcesses:
+    """One slot's processes, the most lately used first. Only one of them works at a time."""
+
+    def __init__(
+        self,
+        keeper: Keeper,
+        index: int,
+        deadlines: Deadlines,
+        secrets: Secrets,
+        grace: float,
+        most: int,
+    ) -> None:
+        self._keeper = keeper
+        self._index = index
+        self._deadlines = deadlines
+        self._secrets = secrets
+        self._grace = grace
+        self._most = most
+        self.kept = [SlotProcess(keeper, index)]
+
+    def warm_up(self) -> None:
+        """Have the first process import the worker's modules, and wait for that."""
+        process, answer = self.kept[0], None
+        with suppress(BrokenPipeError):
+            process.begin(_NO_JOB, 0, 0.0)
+        while not (answer or process.gone):
+            answer = process.listen(_LONGEST_POLL)[1]
+        self.settle(process, answer)
+
+    def first(self, but: Collection[SlotProcess]) -> SlotProcess:
+        """The next to try. With none left, a new one takes the place of the least lately used."""
+        for process in self.kept:
+            if process not in but:
+                return process
+        if len(self.kept) == self._most:
+            self._retire(self.kept[-1])
+        self.kept.append(SlotProcess(self._keeper, self._index))
+        return self.kept[-1]
+
+    def settle(self, process: SlotProcess, answer: bytes | None) -> None:
+        """Keep a process that has had a job, or let it go."""
+        if process.verdict or answer == wire.STALE:
+            self._deadlines.release(self._index)
+            self._retire(process)
+        elif answer != wire.PASSED and process is not self.kept[0]:
+            self.kept.remove(process)
+            self.kept.insert(0, process)
+
+    def retire_all(self) -> None:
+        for process in [each for each in self.kept if each.prepared]:
+            self._retire(process)
+
+    def _retire(self, process: SlotProcess) -> None:
+        if not process.verdict and (output := process.retire(self._grace)):
+            text = self._secrets.mask(output.decode(errors="replace"))
+            log.info("a slot's process wrote on its way out: %s", printable(text))
+        self.kept.remove(process)
+        process.close()

@@ -14,7 +14,8 @@ from dagdispatch.store.link import Outputs, Taken, WorkerLink
 from dagdispatch.store.messages import Assignment, Report
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.keeper import Keeper
-from dagdispatch.worker.process import SlotProcess
+from dagdispatch.worker.masking import Secrets
+from dagdispatch.worker.process import SlotProcesses
 from dagdispatch.worker.watch import Watch
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ class Shared:
     clocks: Clocks
     keeper: Keeper
     deadlines: Deadlines
+    secrets: Secrets
+    processes_per_slot: int
     draining: threading.Event = field(default_factory=threading.Event)
     """Claim nothing more."""
     halting: threading.Event = field(default_factory=threading.Event)
@@ -50,10 +53,19 @@ class Slot:
         self._index = index
         self._link = shared.link.slot(index)
         self._courier = ThreadPoolExecutor(1, f"courier-{index}")
-        self._process = SlotProcess(shared.keeper, index)
-        self._lock = threading.Lock()
-        """Keeps a stop that is meant for one job from hitting the next."""
-        self.token: str | None = None
+        self.processes = SlotProcesses(
+            shared.keeper,
+            index,
+            shared.deadlines,
+            shared.secrets,
+            shared.clocks.stop_grace,
+            shared.processes_per_slot,
+        )
+        self._watched: tuple[str, Watch] | None = None
+
+    @property
+    def token(self) -> str | None:
+        return watched[0] if (watched := self._watched) else None
 
     def serve(self) -> None:
         """Run jobs until the worker drains."""
@@ -69,26 +81,30 @@ class Slot:
                 report, outputs = self._run(*claim) if claim else (None, ())
         if report:
             shared.persist(self._link.send, report, outputs)
+        self.processes.retire_all()
 
     def serve_one(self, address: str) -> None:
         """Run the one job that a stock RQ worker has taken off its queue."""
         self._shared.draining.set()
         self._shared.deadlines.reset(self._index)
         if claim := self._shared.persist(self._link.claim, address):
-            self._shared.persist(self._link.send, *self._run(*claim))
+            news = self._run(*claim)
+            self.processes.retire_all()
+            self._shared.persist(self._link.send, *news)
 
     def stop(self, token: str | None, ending: str, detail: Detail | None = None) -> None:
         """From any thread: stop the job with this token, if it still runs here."""
-        with self._lock:
-            if token and token == self.token:
-                self._process.stop(ending, detail)
+        if (watched := self._watched) and watched[0] == token:
+            watched[1].stop(ending, detail)
 
     def kill(self) -> None:
-        self._process.kill()
+        for process in [*self.processes.kept]:
+            process.kill()
 
     def close(self) -> None:
         self._courier.shutdown()
-        self._process.close()
+        for process in self.processes.kept:
+            process.close()
 
     def _exchange(self, report: Report | None, outputs: Outputs) -> Taken | None:
         if self._shared.deadlines.reset(self._index):
@@ -102,27 +118,13 @@ class Slot:
     def _run(self, job: Assignment, raw: bytes) -> tuple[Report, Outputs]:
         shared = self._shared
         clock_offset = shared.link.now() - monotonic()
-        if self._begin(job, raw, clock_offset):
-            news = Watch(self._process, job, shared.name, clock_offset, self._post).finish()
-        else:
-            news = Report(job.run, job.token, shared.name, []), ()
-        with self._lock:
-            self.token = None
-        if self._process.verdict and not shared.draining.is_set():
-            spent, self._process = self._process, SlotProcess(shared.keeper, self._index)
-            spent.close()
+        watch = Watch(self.processes, job, shared.name, clock_offset, self._post, shared.secrets)
+        self._watched = job.token, watch
+        if shared.halting.is_set():
+            watch.stop(STOPPED)
+        news = watch.run(raw)
+        self._watched = None
         return news
-
-    def _begin(self, job: Assignment, raw: bytes, clock_offset: float) -> bool:
-        self.token = job.token
-        if self._shared.halting.is_set():
-            return False
-        try:
-            self._process.begin(raw, len(job.steps), clock_offset)
-        except BrokenPipeError:  # It died while idle, which is not this job's fault.
-            self._process.stop(STOPPED)
-            return False
-        return True
 
     def _post(self, report: Report | None, outputs: Outputs) -> Future[None]:
         return self._courier.submit(self._link.send, report, outputs)

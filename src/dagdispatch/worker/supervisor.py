@@ -1,8 +1,8 @@
 """`dagdispatch worker`: a crew that serves queues until it is told to drain."""
 
 import importlib
+import json
 import os
-import resource
 import secrets
 import signal
 import socket
@@ -14,40 +14,40 @@ from dagdispatch.clocks import Clocks
 from dagdispatch.errors import UsageError
 from dagdispatch.store.link import WorkerLink
 from dagdispatch.store.server import Server
-from dagdispatch.worker.calls import module_digest
-from dagdispatch.worker.crew import Crew, log
+from dagdispatch.worker.crew import Crew, log, usable_cpus
 from dagdispatch.worker.folders import SWEEP_PAUSE
+from dagdispatch.worker.imports import prefer_own_modules
+from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.slot import Slot
-
-_FILES_PER_SLOT = 12
-_SPARE_FILES = 128
+from dagdispatch.worker.wire import write_all
 
 
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _try_imports(modules: Sequence[str]) -> None:
+    """Refuse modules that cannot be imported, and take over the variables that they set.
 
-
-def _allow_files(slots: int) -> None:
-    needed = _FILES_PER_SLOT * slots + _SPARE_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < needed:
+    They are imported in a child. Threads that they started here would be missing in the slots.
+    """
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
         try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-        except (ValueError, OSError):
-            raise UsageError(
-                f"{slots} slots need {needed} open files, and the limit is {hard}:"
-                " raise `ulimit -n`, or lower -j"
-            ) from None
-
-
-def _import(modules: Sequence[str]) -> None:
-    sys.path.insert(0, os.getcwd())
-    for name in modules:
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            raise UsageError(f"cannot import {name!r}: {type(error).__name__}: {error}") from error
-        module_digest(name)
+            sys.path.insert(0, os.getcwd())
+            prefer_own_modules([os.getcwd()])
+            problem = None
+            try:
+                for name in modules:
+                    importlib.import_module(name)
+            except BaseException as error:
+                problem = f"cannot import {name!r}: {type(error).__name__}: {error}"
+            write_all(writer, json.dumps([problem, dict(os.environ)]).encode() + b"\n")
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as lines:
+        problem, variables = json.loads(lines.readline() or '["an --import crashed Python", {}]')
+    os.waitpid(child, 0)
+    if problem:
+        raise UsageError(Secrets(os.environ, []).mask(problem))
+    os.environ.update(variables)
 
 
 class Worker:
@@ -59,6 +59,7 @@ class Worker:
         imports: Sequence[str] = (),
         shared_dir: str | os.PathLike[str] | None = None,
         name: str | None = None,
+        import_path: Sequence[str] = (),
     ) -> None:
         self.slots = usable_cpus() if slots is None else slots
         self.queues = list(dict.fromkeys(queues))
@@ -70,6 +71,7 @@ class Worker:
             raise UsageError("a queue needs a name without commas; repeat -q for several queues")
         self._server = server
         self._imports = imports
+        self._import_path = import_path
         self._shared_dir = shared_dir
         self._crew: Crew | None = None
         self._drain_asked = False
@@ -81,12 +83,19 @@ class Worker:
         `started` is called once threads may start.
         """
         clocks = Clocks.from_env()
-        _allow_files(self.slots)
         self._server.check()
-        _import(self._imports)
+        if self._imports:
+            _try_imports(self._imports)
         link = WorkerLink(self._server, self.name, self.queues, clocks)
         crew = self._crew = Crew(
-            self._server, link, self.name, self.slots, clocks, self._shared_dir
+            self._server,
+            link,
+            self.name,
+            self.slots,
+            clocks,
+            self._shared_dir,
+            self._imports,
+            self._import_path,
         )
         previous = {
             number: signal.signal(number, lambda *_: crew.errands.put(lambda: self._obey(crew)))

@@ -1,4 +1,4 @@
-"""What keeps a task's processes from outliving it. All but `has_children` needs Linux."""
+"""What keeps a task's processes from outliving it. It needs Linux."""
 
 import ctypes
 import fcntl
@@ -14,16 +14,6 @@ def adopt_orphans() -> None:
     """Become the parent of every descendant that loses its own, so that it stays in the tree."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-
-
-def has_children() -> bool:
-    """Reap those that have ended, and tell whether any is left."""
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True
 
 
 def arm(lifeline: int) -> None:

@@ -3,7 +3,8 @@
 import mmap
 import os
 import struct
-from typing import NamedTuple
+import tempfile
+from typing import BinaryIO, NamedTuple
 
 from msgspec import json
 
@@ -16,9 +17,20 @@ FATE = struct.Struct("i?")
 """A slot's exit code (minus the signal, if one killed it), and whether it was cut off."""
 PIPE_READ = 16 * mmap.PAGESIZE
 """What a pipe holds."""
-NOT_STARTED = b"\n"
+LARGEST_PIPE = 1 << 20
+
+# What a slot's process answers to a job, as one line, if not the record of its last step.
+NOT_STARTED = b"late"
+"""The worker's lease may have ended."""
+READY = b"ready"
+"""It was new, and has prepared for this job. Offer the job again."""
+PASSED = b"passed"
+"""The next step needs another process."""
+STALE = b"stale"
+"""Code that it has loaded has changed."""
+NOT_RUN = (NOT_STARTED, READY, PASSED, STALE)
 RETIRING = b"!"
-"""Before a last record: the job left processes behind, so the slot's process ends, to end them."""
+"""Before an answer: the process ends now."""
 RETIRED = 0
 """The exit code that follows."""
 
@@ -32,7 +44,7 @@ class Ends(NamedTuple):
 
     jobs: int
     done: int
-    """Carries the record of a job's last step, or NOT_STARTED."""
+    """Carries the answer to each job."""
     output: int
     """Read by both sides, without blocking."""
     permits: int
@@ -51,6 +63,11 @@ class Ends(NamedTuple):
     def lifelines(self) -> tuple[int, int]:
         return self.own_lifeline, self.command_lifeline
 
+    @property
+    def open(self) -> list[int]:
+        """Those that a slot's process has. Only the keeper writes `fate`."""
+        return [descriptor for descriptor in self if descriptor != self.fate]
+
 
 def write_all(descriptor: int, data: bytes) -> None:
     while data := data[os.write(descriptor, data) :]:
@@ -63,3 +80,18 @@ def take(descriptor: int) -> bytes:
         return os.read(descriptor, PIPE_READ)
     except BlockingIOError:
         return b""
+
+
+def read_job(jobs: BinaryIO) -> tuple[float, bytes]:
+    """The clock's offset and the job, which is empty if the process is to end."""
+    if not (header := jobs.read(JOB_HEADER.size)):
+        return 0.0, b""
+    clock_offset, length = JOB_HEADER.unpack(header)
+    return clock_offset, jobs.read(length)
+
+
+def scratch_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("dagdispatch")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

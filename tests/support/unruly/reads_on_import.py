@@ -1,0 +1,7 @@
+import os
+
+REGION = os.environ.get("REGION")
+
+
+def region():
+    return REGION
