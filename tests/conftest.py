@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from dagdispatch import load
 from tests.support.fleet import Fleet
 from tests.support.laptop import Laptop
 
@@ -14,6 +15,17 @@ def shared_data():
     if not folder:
         pytest.skip("DAGDISPATCH_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_load(text, **others):
+        for name, content in {"graph": text, **others}.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / f"{name}.yaml").write_text(content, encoding="utf-8")
+        return load(tmp_path / "graph.yaml")
+
+    return write_and_load
 
 
 @pytest.fixture

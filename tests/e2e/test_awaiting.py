@@ -17,10 +17,10 @@ def test_a_claim_waits_for_a_task_or_the_end_of_the_run(fleet):
     assert fleet.cli("claim", "--run", run.id, "--wait", "100ms").stdout == ""
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(run.claim, wait=60)
-        run.mark("first", "success")
+        run.mark("first", "success", force=True)
         assert [each.task for each in waiting.result()] == ["then"]
         waiting = threads.submit(run.claim, wait=600)
-        run.mark("then", "success")
+        run.mark("then", "success", force=True)
         assert waiting.result() == []
 
 

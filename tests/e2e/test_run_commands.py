@@ -110,10 +110,9 @@ def test_a_failure_is_summarised_and_retry_finishes_the_run(fleet):
     assert (done.returncode, summary["state"]) == (1, "failed")
     assert {"total": 3, "success": 1, "failed": 1, "blocked": 1}.items() < summary["counts"].items()
     assert "A: exit code 3\n    | bad \ufffd\\x1b]0;x\\x07\n    It blocked: B\n" in done.stderr
-    assert (
-        "DEADLOCK: No progress possible until what failed is retried\n  B needs: A (failed)"
-        in done.stderr
-    )
+    assert "DEADLOCK" not in done.stderr + fleet.cli("status").stdout
+    assert summary["deadlock"] == ["B needs: A (failed)"]
+    assert "DEADLOCK: No progress possible until what failed" in fleet.cli("why", "B").stdout
     assert done.stderr.count('"owner"') == 1
     blocked = {"state": "blocked", "attempts": 0, "cached": False, "result": None, "causes": ["A"]}
     assert blocked.items() < answer(fleet, "status", "--tasks")["tasks"]["B"].items()

@@ -13,30 +13,14 @@ from dagdispatch.graph.expansion import members
 from dagdispatch.graph.references import Lookup
 from dagdispatch.manifest import prepare
 from dagdispatch.manifest.schema import json_schema
-
-
-@pytest.fixture
-def read(tmp_path):
-    def write_and_load(text, **others):
-        for name, content in {"graph": text, **others}.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / f"{name}.yaml").write_text(content)
-        return load(tmp_path / "graph.yaml")
-
-    return write_and_load
-
-
-def problems_of(read, text, **others):
-    with pytest.raises(InvalidGraphError) as raised:
-        read(text, **others)
-    return raised.value.problems
+from tests.support.graph_files import problems_of
 
 
 def test_a_key_that_could_do_nothing_is_never_passed_over_in_silence(read):
     (problem,) = problems_of(read, "- {id: a, external: true, cache: {inputs: x}}")
     assert "cannot use cache" in problem.message
-    (note,) = read("- {id: a, run: x, retryOnExit: 75}").settings.notes
-    assert "no retries" in note
+    (problem,) = problems_of(read, "- {id: a, run: x, retryOnExit: 75}")
+    assert "goes with retries" in problem.message + problem.hint
     with pytest.raises(InvalidGraphError, match="Did you mean run="):
         prepare(Graph().add_node("a", command="exit 1"))
 

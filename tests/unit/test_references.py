@@ -38,7 +38,8 @@ def test_a_missing_value_names_its_reference(path):
         ("${{ params.n == 3 }}", True),
         ("${{ params.n }} != 3", False),
         ("params.name == 'a b'", True),
-        ("params.on == 1", False),
+        ("params.on == 1", True),
+        ("params.n == true", False),
     ],
 )
 def test_when_tests_truth_or_equality(when, verdict):

@@ -64,3 +64,18 @@ def test_of_missed_ticks_the_latest_is_found(cron, latest):
 def test_a_bad_expression_or_zone_is_refused(cron, zone):
     with pytest.raises(DagDispatchError, match=r"cron expression|time zone"):
         Ticks(cron, zone).after(0)
+
+
+@pytest.mark.parametrize(
+    ("cron", "same"),
+    [
+        ("30 2 * * sat-sun", "30 2 * * 0,6"),
+        ("30 2 * * FRI-mon,wed", "30 2 * * 0,1,3,5,6"),
+        ("30 2 * * 6-0", "30 2 * * 0,6"),
+        ("@midnight", "0 0 * * *"),
+        (" @Annually", "0 0 1 1 *"),
+    ],
+)
+def test_the_usual_spellings_are_read(cron, same):
+    start = "2027-01-01T12:00-05:00"
+    assert following(cron, start, 8) == following(same, start, 8)

@@ -8,6 +8,7 @@ import click
 
 from dagdispatch.cli.options import (
     Duration,
+    current_env_option,
     json_option,
     open_run,
     server_options,
@@ -24,6 +25,8 @@ from dagdispatch.errors import UsageError
 @click.option("--result", metavar="JSON", help="The result of a success; - reads standard input.")
 @click.option("--token", metavar="T", help="From `claim`: refuse if that claim has ended.")
 @click.option("--wait", type=Duration(), help="Give an external task this long to become ready.")
+@click.option("--force", is_flag=True, help="Overrule a claim or a decision on an external task.")
+@current_env_option
 @json_option
 @server_options
 def mark(
@@ -33,6 +36,8 @@ def mark(
     result: str | None,
     token: str | None,
     wait: float | None,
+    force: bool,
+    current_env: bool,
     as_json: bool,
     url: str | None,
     namespace: str,
@@ -48,7 +53,7 @@ def mark(
     """
     value = None if result is None else _parse(result)
     run = open_run(url, namespace, run_id)
-    run.mark(task, state, value, token, wait)
+    run.mark(task, state, value, token, wait, force=force, current_env=current_env)
     if as_json:
         say_json(run.status().as_json() | {"task": task, "marked": state})
     else:

@@ -94,7 +94,7 @@ class Journal:
                 if elsewhere or limited or reason.kind in ("paused", "filter"):
                     key = reason.kind, reason.name or reason.text, reason.run
                     yield from self._once(key, f"waiting   {line}")
-        for line in rendering.deadlock(overview) if overview.status.ended is None else ():
+        for line in rendering.deadlock(overview):
             yield from self._once(line, line)
 
     def _once(self, key: object, line: str) -> Iterator[str]:

@@ -35,6 +35,16 @@ param_option = click.option(
     "-p", "--param", "params", multiple=True, metavar="K=V", help="Set a parameter."
 )
 
+exec_option = click.option(
+    "--exec", metavar="CMD", help="The command of tasks that have no action."
+)
+
+current_env_option = click.option(
+    "--current-env",
+    is_flag=True,
+    help="Let a local run go on even if variables that it had are not set here.",
+)
+
 run_option = click.option(
     "--run", "run_id", metavar="ID", help="A run's id, or a unique prefix. Default: the latest run."
 )

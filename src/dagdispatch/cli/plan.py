@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dagdispatch.cli.options import json_option, open_run, param_option, server_options
+from dagdispatch.cli.options import exec_option, json_option, open_run, param_option, server_options
 from dagdispatch.cli.terminal import say
 from dagdispatch.errors import UsageError
 
@@ -30,6 +30,7 @@ _goal_option = click.option(
     help="Simulate N slots, and show a timeline. Default: unlimited.",
 )
 @param_option
+@exec_option
 @_goal_option
 @click.option(
     "--plugin",
@@ -43,6 +44,7 @@ def plan(
     file: str,
     workers: int | None,
     params: Sequence[str],
+    exec: str | None,
     goals: Sequence[str],
     plugins: Sequence[str],
     as_json: bool,
@@ -61,7 +63,7 @@ def plan(
     from dagdispatch.readiness.plugins import load_plugins
 
     load_plugins(plugins)
-    made = make_plan(prepare(_load(file), parse_params(params), goals), workers)
+    made = make_plan(prepare(_load(file), parse_params(params), goals, exec), workers)
     click.echo(json.dumps(made.as_json()) if as_json else describe(made))
     if made.deadlock:
         raise UsageError("This graph cannot finish. Raise the limits that its tasks lack.")

@@ -1,5 +1,6 @@
 """Shows a run on standard error while it goes on, and then how it ended."""
 
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -38,6 +39,8 @@ def see_through(
     journal = Journal(run, events, plain=not is_terminal(err=True))
     until = None if timeout is None else time.monotonic() + timeout
     owned, interrupts = launching.owns(run.id), 0
+    if owned:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     while True:
         try:
             if interrupts:
@@ -49,6 +52,7 @@ def see_through(
             if not owned or interrupts > 2:
                 _leave(run)
     _conclude(run, overview, as_json)
+    launching.await_exit_handlers(run.id)
     if overview.status.ended is None:
         raise WaitTimeoutError(f"Run {run.id} has not ended after {timeout:g} s. It goes on.")
     raise SystemExit(0 if overview.status.state == SUCCESS else 1)

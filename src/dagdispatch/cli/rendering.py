@@ -124,8 +124,8 @@ def failure_line(failure: Failure) -> str:
 
 
 def deadlock(overview: Overview) -> Iterator[str]:
-    if overview.deadlock:
-        yield no_progress(failed=overview.status.state == FAILED)
+    if overview.deadlock and overview.status.ended is None:
+        yield no_progress(failed=False)
         yield from (f"  {need}" for need in overview.deadlock)
 
 

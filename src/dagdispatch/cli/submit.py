@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from dagdispatch.cli.options import (
     Duration,
+    current_env_option,
+    exec_option,
     json_option,
     open_run,
     param_option,
@@ -21,6 +24,7 @@ from dagdispatch.phrases import counted
 
 if TYPE_CHECKING:
     from dagdispatch.client import RunHandle
+    from dagdispatch.client.views import Status
 
 _slots_option = click.option(
     "-j",
@@ -40,7 +44,7 @@ _detach_option = click.option(
 @_slots_option
 @param_option
 @click.option("--goal", multiple=True, metavar="ID", help="Run only this task and its ancestors.")
-@click.option("--exec", metavar="CMD", help="The command of tasks that have no action.")
+@exec_option
 @click.option("--key", metavar="K", help="The same key gives the same run, while that is kept.")
 @click.option("--fail-fast", is_flag=True, help="Stop the run at its first failure.")
 @click.option("--no-cache", is_flag=True, help="Run cached tasks again.")
@@ -98,11 +102,22 @@ def submit(
         del graph, noted
         if settings["resume"] is not None:
             say(what_was_kept(run.session.runs, run.id), err=True)
+        events = Events(run.session, run.id)
+        if run.joined:
+            events.skip()
+            say(_earlier(run.status()), err=True)
+        elif not detach:
+            say(f"Run {run.id} submitted.", err=True)
         if detach:
             _hand_over(run, as_json)
         else:
-            say(f"Run {run.id} submitted.", err=True)
-            see_through(run, Events(run.session, run.id), as_json=as_json)
+            see_through(run, events, as_json=as_json)
+
+
+def _earlier(status: Status) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(status.ended or status.created))
+    what = f"ran before, and ended at {when}" if status.ended else f"was submitted at {when}"
+    return f"Nothing was submitted: run {status.run} has this key. It {what}."
 
 
 @click.command()
@@ -115,6 +130,7 @@ def submit(
     help="Also redo this task and its descendants, even if it succeeded.",
 )
 @_slots_option
+@current_env_option
 @_detach_option
 @json_option
 @server_options
@@ -122,6 +138,7 @@ def retry(
     run_id: str,
     from_: tuple[str, ...],
     slots: int | None,
+    current_env: bool,
     detach: bool,
     as_json: bool,
     url: str | None,
@@ -143,7 +160,7 @@ def retry(
     run = open_run(url, namespace, run_id)
     events = Events(run.session, run.id)
     events.skip()
-    if reset := run.retry(from_, slots=slots, detach=detach):
+    if reset := run.retry(from_, slots=slots, detach=detach, current_env=current_env):
         say(f"Retrying {counted(reset, 'task')} of run {run.id}.", err=True)
     else:
         hint = "To redo a success or a tolerated failure, name it with --from."

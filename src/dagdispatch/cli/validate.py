@@ -4,15 +4,16 @@ import json
 
 import click
 
-from dagdispatch.cli.options import json_option
+from dagdispatch.cli.options import exec_option, json_option
 from dagdispatch.cli.terminal import say
 
 
 @click.command()
 @click.argument("file")
 @click.option("-p", "--param", "params", multiple=True, metavar="K=V", help="Check a parameter.")
+@exec_option
 @json_option
-def validate(file: str, params: tuple[str, ...], as_json: bool) -> None:
+def validate(file: str, params: tuple[str, ...], exec: str | None, as_json: bool) -> None:
     """Check a graph file, and list every error in it.
 
     FILE is YAML or JSON; - reads standard input. Exits 2 if it is invalid. With -p, the
@@ -31,7 +32,9 @@ def validate(file: str, params: tuple[str, ...], as_json: bool) -> None:
     try:
         graph = load(file)
         if given or None not in graph.settings.params.values():
-            graph = prepare(graph, given)
+            graph = prepare(graph, given, exec=exec)
+        elif graph.settings.without_exec and exec is None:
+            raise InvalidGraphError(graph.settings.without_exec)
     except InvalidGraphError as error:
         if not as_json:
             raise

@@ -34,7 +34,7 @@ from dagdispatch.cli.options import log_options, probe_options, server_options, 
     multiple=True,
     envvar="DAGDISPATCH_WORKER_IMPORTS",
     show_envvar=True,
-    help="Import this before the slots start, to set an application up.",
+    help="Import this in each process before its first call, to set an application up.",
 )
 @click.option(
     "--shared-dir",

@@ -53,7 +53,7 @@ class Client(Operations):
         """
         from dagdispatch.client.submitting import submit  # Reading a run needs none of it.
 
-        run = submit(
+        run, joined = submit(
             self.session,
             graph,
             params=params,
@@ -67,7 +67,7 @@ class Client(Operations):
             detach=detach,
             resume=resume,
         )
-        return RunHandle(self.session, run)
+        return RunHandle(self.session, run, joined=joined)
 
     def run(self, run: str | None = None) -> RunHandle:
         """The run with this id or unique prefix; with none, the latest."""

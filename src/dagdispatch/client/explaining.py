@@ -105,8 +105,8 @@ class Explainer:
         beyond = [self.contention.beyond_reach(each.demand) for each in digest.waiting]
         return bool(beyond) and all(beyond)
 
-    def _mark(self, task: str) -> str:
-        return command(self.session, "mark", task, SUCCESS, "--run", self.run)
+    def _mark(self, task: str, *more: str) -> str:
+        return command(self.session, "mark", task, SUCCESS, "--run", self.run, *more)
 
     def _steered(self) -> list[Reason]:
         header = self.summary.header
@@ -185,7 +185,8 @@ class Explainer:
         host = contention.host(record.worker)
         seconds = elapsed(contention.fleet.now - (record.started or 0))
         if view.task.external:
-            text = f"Claimed {seconds} ago by {host}. Report it with `{self._mark(view.id)}`"
+            report = self._mark(view.id, "--token", "TOKEN")
+            text = f"Claimed {seconds} ago by {host}, who reports it with `{report}`"
             return Reason("external", text, host=host)
         text = f"Running for {seconds} on {host} (attempt {view.attempts})"
         return Reason(view.state, text, host=host)

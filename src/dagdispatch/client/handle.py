@@ -26,9 +26,11 @@ _POLL: Final = 1.0
 
 
 class RunHandle:
-    def __init__(self, session: Session, run: str) -> None:
+    def __init__(self, session: Session, run: str, *, joined: bool = False) -> None:
         self.session = session
         self.id = run
+        self.joined = joined
+        """`submit` started nothing, since this run had its key."""
 
     def __repr__(self) -> str:
         return f"<run {self.id} on {self.session.server}>"
@@ -52,6 +54,7 @@ class RunHandle:
             left = _POLL if until is None else min(_POLL, until - time.monotonic())
             summary = self.session.await_ending(self.id, left, until)
             if summary.header.ended is not None:
+                launching.await_exit_handlers(self.id)
                 return Status.of(summary)
             if left <= 0:
                 raise WaitTimeoutError(f"Run {self.id} has not ended after {timeout:g} s.")
@@ -113,17 +116,25 @@ class RunHandle:
         return tell(self.session, self.id, "resume")
 
     def retry(
-        self, from_: str | Sequence[str] = (), slots: int | None = None, detach: bool = False
+        self,
+        from_: str | Sequence[str] = (),
+        slots: int | None = None,
+        detach: bool = False,
+        *,
+        current_env: bool = False,
     ) -> int:
-        """Run again what failed, and `from_` with its descendants. Returns how many tasks."""
+        """Run again what failed, and `from_` with its descendants. Returns how many tasks.
+
+        A local run that had variables which are not set here is refused, unless `current_env`.
+        """
         named = [from_] if isinstance(from_, str) else from_
         redo = [view.id for name in named for view in self._tasks().named(name)]
         status = self.status()
-        with reopening(self.session, self.id, slots, detach=detach):
-            undone = any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))
-            if not (redo or undone or status.state == CANCELLED):
-                return 0
-            return ask(self.session, self.id, "retry", tasks=redo).reset
+        undone = any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))
+        due = redo or undone or status.state == CANCELLED
+        current_env = current_env or bool(status.ended and not due)
+        with reopening(self.session, self.id, slots, detach=detach, current_env=current_env):
+            return ask(self.session, self.id, "retry", tasks=redo).reset if due else 0
 
     def mark(
         self,
@@ -132,18 +143,31 @@ class RunHandle:
         result: Any = None,
         token: str | None = None,
         wait: float | None = None,
+        *,
+        force: bool = False,
+        current_env: bool = False,
     ) -> None:
         """Make a task success, failed or skipped. With a `token`, only while that claim lasts.
 
         With `wait`, an external task gets that many seconds to become ready, and one that has
-        ended is not overruled.
+        ended is not overruled. Only `force` overrules an external task that someone has claimed
+        or decided. `current_env` is as for `retry`.
         """
         text = external.checked_mark(state, result)
         if wait is not None:
             await_ready(self.session, self.id, task, wait)
         self._tasks().one(task)
-        with reopening(self.session, self.id, None, detach=True):
-            ask(self.session, self.id, "mark", tasks=[task], state=state, result=text, token=token)
+        with reopening(self.session, self.id, None, detach=True, current_env=current_env):
+            ask(
+                self.session,
+                self.id,
+                "mark",
+                tasks=[task],
+                state=state,
+                result=text,
+                token=token,
+                force=bool(force),
+            )
 
     def claim(self, n: int = 1, lease: float | None = None, wait: float = 0) -> list[ClaimedTask]:
         """Take up to `n` ready external tasks. After `lease` seconds they are offered again.

@@ -65,11 +65,15 @@ class Pooling:
 
 
 @contextmanager
-def reopening(session: Session, run: str, slots: int | None, *, detach: bool) -> Iterator[None]:
+def reopening(
+    session: Session, run: str, slots: int | None, *, detach: bool, current_env: bool
+) -> Iterator[None]:
     """Around a command that may give a run more to do: afterwards, a local run has a pool."""
     check_options(session, slots)
     if session.local:
         launching.await_departure(session.local, session.runs, run)
+        if not current_env:
+            launching.check_environment(session.local, run)
     yield
     if session.local:
         launching.relaunch(session.local, session.runs, run, slots, detach=detach)

@@ -29,10 +29,18 @@ from dagdispatch.store.submit import Kept
 _INCIDENTAL: Final = frozenset(
     {"title", "attrs", "weight", "estimate", "mutex", "category", "resources", "cache"}
     | {"retries", "retry_delay", "retry_max_delay", "retry_on_exit", "timeout", "on_lost"}
-    | {"allow_failure"}
+    | {"allow_failure", "ready_timeout"}
 )
 """Keys that say when and how often a task is tried, but not what a success of it did."""
-_OF_ATTEMPTS: Final = ("failures", "losses", "first_started", "ran_before", "lacked", "alone")
+_OF_ATTEMPTS: Final = (
+    "failures",
+    "losses",
+    "first_started",
+    "ran_before",
+    "lacked",
+    "alone",
+    "due",
+)
 _canonical = Encoder(order="sorted").encode
 
 

@@ -40,7 +40,8 @@ def submit(
     plugins: Sequence[str],
     detach: bool,
     resume: str | None,
-) -> str:
+) -> tuple[str, bool]:
+    """The run, and whether it is an earlier one that has the key."""
     _refuse_on_import()
     _refuse_private_run_on_a_fleet(session)
     _check_arguments(graph, params, key)
@@ -78,7 +79,7 @@ def submit(
             )
             stored = store_run(session.channel, session.keys, info, graph, order, kept)
             pooling.settle(stored, detach=detach)
-            return stored
+            return stored, stored != run
 
 
 def _check_arguments(graph: object, params: object, key: object) -> None:

@@ -15,11 +15,28 @@ from dagdispatch.graph.errors import quoted
 _SHORTHANDS: Final = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
 }
+_DAYS: Final = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _FORM: Final = 'Write minute, hour, day, month and weekday, such as "30 2 * * mon-fri".'
+
+
+def _expression(cron: str) -> str:
+    """As cronsim reads it: no shorthand, and no range of weekdays that passes Saturday."""
+
+    def unwrapped(days: str) -> str:
+        ends = [str(_DAYS.index(end)) if end in _DAYS else end for end in days.split("-")]
+        if len(ends) == 2 and {*ends} <= {*"01234567"} and ends[0] > ends[1]:
+            return f"{ends[0]}-7,0-{ends[1]}"
+        return days
+
+    cron = cron.strip().lower()
+    *fields, weekdays = _SHORTHANDS.get(cron, cron).split() or [""]
+    return " ".join([*fields, ",".join(map(unwrapped, weekdays.split(",")))])
 
 
 class Ticks:
@@ -54,7 +71,7 @@ class Ticks:
     def _from(self, moment: float) -> Iterator[float]:
         start = datetime.fromtimestamp(moment, self._zone)
         try:
-            times = CronSim(_SHORTHANDS.get(self._cron, self._cron), start)
+            times = CronSim(_expression(self._cron), start)
         except (CronSimError, ValueError) as error:
             cause = str(error).lower() if isinstance(error, CronSimError) else "bad number"
             raise UsageError(

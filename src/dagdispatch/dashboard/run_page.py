@@ -14,7 +14,7 @@ from dagdispatch.dashboard.mirror import Mirror, Mirrors
 from dagdispatch.dashboard.selection import Selection
 from dagdispatch.dashboard.timeline import chart
 from dagdispatch.errors import NotFoundError
-from dagdispatch.readiness.states import IN_FLIGHT
+from dagdispatch.readiness.states import PENDING
 
 PAGE_SIZE: Final = 100
 LOG_LINES: Final = 300
@@ -46,7 +46,7 @@ class Panel(NamedTuple):
 
 def awaits_approval(view: TaskView, why: Why) -> bool:
     ready = any(reason.kind == "external" for reason in why.reasons)
-    return view.task.external and (ready or view.state in IN_FLIGHT)
+    return view.task.external and ready and view.state == PENDING
 
 
 def run_page(run: RunHandle, mirrors: Mirrors, selection: Selection) -> str:

@@ -45,7 +45,14 @@ def _apply(run: Run, command: Command) -> Reply:
         case "retry":
             return Reply(reset=steering.retry(run, command.tasks))
         case "mark":
-            steering.mark(run, command.tasks[0], command.state, command.result, command.token)
+            steering.mark(
+                run,
+                command.tasks[0],
+                command.state,
+                command.result,
+                command.token,
+                force=command.force,
+            )
         case "claim":
             jobs = steering.claim(run, command.most, command.claimer, command.lease)
             return Reply(

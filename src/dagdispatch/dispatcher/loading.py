@@ -135,6 +135,9 @@ class Loader:
                 run.restore(task, record)
                 if record.state == RUNNING:
                     jobs[task].worker, jobs[task].started = record.worker, record.started
+                    node = run.nodes[task]
+                    if "due" in node.notes:
+                        self._engine.start_timeout(node, node.policy.task.ready_timeout or 0)
             yield
 
     def _load_plugins(self, run: Run, info: RunInfo) -> str | None:

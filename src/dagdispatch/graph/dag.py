@@ -15,7 +15,7 @@ from dagdispatch.graph.errors import DuplicateTaskError, GraphError, UnknownTask
 from dagdispatch.graph.settings import Limits, Settings
 from dagdispatch.graph.task import Task
 
-_TASK_KEYS = frozenset(key.name for key in fields(Task)) - {"scope"}
+_TASK_KEYS = frozenset(key.name for key in fields(Task)) - {"scope", "ready_timeout"}
 _NAME_LISTS = ("depends_on", "mutex")
 _KEPT_AS_GIVEN = _TASK_KEYS - {*_NAME_LISTS, "attrs", "weight", "trigger", "resources", "estimate"}
 _NO_SETTINGS = Settings()

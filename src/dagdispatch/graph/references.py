@@ -7,11 +7,13 @@ checked graph the first step after `results` is a whole task id. `${{ '${{' }}` 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dagdispatch.graph.errors import ExpansionError, printable, quoted
+from dagdispatch.graph.scalars import as_boolean, read_json, read_scalar
 from dagdispatch.graph.task import Task
 
 OPENING = "${{"
@@ -20,7 +22,6 @@ DISPATCHER_KEYS = ("when", "for_each", "params")
 """The keys whose references the dispatcher expands."""
 WORKER_KEYS = ("run", "args", "env")
 """The keys whose references the worker expands."""
-FALSE_WORDS = ("false", "no", "off", "0")
 NO_ITEM: Any = object()
 
 _NAME = r"""[^\s.\[\]{}=!<>&|()'"]+"""
@@ -120,13 +121,15 @@ def holds(when: str | bool | None, lookup: Lookup) -> bool:
     """Whether a task with this `when` is to run."""
     if not isinstance(when, str):
         return when is not False
-    if when.lower() in FALSE_WORDS:  # Only a graph that was never checked has it as text.
-        return False
+    if (
+        word := as_boolean(when)
+    ) is not None:  # Only a graph that was never checked has it as text.
+        return word
     reference, operator, typed = condition(when)
     value = lookup(reference)
     if typed is None:
         # `-p deploy=false` is text when the parameter has no default to give it a type.
-        return value.lower() not in ("", *FALSE_WORDS) if isinstance(value, str) else bool(value)
+        return as_boolean(value) is not False and bool(_read(value))
     return _equals(value, typed) == (operator == "==")
 
 
@@ -211,13 +214,26 @@ def _follow(value: Any, step: str | int, reference: Reference) -> Any:
     raise ExpansionError(f"{printable(str(reference))} has no value: {reason}")
 
 
-def _equals(value: Any, typed: str) -> bool:
-    if typed[0] in "'\"":
-        return as_text(value) == _unquote(typed)
-    if isinstance(value, str):
-        return value == typed
+def _read(value: Any) -> Any:
+    """Text as a file would read it unquoted. A required parameter is always text."""
     try:
-        wanted = json.loads(typed)
-    except (ValueError, RecursionError):
-        return False
-    return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)
+        return read_scalar(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _equals(value: Any, typed: str) -> bool:
+    is_quoted = typed[0] in "'\""
+    wanted = _unquote(typed) if is_quoted else _read(typed)
+    if isinstance(value, bool) and not is_quoted and wanted == typed and as_boolean(typed) is None:
+        raise ExpansionError(
+            f"when compares {as_text(value)} with {typed}, which is no boolean; put text in quotes"
+        )
+    if isinstance(value, bool) or isinstance(wanted, bool):
+        return as_boolean(value) == as_boolean(wanted)
+    if is_quoted:
+        return bool(as_text(value) == wanted)
+    if isinstance(value, list | tuple | Mapping) and typed[0] in "[{":
+        with suppress(ValueError, RecursionError):
+            return bool(value == read_json(typed))
+    return bool(_read(value) == wanted)

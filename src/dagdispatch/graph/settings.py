@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dagdispatch.graph.errors import Problem
+
 if TYPE_CHECKING:
     from dagdispatch.graph.dag import Graph
 
@@ -43,6 +45,8 @@ class Settings:
     exec_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The `defaults` that milestones were spared, for when `--exec` gives them a command."""
 
+    without_exec: Sequence[Problem] = ()
+    """What is wrong with the graph unless `--exec` gives its milestones a command."""
     path: str | None = None
     """The file that it was read from, as an absolute path."""
     notes: Sequence[str] = ()

@@ -47,6 +47,8 @@ class Task:
     retry_max_delay: float = 300.0
     retry_on_exit: Sequence[int] = ()
     timeout: float | None = None
+    ready_timeout: float | None = None
+    """The `timeout` of an external task, which counts from when it is ready."""
     on_lost: str = "rerun"
     allow_failure: bool = False
     skip_on_exit: Sequence[int] = ()

@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import re
+import select
 import socket
 import sys
 import time
@@ -10,16 +12,25 @@ from typing import BinaryIO, Final
 
 from msgspec import DecodeError, json
 
-from dagdispatch.errors import UsageError
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.local.home import try_lock
 from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.local.orders import JOINED, OWNED, RELEASED, Orders, Place
 from dagdispatch.local.spawning import spawn
+from dagdispatch.phrases import some
 from dagdispatch.store.runs import Runs
 
 _HANDOVER: Final = 5.0
 """How long the pool of a run that has ended may take to notice."""
 
+_OF_THE_TERMINAL: Final = re.compile(
+    r"_|SHLVL|(OLD)?PWD|COLUMNS|LINES|(WAYLAND_)?DISPLAY|XAUTHORITY|WINDOW(ID|PATH)?|STY|MAIL|PS\d"
+    r"|LS_?COLORS|MOTD_SHOWN|GPG_TTY|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|NO_COLOR"
+    r"|(COLOR|I|WEZ|LC_)?TERM.*|TMUX.*|(SSH|XDG_SESSION|XDG_SEAT|XDG_VTNR|DBUS|VTE|GNOME_TERMINAL"
+    r"|KONSOLE|KITTY|ALACRITTY|GHOSTTY|ZELLIJ|WT|WSL|VSCODE|XPC|DAGDISPATCH)(_.*)?|__CF.*"
+)
+"""Variables that differ from one shell to the next without anyone having set them."""
 _owned: dict[tuple[int, str], "Launch"] = {}
 """By process and run: those that are cancelled if this process is killed."""
 
@@ -32,12 +43,19 @@ def place_for(graph_path: str | None, slots: int | None) -> Place:
     return Place(os.getcwd(), slots or usable_cpus(), os.path.abspath(sys.path[0]))
 
 
+def _variables() -> set[str]:
+    return {
+        name for name in os.environ if name.isprintable() and not _OF_THE_TERMINAL.fullmatch(name)
+    }
+
+
 class Launch:
     """A pool, from its start until it is left to itself."""
 
     def __init__(self, server: LocalServer, run: str, place: Place, lock: BinaryIO) -> None:
         self._log = server.home.log
         self._run = run
+        place.variables = sorted(_variables())
         lock.truncate(0)
         lock.write(json.encode(place))
         lock.flush()
@@ -74,10 +92,11 @@ class Launch:
     def close(self) -> None:
         self._socket.close()
 
-    def has_left(self) -> bool:
-        with suppress(BlockingIOError, ConnectionError):
-            return not self._socket.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
-        return False
+    def has_left(self, seconds: float = 0) -> bool:
+        """All that it says after joining is that it has retired."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
 
     def _say(self, words: bytes) -> None:
         with suppress(OSError):
@@ -107,15 +126,36 @@ def relaunch(server: LocalServer, runs: Runs, run: str, slots: int | None, *, de
     with _lock_file(server, run) as lock:
         if summary.header.ended is not None or not try_lock(lock.fileno()):
             return
-        lock.seek(0)
-        try:
-            place = json.decode(lock.read(), type=Place)
-        except DecodeError:
-            place = place_for(summary.info.path, slots)
+        place = _last_place(lock) or place_for(summary.info.path, slots)
         place.slots = slots or place.slots
         pool = Launch(server, run, place, lock)
     pool.await_joining()
     pool.hand_over(detach=detach)
+
+
+def _last_place(lock: BinaryIO) -> Place | None:
+    lock.seek(0)
+    with suppress(DecodeError):
+        return json.decode(lock.read(), type=Place)
+    return None
+
+
+def check_environment(server: LocalServer, run: str) -> None:
+    """Refuse to give a run a new pool that lacks variables which its last one had."""
+    with _lock_file(server, run) as lock:
+        place = _last_place(lock) if try_lock(lock.fileno()) else None
+    if place and (gone := sorted(set(place.variables) - _variables())):
+        raise RefusedError(
+            f"Run {run} ran with variables that are not set here: {some(gone, most=20)}. Nothing "
+            "was changed. Set them, or pass --current-env to go on without them."
+        )
+
+
+def await_exit_handlers(run: str) -> None:
+    """Of a run that has ended, if this process hosts it."""
+    if pool := _owned.get((os.getpid(), run)):
+        with suppress(ValueError):  # Another thread has closed it.
+            pool.has_left(2 * Clocks.from_env().stop_grace)
 
 
 def owns(run: str) -> bool:
@@ -129,7 +169,7 @@ def _lock_file(server: LocalServer, run: str) -> BinaryIO:
 
 def _forget_ended() -> None:
     for key, pool in list(_owned.items()):
-        with suppress(OSError, KeyError):  # Another thread may have come first.
+        with suppress(ValueError, KeyError):  # Another thread may have come first.
             if pool.has_left():
                 del _owned[key]
                 pool.close()

@@ -10,6 +10,8 @@ OWNED: Final = b"o"
 """The run exists. If the socket closes after this, the submitter was killed."""
 RELEASED: Final = b"r"
 """The run exists, and goes on without the submitter."""
+RETIRED: Final = b"retired\n"
+"""The pool's last word: the run has ended, and its calls' exit handlers have run."""
 
 
 class Place(Struct):
@@ -18,6 +20,8 @@ class Place(Struct):
     directory: str
     slots: int
     script_folder: str | None = None
+    variables: list[str] = []
+    """The names in the environment of the latest pool."""
 
 
 class Orders(Struct):

@@ -16,7 +16,7 @@ from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError, Unf
 from dagdispatch.local.address import Address
 from dagdispatch.local.home import Home, try_lock
 from dagdispatch.local.on_demand import LocalServer
-from dagdispatch.local.orders import JOINED, OWNED, Orders, pool_queue
+from dagdispatch.local.orders import JOINED, OWNED, RETIRED, Orders, pool_queue
 from dagdispatch.store.messages import Command
 from dagdispatch.store.runs import Runs
 from dagdispatch.worker.supervisor import Worker
@@ -44,11 +44,14 @@ class Pool:
 
     def run(self) -> None:
         self._server.wake(dispatcher=True)
-        self._worker.run(self._joined)
+        self._worker.run(self._joined, lambda: self._say(RETIRED))
+
+    def _say(self, words: bytes) -> None:
+        with suppress(OSError):
+            self._submitter.sendall(words)
 
     def _joined(self) -> None:
-        with suppress(OSError):
-            self._submitter.sendall(JOINED)
+        self._say(JOINED)
         for duty in (self._listen, self._watch):
             threading.Thread(target=duty, daemon=True).start()
 

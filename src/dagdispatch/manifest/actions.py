@@ -14,11 +14,15 @@ from dagdispatch.graph.dag import Graph
 from dagdispatch.graph.errors import ExpansionError, quoted
 from dagdispatch.graph.expansion import MAX_ITEMS
 from dagdispatch.graph.references import as_text, condition
+from dagdispatch.graph.scalars import as_boolean
 from dagdispatch.manifest import values
 from dagdispatch.manifest.kinds import SCALAR, BadValueError, checker, expected, list_of, read_by
 
+_SET_FOR_EVERY_TASK = "DAGDISPATCH_(RUN_ID|TASK_ID|ATTEMPT|FENCE|INPUTS|OUTPUT|RUN_DIR|ROOT_DIR)"
 ON_LOST = ["rerun", "fail"]
 FUNCTION = r"^[\w-]+(\.[\w-]+)*:\w+(\.\w+)*$"
+_VALUE = re.compile(r"""[\w./:@+-]+|~|\[[-0-9.,]*\]|\{\}|["'].*""", re.DOTALL)
+_NOT_A_VALUE = re.compile(r"(params|matrix|results|env|item)[.\[]|(item|None|nil|undefined)$")
 _IMPORTABLE = "Workers import it by name, so define it at the top level of a module."
 
 
@@ -36,6 +40,11 @@ def command(value: Any) -> str | list[str] | None:
         return [word(each) for each in value] or None
     script = values.text(value)
     return script if script.strip() else None
+
+
+def script(value: Any) -> str | list[str] | None:
+    """Under the name `script`, a list is the lines of one script."""
+    return command("\n".join(map(word, value)) if isinstance(value, list) else value)
 
 
 def function(value: Any) -> str:
@@ -108,6 +117,10 @@ def named_values(value: Any) -> dict[str, Any]:
 def _variable(value: Any) -> str:
     if "=" in values.name(value):
         raise BadValueError(f"cannot have the name {quoted(value)}", "Write NAME: value.")
+    if re.fullmatch(_SET_FOR_EVERY_TASK, value):
+        raise BadValueError(
+            f"cannot set {quoted(value)}", "dagdispatch sets that for each attempt."
+        )
     return str(value)
 
 
@@ -130,13 +143,17 @@ def cache(value: Any) -> dict[str, list[str]]:
 
 
 def when(value: Any) -> str | bool:
-    if isinstance(value, bool) or str(value).lower() in values.BOOLEANS:
-        return values.boolean(value)
+    if (word := as_boolean(value)) is not None:
+        return word
     try:
-        return str(condition(values.text(value)))
+        parsed = condition(values.text(value))
     except ExpansionError:
         hint = "Write ${{ params.deploy }} or ${{ params.stage }} == 'prod'; there is no and/or."
         raise expected("one reference, alone or compared with a value", value, hint) from None
+    if parsed.value and (_NOT_A_VALUE.match(parsed.value) or not _VALUE.fullmatch(parsed.value)):
+        hint = "Compare with a number, true, false, null or a word. Put other text in quotes."
+        raise BadValueError(f"cannot compare with {quoted(parsed.value)}", hint)
+    return str(parsed)
 
 
 def matrix(value: Any) -> dict[str, list[Any]] | list[dict[str, Any]]:

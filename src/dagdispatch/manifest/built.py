@@ -21,6 +21,7 @@ _CONVERTERS: dict[str, Convert] = {
     **{field: checker(key.kind) for field, key in TASK_KEYS.items()},
     "depends_on": tuple,
     "attrs": _ATTRIBUTES,
+    "ready_timeout": values.positive_duration,
 }
 
 

@@ -13,7 +13,13 @@ from dagdispatch.graph.expansion import under_folder
 from dagdispatch.graph.settings import Settings
 from dagdispatch.graph.task import Task
 from dagdispatch.manifest.built import read_built
-from dagdispatch.manifest.demands import check_demands, merged_limits, note_idle_limits
+from dagdispatch.manifest.combinations import idle_keys
+from dagdispatch.manifest.demands import (
+    check_demands,
+    check_spellings,
+    merged_limits,
+    note_idle_limits,
+)
 from dagdispatch.manifest.draft import Draft, field_line
 from dagdispatch.manifest.limits import MAX_CHILD_DEPTH, MAX_PROBLEMS, MAX_TASKS
 from dagdispatch.manifest.matrix import expand_matrices
@@ -67,6 +73,7 @@ class _Family:
         limits = merged_limits(self._drafts, draft.top.get("max_parallel"))
         for each in self._drafts:
             check_demands(each, limits)
+        check_spellings(self._drafts, limits)
         if self._size(draft) > MAX_TASKS:
             message = f"with its children the graph has more than {MAX_TASKS:,} tasks"
             self._report.add("limit", message, "Split the graph.")
@@ -80,6 +87,7 @@ class _Family:
             _settings(draft, name),
             limits=limits,
             children=self._children,
+            without_exec=tuple(fault for each in self._drafts for fault in idle_keys(each)),
             path=self._path,
             notes=tuple(self._report.notes),
         )

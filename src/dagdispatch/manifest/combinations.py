@@ -3,18 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dagdispatch.graph.errors import Problem, quoted
 from dagdispatch.graph.task import Task
-from dagdispatch.manifest.draft import Draft
+from dagdispatch.manifest.draft import Draft, field_line
 from dagdispatch.manifest.keys import TASK_KEYS
+from dagdispatch.manifest.limits import MAX_PROBLEMS
+from dagdispatch.manifest.spelling import TASK
 
 ACTIONS = ("run", "call", "graph", "external")
-HELD = frozenset({"mutex", "category", "resources", "cache"})
-"""What would make a milestone wait, or fail, for nothing."""
-_FOR_WORK = HELD | {
-    *("queue", "retries", "retry_delay", "retry_max_delay", "retry_on_exit", "timeout"),
-    *("on_lost", "skip_on_exit", "env", "cwd"),
+_RETRYING = ("retry_delay", "retry_max_delay", "retry_on_exit")
+_ON_A_WORKER = frozenset({"queue", "env", "cwd", "cache", "retry_on_exit", "skip_on_exit"})
+FOR_WORK = _ON_A_WORKER | {
+    "mutex",
+    "category",
+    "resources",
+    "retries",
+    "timeout",
+    "on_lost",
+    *_RETRYING,
 }
+"""What means nothing on a task that does no work."""
 _NEEDS = {"args": "call", "params": "graph", "shell": "run"}
+_ON_TROUBLE = ("one_failed", "all_failed", "all_skipped")
 
 
 def action_of(fields: Mapping[str, Any]) -> str | None:
@@ -35,7 +45,8 @@ def with_defaults(
         if (
             (field in ACTIONS and own)
             or _misfit(field, action, merged)
-            or (field in HELD and milestones and not action)
+            or (field in FOR_WORK and milestones and not action)
+            or (field == "timeout" and own == "external")
             or (field == "trigger" and merged.get("finally_"))
             or (field == "depends_on" and fields["id"] in defaults[field])
         ):
@@ -57,18 +68,55 @@ def check_combination(draft: Draft, task: Task) -> None:
     for field, value in fields.items():
         if value not in ((), [], {}) and (why := _misfit(field, action, fields)):
             draft.refuse(task, field, "conflict", f"cannot use {TASK_KEYS[field].name}", why)
-    if task.retry_on_exit and not task.retries:
-        draft.report.note("retryOnExit has no effect on a task that has no retries.")
+    if task.retry_max_delay < fields.get("retry_delay", 0) and "retry_max_delay" in fields:
+        message = "has a retryDelay above its retryMaxDelay"
+        draft.refuse(task, "retry_delay", "conflict", message, "Raise retryMaxDelay.")
+    if both := set(task.retry_on_exit) & set(task.skip_on_exit):
+        message = f"has {min(both)} in both retryOnExit and skipOnExit"
+        draft.refuse(task, "retry_on_exit", "conflict", message, "Keep it in one of them.")
+    if task.external and task.timeout:
+        fields["ready_timeout"] = task.timeout
     if task.finally_:
         fields.setdefault("trigger", "all_done")
 
 
+def idle_keys(draft: Draft) -> list[Problem]:
+    """The faults of milestones that have keys for work. They count unless `--exec` is given."""
+    if not any(task.has_action for task in draft.tasks.values()):
+        return []
+    idle = [
+        (task, field)
+        for task in draft.tasks.values()
+        if not task.has_action
+        for field, value in vars(task).items()
+        if (field in FOR_WORK or field == "shell") and value
+    ]
+    hint = "Give it run or call, remove the key, or pass --exec."
+    return [
+        Problem(
+            "conflict",
+            "field",
+            f"task {quoted(task.id)} has no action, so its {TASK_KEYS[field].name} has no effect",
+            hint,
+            draft.report.file,
+            field_line(draft.sources.get(task.id), field, TASK),
+        )
+        for task, field in idle[:MAX_PROBLEMS]
+    ]
+
+
 def _misfit(field: str, action: str | None, fields: Mapping[str, Any]) -> str | None:
     """Why `field` means nothing beside this action, if it does not."""
-    if action == "graph" and field in _FOR_WORK:
+    if action == "graph" and field in FOR_WORK:
         return "A graph task does no work itself. Put the key on the child's tasks or defaults."
-    if action == "external" and field == "cache":
-        return "Only a worker can look a task up in the cache, and none runs an external task."
+    if action == "external" and field in _ON_A_WORKER:
+        return "That key is for a worker, and none runs an external task."
+    if field in _RETRYING and "retries" not in fields:
+        return "That key goes with retries."
+    if field == "trigger" and not fields.get("depends_on"):
+        rule = fields["trigger"]
+        if rule in _ON_TROUBLE or (fields.get("finally_") and rule not in ("all_done", "always")):
+            return "A rule looks only at dependsOn, so with none the task would always run."
     if field == "shell" and action is None:
         return None  # `--exec` may give it a script.
     if field in _NEEDS and action != _NEEDS[field]:

@@ -1,6 +1,8 @@
 """Limits across a graph and its children, and the demands that they can never meet."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from dagdispatch.graph.errors import quoted
@@ -30,6 +32,28 @@ def note_idle_limits(drafts: Sequence[Draft], limits: Limits) -> None:
     used = {task.category for draft in drafts for task in draft.tasks.values() if task.category}
     if idle := sorted({*limits.caps, *limits.rates} - used):
         drafts[0].report.note(f"No task has the category of the cap or rate {listed(idle)}.")
+
+
+def check_spellings(drafts: Sequence[Draft], limits: Limits) -> None:
+    """Names that differ only in case, - or _ are meant as one, and would not share a limit."""
+    categories = {_folded(name): name for name in (*limits.caps, *limits.rates)}
+    mutexes: dict[str, str] = {}
+    for draft in drafts:
+        for task in draft.tasks.values():
+            keys = vars(task)
+            if "category" in keys or "mutex" in keys:
+                named = [("mutex", mutexes, name) for name in task.mutex]
+                named += [("category", categories, task.category)] if task.category else []
+                for field, known, name in named:
+                    if (first := known.setdefault(_folded(name), name)) != name:
+                        message = f"has the {field} {quoted(name)}, beside {quoted(first)}"
+                        hint = "These would count apart. Spell them alike, or tell them well apart."
+                        draft.refuse(task, field, "conflict", message, hint)
+
+
+@lru_cache(maxsize=1024)
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]", "-", name.strip().casefold())
 
 
 def check_demands(draft: Draft, limits: Limits) -> None:

@@ -1,20 +1,31 @@
 """Bytes to `nodes`, built from the parser's events so that no value or key is lost on the way."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
 from dagdispatch.graph.errors import quoted
+from dagdispatch.graph.scalars import NUMBER, WORDS
 from dagdispatch.manifest.limits import ALIAS_ALLOWANCE, ALIAS_FACTOR, MAX_DEPTH, MAX_FILE_BYTES
 from dagdispatch.manifest.nodes import Bare, Items, Pairs
 from dagdispatch.manifest.report import ProblemReport
-from dagdispatch.manifest.values import JSON_NUMBER, JSON_WORDS
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NUMBER_STARTS = frozenset("-0123456789")
-_JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*"')
+_JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*(?:\? )?"')
 _JSON_ESCAPE = re.compile(rb"\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
+_JSON_TOKEN = re.compile(rb'("(?:[^"\\]|\\.)*+")(\s*:)?|\t')
+_LINE_BREAKS = re.compile(rb"\xc2\x85|\xe2\x80[\xa8\xa9]")
+_NOT_IN_YAML = re.compile(_LINE_BREAKS.pattern + rb"|\x7f|\xc2[\x80-\x9f]|\xef\xbf[\xbe\xbf]")
+_STAND_IN = 0x100000
+_ORIGINALS = {_STAND_IN + code: code for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)} | {
+    _STAND_IN: 0xFFFE,
+    _STAND_IN + 1: 0xFFFF,
+}
+"""The parser, by YAML 1.1, folds or refuses these. Private-use characters stand in for them."""
 _HINTS = {
     b"```": "Remove the Markdown fence (```).",
     "\N{NO-BREAK SPACE}".encode(): "Replace the no-break space on or above this line by a space.",
@@ -28,11 +39,15 @@ _HINTS = {
 
 def parse(data: bytes, report: ProblemReport) -> Any:
     """The one document in `data`; None if it is empty."""
+    original = data
     if _JSON_START.match(data):
         data = _JSON_ESCAPE.sub(_join_surrogates, data)
     try:
         return _Builder(data, report).build()
     except yaml.MarkedYAMLError as error:
+        if _is_json(original):
+            with suppress(yaml.YAMLError):
+                return _Builder(_JSON_TOKEN.sub(_as_yaml, data), report).build()
         if "depth" in str(error.problem) and error.problem_mark:  # The parser's own limit.
             raise _too_deep(report, error.problem_mark.line) from None
         raise report.fatal("syntax", *_explain(error, data)) from None
@@ -47,6 +62,19 @@ def _too_deep(report: ProblemReport, at: int) -> Exception:
     return report.fatal(
         "limit", f"values are nested more than {MAX_DEPTH} deep", "Flatten them.", at + 1
     )
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _as_yaml(token: re.Match[bytes]) -> bytes:
+    """JSON allows a key of any length, a line break before its colon, and a tab anywhere."""
+    return b"? " + token[0] if token[2] else token[1] or b" "
 
 
 def _join_surrogates(escape: re.Match[bytes]) -> bytes:
@@ -67,6 +95,15 @@ def _explain(error: yaml.MarkedYAMLError, data: bytes) -> tuple[str, str, int]:
 
 class _Builder:
     def __init__(self, data: bytes, report: ProblemReport) -> None:
+        self._json = bool(_JSON_START.match(data))
+        awkward = _NOT_IN_YAML if self._json else _LINE_BREAKS
+        stand_ins = {chr(old).encode(): chr(new).encode() for new, old in _ORIGINALS.items()}
+        self._swapped = 0
+        if not (data.isascii() and b"\x7f" not in data) and data[:2] not in (
+            b"\xff\xfe",
+            b"\xfe\xff",
+        ):
+            data, self._swapped = awkward.subn(lambda found: stand_ins[found[0]], data)
         self._parser = _Parser(data)
         self._report = report
         self._anchors: dict[str, tuple[Any, int]] = {}
@@ -83,16 +120,14 @@ class _Builder:
         lines: list[int] = []
         value: Any
         event: Any
-        for event in iter(self._parser.get_event, None):
+        for event in iter(self._next_restored if self._swapped else self._parser.get_event, None):
             kind, aliased = type(event), self._aliased
             if kind is scalar:
                 start, value = event, event.value
                 if not event.style:
                     if not value:
                         value = None
-                    elif value in JSON_WORDS or (
-                        value[0] in _NUMBER_STARTS and JSON_NUMBER.fullmatch(value)
-                    ):
+                    elif value in WORDS or (value[0] in _NUMBER_STARTS and NUMBER.fullmatch(value)):
                         value = Bare(value)
             elif kind in starts:
                 if len(open_nodes) == MAX_DEPTH:
@@ -118,6 +153,12 @@ class _Builder:
             lines.append(start.start_mark.line)
         return self._only_document(values, lines)
 
+    def _next_restored(self) -> Any:
+        event = self._parser.get_event()
+        if isinstance(event, yaml.ScalarEvent):
+            event.value = event.value.translate(_ORIGINALS)
+        return event
+
     def _only_document(self, documents: list[Any], lines: list[int]) -> Any:
         written = [pair for pair in zip(documents, lines, strict=True) if pair[0] is not None]
         for _, line in written[1:2]:
@@ -131,6 +172,7 @@ class _Builder:
             hint = 'If the value is text that starts with "!", put it in quotes.'
             self._report.add("syntax", message, hint, start.start_mark.line + 1)
         if start.anchor:
+            self._report.anchor_lines.add(start.start_mark.line + 1)
             self._anchors[start.anchor] = value, end - start.start_mark.index
 
     def _alias(self, event: Any) -> Any:
@@ -171,7 +213,7 @@ class _Builder:
                 self._report.add("duplicate_key", message, hint, line + 1, first_line=first)
             else:
                 found[key] = value, line
-        if "<<" in found:
+        if "<<" in found and not self._json:
             self._merge(found, *found.pop("<<"))
         pairs = Pairs((key, value) for key, (value, _) in found.items())
         pairs.lines = [line for _, line in found.values()]

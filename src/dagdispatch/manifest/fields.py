@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from dagdispatch.graph.errors import quoted
-from dagdispatch.manifest import values
+from dagdispatch.manifest import actions, values
 from dagdispatch.manifest.kinds import BadValueError, Convert, checker
 from dagdispatch.manifest.nodes import Bare, line_of
 from dagdispatch.manifest.report import ProblemReport
-from dagdispatch.manifest.spelling import Vocabulary
+from dagdispatch.manifest.spelling import Vocabulary, fold
 
 
 class FieldReader:
@@ -49,7 +49,9 @@ class FieldReader:
     def _learn(self, key: str) -> bool:
         field = self._vocabulary.field(key)
         if field:
-            self._known[key] = field, checker(self._vocabulary.keys[field].kind)
+            lines = (field, fold(key)) == ("run", "script")
+            kind = self._vocabulary.keys[field].kind
+            self._known[key] = field, actions.script if lines else checker(kind)
         return bool(field)
 
     def _keep_attribute(self, given: Mapping[str, Any], key: str, fields: dict[str, Any]) -> None:

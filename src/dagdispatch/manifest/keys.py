@@ -5,6 +5,7 @@ from typing import NamedTuple
 from pydantic_core import CoreSchema
 from pydantic_core import core_schema as cs
 
+from dagdispatch.graph.scalars import BOOLEANS
 from dagdispatch.manifest import actions, values
 from dagdispatch.manifest.kinds import SCALAR, either, list_of, number, read_by
 from dagdispatch.manifest.values import COUNT, mapping_of
@@ -25,7 +26,7 @@ _SHARED_NAME = read_by(
     values.shared_name,
     either(cs.str_schema(pattern="^[^,]+$"), cs.float_schema(), cs.bool_schema()),
 )
-_BOOLEAN = read_by(values.boolean, cs.literal_schema([True, False, *values.BOOLEANS]))
+_BOOLEAN = read_by(values.boolean, cs.literal_schema([True, False, *BOOLEANS]))
 _DURATION = read_by(values.duration, _SPAN)
 _AMOUNTS = mapping_of(number(0))
 _EXIT_CODES = list_of(number(1, 255, whole=True))

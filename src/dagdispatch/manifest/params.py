@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from dagdispatch.errors import UsageError
 from dagdispatch.graph.errors import quoted
+from dagdispatch.graph.scalars import NUMBER, read_json
 from dagdispatch.manifest import values
 from dagdispatch.manifest.kinds import BadValueError, expected
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
+from dagdispatch.manifest.nodes import Bare
 from dagdispatch.manifest.report import ProblemReport, did_you_mean, listed
 
 
@@ -48,19 +51,18 @@ def bind(
 
 
 def _like(default: Any, value: Any) -> Any:
-    """Text takes the type of the default."""
+    """Text takes the type of the default, and is then read as the file would read it."""
     if not isinstance(value, str):
         return value
     if default is None or isinstance(default, str):
         return values.text(value)
     if isinstance(default, bool):
         return values.boolean(value)
-    kinds = (int, float) if isinstance(default, int | float) else (type(default),)
-    try:
-        parsed = json.loads(value)
-    except (ValueError, RecursionError):
-        parsed = None
-    if type(parsed) not in kinds:
-        what = "a number" if int in kinds else "a JSON list" if list in kinds else "a JSON mapping"
-        raise expected(what, value, f"Its default is {json.dumps(default)[:80]}.")
-    return parsed
+    numeric = isinstance(default, int | float)
+    if numeric and NUMBER.fullmatch(value.strip()):
+        return values.label_data(Bare(value.strip()))
+    with suppress(ValueError, RecursionError):
+        if not numeric and type(parsed := read_json(value)) is type(default):
+            return parsed
+    what = "a number" if numeric else "a JSON list" if type(default) is list else "a JSON mapping"
+    raise expected(what, value, f"Its default is {json.dumps(default)[:80]}.")

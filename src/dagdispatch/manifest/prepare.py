@@ -32,6 +32,8 @@ def prepare(
     report = ProblemReport(None)
     bound = bind(graph.settings.params, params or {}, report)
     command = None if exec is None else _command(exec, report)
+    if exec is None:
+        report.problems += graph.settings.without_exec
     if report.problems:
         raise report.error()
     if goals := [goal] if isinstance(goal, str) else list(goal or ()):
@@ -45,7 +47,9 @@ def prepare(
     notes = [note for note in graph.settings.notes if note != ONLY_WALKS]
     if len(graph) and not any(task.has_action for task in graph.tasks.values()):
         notes.append(ONLY_WALKS)
-    return graph.with_settings(replace(graph.settings, params=bound, notes=tuple(notes)))
+    return graph.with_settings(
+        replace(graph.settings, params=bound, notes=tuple(notes), without_exec=())
+    )
 
 
 def _command(given: str | Sequence[str], report: ProblemReport) -> str | list[str] | None:

@@ -23,6 +23,7 @@ class ProblemReport:
     def __init__(self, file: str | None, parent: "ProblemReport | None" = None) -> None:
         self.file = file
         self.problems: list[Problem] = parent.problems if parent else []
+        self.anchor_lines: set[int] = set()
         self.notes: list[str] = parent.notes if parent else []
 
     def add(

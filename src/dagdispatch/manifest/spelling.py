@@ -14,6 +14,11 @@ _FOREIGN_TASK_KEYS = {
     "|prereqs|waitfor|blockedby|predecessors": "dependsOn",
     "before|downstreams?|blocks|successors": "dependsOn, on the later task",
     "if|unless|condition|onlyif|runif|skipif|skip|enabled|disabled": "when",
+    "preconditions?|only|except|rules": "when",
+    "(before|after)script": "run",
+    "on(failure|success|error|exit)(callback)?": "a task that depends on this one, with a trigger",
+    "sla": "timeout",
+    "maxparallel|caps|budgets|rates|webhook|sorter|filters": "that key, at the top of the file",
     "pool|poolslots|semaphore": "category, with a cap",
     "locks?|mutexes|concurrency|concurrencygroup|resourcegroup|exclusive|synchronization": "mutex",
     "timeout.+|(execution|task)timeout|timelimit|activedeadlineseconds": "timeout",
@@ -40,6 +45,17 @@ _FOREIGN_TOP_KEYS = {
     "parameters": "params",
     "defaultargs|env|timeout|retries|mutex|queue|cwd|shell": "defaults, with task keys under it",
 }
+
+
+_DESCRIPTIVE = (
+    *("name", "description", "summary", "doc", "docs", "comment", "note", "notes"),
+    *("owner", "author", "team", "tags", "labels", "url", "version", "$schema"),
+)
+
+
+def only_describes(key: str) -> bool:
+    """Whether nobody would expect this key, which is not ours, to act."""
+    return key.lower().startswith("x-") or fold(key) in _DESCRIPTIVE
 
 
 def fold(key: str) -> str:

@@ -7,14 +7,14 @@ from dagdispatch.graph.errors import quoted
 from dagdispatch.graph.references import OPENING
 from dagdispatch.graph.task import Task
 from dagdispatch.manifest import values
-from dagdispatch.manifest.combinations import HELD, action_of, check_combination, with_defaults
+from dagdispatch.manifest.combinations import FOR_WORK, action_of, check_combination, with_defaults
 from dagdispatch.manifest.draft import PLAIN_FIELDS, Draft, field_line, written_key
 from dagdispatch.manifest.fields import FieldReader
 from dagdispatch.manifest.kinds import expected
 from dagdispatch.manifest.limits import MAX_TASKS
 from dagdispatch.manifest.nodes import Pairs, line_of, lines_of
 from dagdispatch.manifest.report import listed
-from dagdispatch.manifest.spelling import TASK, TOP
+from dagdispatch.manifest.spelling import TASK, TOP, only_describes
 
 _PLAIN_CALL = PLAIN_FIELDS | {"call", "args"}
 _PLAIN_RUN = PLAIN_FIELDS | {"run"}
@@ -26,12 +26,12 @@ def read_tasks(draft: Draft) -> None:
     read = [(source, reader.read(source)) for source in _sources(draft)]
     named = _with_ids(draft, read)
     milestones = any(action_of(fields) for _, fields in named)
-    if milestones:
-        _refuse_foreign_actions(draft, named)
     if defaults := _read_defaults(draft):
         named = [(s, with_defaults(f, defaults, milestones=milestones)) for s, f in named]
         if milestones:
-            draft.exec_defaults = {key: defaults[key] for key in defaults if key in HELD}
+            draft.exec_defaults = {key: defaults[key] for key in defaults if key in FOR_WORK}
+    if milestones or action_of(defaults):
+        _refuse_foreign_keys(draft, named)
     for source, fields in named:
         if fields["id"] in draft.sources:
             _refuse_repeat(draft, fields["id"], source)
@@ -118,19 +118,34 @@ def _refuse_repeat(draft: Draft, id: str, source: Any) -> None:
     draft.report.add("duplicate_id", message, "Rename one of them.", line, first_line=first)
 
 
-def _refuse_foreign_actions(draft: Draft, named: Iterable[tuple[Any, dict[str, Any]]]) -> None:
-    """A task whose action is under another tool's key would succeed without doing anything."""
-    defaults = draft.top.get("defaults")
-    if isinstance(defaults, dict) and action_of({TASK.field(k) or k: k for k in defaults}):
-        return
+def _refuse_foreign_keys(draft: Draft, named: Iterable[tuple[Any, dict[str, Any]]]) -> None:
+    """Where tasks have actions, another tool's key would be expected to act, and would not.
+
+    An external task may have any attribute, for whoever claims it.
+    """
+    hint = "If it is only for people or plugins, start it with x-."
+    report, defaults, executes = draft.report, draft.top.get("defaults"), False
     for source, fields in named:
-        if "attrs" not in fields or any(field in fields for field in ("run", "call", "graph")):
+        action = action_of(fields)
+        executes = executes or action not in (None, "external")
+        if "attrs" not in fields or action == "external":
             continue
-        keys = [key for key in fields["attrs"] if not key.startswith("x-")]
-        if keys and not fields.get("external"):
-            message = f"task {quoted(fields['id'])} has no action, but has {listed(keys)}"
-            hint = "Give it run or call. If it is a milestone, start its own keys with x-."
-            draft.report.add("unknown_key", message, hint, line_of(source, keys[0]))
+        subject = f"task {quoted(fields['id'])}"
+        own = [key for key in fields["attrs"] if key in source and not key.startswith("x-")]
+        if own and not action:
+            message = f"{subject} has no action, but has {listed(own)}"
+            advice = "Give it run or call. If it is a milestone, start its own keys with x-."
+            report.add("unknown_key", message, advice, line_of(source, own[0]))
+        for key in fields["attrs"] if action else ():
+            if not only_describes(key):
+                where, place = (subject, source) if key in source else ("defaults", defaults)
+                message = f"{where}: {quoted(key)} is not a key, and would have no effect"
+                report.add("unknown_key", message, hint, line_of(place, key))
+    for key in draft.top.get("attrs", ()) if executes else ():
+        line = line_of(draft.top_source, key)
+        if not (only_describes(key) or key.startswith(".") or line in report.anchor_lines):
+            message = f"{quoted(key)} is not a key, and would have no effect"
+            report.add("unknown_key", message, hint, line)
 
 
 def _read_defaults(draft: Draft) -> dict[str, Any]:

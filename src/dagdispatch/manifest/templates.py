@@ -11,12 +11,16 @@ from dagdispatch.graph.references import (
     LITERAL_OPENING,
     OPENING,
     WORKER_KEYS,
+    Condition,
+    Lookup,
     Reference,
     condition,
+    holds,
     map_templates,
     references,
     split,
 )
+from dagdispatch.graph.scalars import NUMBER, as_boolean
 from dagdispatch.graph.task import Task
 from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.keys import TASK_KEYS
@@ -80,6 +84,7 @@ class _Checker:
             raise BadValueError("a shell script cannot hold a reference", _script_hint(text))
         if field == "when":
             parsed = condition(text)
+            self._check_comparison(parsed)
             return str(parsed._replace(reference=self._reference(task, field, parsed.reference)))
         parts = split(text)
         if field == "for_each" and isinstance(task.for_each, str) and len(parts) > 1:
@@ -90,6 +95,19 @@ class _Checker:
             else str(self._reference(task, field, part))
             for part in parts
         )
+
+    def _check_comparison(self, parsed: Condition) -> None:
+        """A parameter keeps the type of its default, so some comparisons could never hold."""
+        params = self._draft.top.get("params") or {}
+        root, path = parsed.reference
+        default = params.get(path[0]) if root == "params" and len(path) == 1 else None
+        if isinstance(default, bool):
+            holds(str(parsed), Lookup(params))
+        elif isinstance(default, int | float) and parsed.value:
+            word = parsed.value.strip("'\"")
+            if not NUMBER.fullmatch(word) and as_boolean(word) is None:
+                message = f"{parsed.reference} is a number, and {parsed.value} is not"
+                raise BadValueError(message, "Compare it with a number, or quote its default.")
 
     def _reference(self, task: Task, field: str, reference: Reference) -> Reference:
         root, path = reference

@@ -3,7 +3,6 @@
 Every function here takes its own result unchanged, so a checked graph can be checked again.
 """
 
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -13,15 +12,12 @@ from pydantic_core import CoreSchema, core_schema
 
 from dagdispatch.graph.durations import in_seconds
 from dagdispatch.graph.errors import quoted
-from dagdispatch.graph.references import FALSE_WORDS
+from dagdispatch.graph.scalars import NUMBER, WORDS, as_boolean, read_scalar
 from dagdispatch.graph.settings import Rate
 from dagdispatch.manifest.kinds import BadValueError, Convert, checker, expected, number, read_by
 from dagdispatch.manifest.limits import MAX_DEPTH, MAX_NAME_LENGTH, MAX_SECONDS
 from dagdispatch.manifest.nodes import Bare
 
-JSON_WORDS = {"true": True, "false": False, "null": None, "~": None}
-JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
-BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(FALSE_WORDS, False)
 COUNT = number(1, whole=True)
 _count = checker(COUNT)
 _span = checker(number(0, MAX_SECONDS))
@@ -29,7 +25,7 @@ _JSON_HINT = "Use text, finite numbers, booleans, None, lists and mappings with 
 
 
 def is_nothing(value: Any) -> bool:
-    return value is None or (type(value) is Bare and value in ("null", "~"))
+    return value is None or (type(value) is Bare and WORDS.get(value, value) is None)
 
 
 def _unicode(value: str) -> str:
@@ -68,14 +64,14 @@ def shared_name(value: Any) -> str:
 
 
 def boolean(value: Any) -> bool:
-    if isinstance(value, str | int) and (word := str(value).strip().lower()) in BOOLEANS:
-        return BOOLEANS[word]
+    if (found := as_boolean(value)) is not None:
+        return found
     raise expected("true or false", value, "Write true or false.")
 
 
 def duration(value: Any) -> float:
     """Seconds."""
-    if not (isinstance(value, str) and JSON_NUMBER.fullmatch(value)):
+    if not (isinstance(value, str) and NUMBER.fullmatch(value)):
         value = in_seconds(value)
         if isinstance(value, str):
             raise expected("a duration", value, "Write 90 (seconds), 500ms, 1.5h, 1h 30m or 2d.")
@@ -127,12 +123,8 @@ def _key(key: Any) -> str:
 
 
 def _typed(bare: str, labels: bool) -> Any:
-    if bare in JSON_WORDS:
-        return JSON_WORDS[bare]
-    if labels and re.fullmatch(r"[0-9]+\.[0-9]+0", bare):
-        return bare
     try:
-        return json.loads(bare)
+        return read_scalar(bare, versions=labels)
     except ValueError:
         raise expected("a shorter number", bare, "Put it in quotes to pass it as text.") from None
 

@@ -73,6 +73,8 @@ def offer(run: Run, node: Node) -> None:
         _wait(run, node, run.filtered, run.engine.now + FILTER_PERIOD)
     elif policy.acts:
         node.ready = run.engine.now
+        if policy.task.ready_timeout:
+            run.engine.start_timeout(node, policy.task.ready_timeout)
         run.engine.admission.offer(run.share, policy.demand, node, node.order, policy.task.weight)
     else:
         run.settle(node, SUCCESS, {})

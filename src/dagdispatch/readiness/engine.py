@@ -4,6 +4,7 @@ A caller sets `now`, feeds it what happened, calls `step`, and stores what `step
 """
 
 from collections.abc import Sequence
+from math import inf
 from random import Random
 from typing import Final
 
@@ -11,11 +12,11 @@ from dagdispatch.readiness.admission import Admission, Grant
 from dagdispatch.readiness.deciding import PluginError, consider, fail_run
 from dagdispatch.readiness.decisions import Decisions
 from dagdispatch.readiness.demand import EXTERNAL
-from dagdispatch.readiness.jobs import Job
+from dagdispatch.readiness.jobs import Job, conclude
 from dagdispatch.readiness.nodes import Node
 from dagdispatch.readiness.records import Notes, Record, Ticket
 from dagdispatch.readiness.run import PAGE, Run
-from dagdispatch.readiness.states import PENDING, QUEUED, RUNNING, Outcome
+from dagdispatch.readiness.states import FAILED, PENDING, QUEUED, RUNNING, Detail, Outcome
 from dagdispatch.readiness.timers import Timers
 
 MOVES: Final = 2000
@@ -236,6 +237,35 @@ class Engine:
             self.timers.cancel(ticket.token)
         self.admission.release(job.grant)
         self._attend[job.run] = None
+
+    def start_timeout(self, node: Node, seconds: float) -> None:
+        """Give an external task its time to be reported, unless that is already running."""
+        run = node.group.run
+        if "due" not in node.notes:
+            notes: Notes = node.notes | {"due": self.now + seconds}
+            run.move(node, Record(PENDING, node.attempts, notes=notes), f"ready, for {seconds:g}s")
+        self.timers.set((node, "due"), node.notes["due"], lambda: self._time_out(node, seconds))
+
+    def _time_out(self, node: Node, seconds: float) -> None:
+        run, now = node.group.run, self.now
+        if self.runs.get(run.id) is not run:
+            return
+        if run.busy:
+            self.timers.set((node, "due"), now + BUSY_WAIT, lambda: self._time_out(node, seconds))
+        elif run.nodes.get(node.id) is node and node.notes.get("due", inf) <= now:
+            detail = Detail(error=f"timed out after {seconds:g}s")
+            if job := next((job for job in self.jobs_of(run) if node.id in job.tasks), None):
+                outcome = Outcome(node.id, FAILED, job.started or now, now, detail)
+                self.report(job.ticket.token, job.worker or "", [outcome])
+            elif node.state == PENDING:
+                self.withdraw(node)
+                conclude(run, node, FAILED, detail, Record(FAILED, node.attempts + 1, ended=now))
+                self.attend(run)
+
+    def withdraw(self, node: Node) -> None:
+        """Take a pending task out of admission."""
+        if node.decided and (lane := node.group.run.share.lanes.get(node.policy.demand)):
+            self.admission.withdraw(lane, lambda other: other is not node)
 
     def cool_at(self, category: str, when: float) -> None:
         self.timers.set(object(), when, lambda: self.admission.cool(category))

@@ -119,7 +119,7 @@ def conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record) 
         _apply_mark(run, node, record)
         return
     task = node.policy.task
-    notes = without(node.notes, *_OF_ONE_ATTEMPT) | _notes_from(detail)
+    notes = without(node.notes, *_OF_ONE_ATTEMPT, "due") | _notes_from(detail)
     if ending == FAILED and detail.exit_code in task.skip_on_exit:
         ending, notes = SKIPPED, without(notes, "error") | {"note": detail.error or "skipped"}
     if ending in (SUCCESS, SKIPPED):
@@ -134,8 +134,9 @@ def conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record) 
         notes = without(notes, "error") | {"note": run.header.reason or "cancelled"}
         run.finish(node, record._replace(state=CANCELLED, notes=notes), notes["note"])
     elif not halted and (delay := _delay_before_next(run, node, ending, notes)) is not None:
-        notes.setdefault("first_started", record.started or 0.0)
-        ran = (record.ended or 0.0) - (record.started or 0.0)
+        started = record.started or run.engine.now
+        notes.setdefault("first_started", started)
+        ran = (record.ended or started) - started
         notes["ran_before"] = notes.get("ran_before", 0.0) + ran
         if delay:
             notes["retry_at"] = run.engine.now + delay
@@ -186,7 +187,8 @@ def _delay_before_next(run: Run, node: Node, ending: str, notes: Notes) -> float
     ):
         return None
     doubled = task.retry_delay * 2.0 ** min(failures - 1, 64)
-    return min(doubled * run.engine.random.uniform(1, 1.25), task.retry_max_delay)
+    longest = vars(task).get("retry_max_delay", max(task.retry_max_delay, task.retry_delay))
+    return float(min(doubled * run.engine.random.uniform(1, 1.25), longest))
 
 
 def _requeue(run: Run, node: Node, attempts: int, notes: Notes, text: str) -> None:

@@ -28,6 +28,8 @@ class Notes(TypedDict, total=False):
     redo: bool
     """It is declared `completed`, but was asked to run."""
     retry_at: float
+    due: float
+    """When an external task times out."""
     first_started: float
     ran_before: float
     """Seconds spent in earlier attempts."""

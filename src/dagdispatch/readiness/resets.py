@@ -42,28 +42,34 @@ def _affected(run: Run, reset: Reset) -> dict[Node, bool]:
     """The tasks to reset, the starting points first; true if their own inputs are replaced.
 
     Whatever is downstream of a task that runs again is reset too, so that no result rests on a
-    replaced one. Only a task that rests on nothing, marked or completed, ends the walk;
-    a marked group still rests on its members.
+    replaced one. The walk ends at a completed task. It ends at a marked one too, unless that is an
+    approval of what is being replaced, a group, or downstream of a task that was named.
     """
     affected = dict.fromkeys(_failures(run) if reset.failures else (), False)
-    affected.update((run.nodes[task], True) for task in reset.redo)
-    walk = [*affected, *(run.nodes[task] for task in reset.after)]
+    named = [run.nodes[task] for task in reset.redo]
+    others = [*affected, *(run.nodes[task] for task in reset.after)]
+    affected.update(dict.fromkeys(named, True))
     # A run that stays stopped has been cleaned up after, and nothing else of it will run.
     cleans_up_again, cleaned = not run.header.stopping or reset.failures, set()
-    for node in walk:
-        followers, group = node.dependents, node.group
-        if group.owner and group.owner not in affected:
-            affected[group.owner] = False
-            walk.append(group.owner)
-        if cleans_up_again and group not in cleaned and not node.policy.task.finally_:
-            cleaned.add(group)
-            followers = followers + group.finals
-        for follower in followers:
-            notes = follower.notes
-            if notes.get("how") not in ("marked", "completed") or "members" in notes:
-                if follower not in affected:
+    seen: set[Node] = set()
+    for walk in (named, others):
+        for node in walk:
+            if node in seen:
+                continue
+            seen.add(node)
+            followers, group = node.dependents, node.group
+            if group.owner:
+                affected.setdefault(group.owner, False)
+                walk.append(group.owner)
+            if cleans_up_again and group not in cleaned and not node.policy.task.finally_:
+                cleaned.add(group)
+                followers = followers + group.finals
+            for follower in followers:
+                how = follower.notes.get("how")
+                stands = how == "marked" and not (walk is named or follower.policy.task.external)
+                if not (stands or how == "completed") or "members" in follower.notes:
                     walk.append(follower)
-                affected[follower] = True
+                    affected[follower] = True
     return affected
 
 

@@ -160,6 +160,8 @@ class Run:
         self.finish(node, record, notes.get("how") or notes.get("note") or notes.get("cause"))
 
     def finish(self, node: Node, record: Record, text: str | None = None) -> None:
+        if "due" in node.notes:
+            self.engine.timers.cancel((node, "due"))
         self.move(node, record, text)
         self.propagate(node)
         if record.state == FAILED:

@@ -61,7 +61,9 @@ def retry(run: Run, redo: list[str]) -> int:
     return affected
 
 
-def mark(run: Run, task: str, state: str, result: str | None, token: str | None) -> None:
+def mark(
+    run: Run, task: str, state: str, result: str | None, token: str | None, *, force: bool = False
+) -> None:
     """Put a task into a finished state. If that begins a reset, `finish_reset` must follow."""
     if state not in MARKS:
         raise RefusedError(f"A task is marked success, failed or skipped, not {quoted(state)}.")
@@ -69,6 +71,8 @@ def mark(run: Run, task: str, state: str, result: str | None, token: str | None)
     job = next((job for job in engine.jobs_of(run) if task in job.tasks), None)
     if token and (job is None or job.ticket.token != token):
         raise RefusedError(f"That claim on {quoted(task)} has ended; the task is {node.state}.")
+    if node.policy.task.external and not (token or force):
+        _refuse_overruling(node, job, state, result)
     if job and node.policy.task.external:
         detail = Detail(result, "reported as failed" if state == FAILED else None)
         outcome = Outcome(task, state, job.started or engine.now, engine.now, detail)
@@ -87,6 +91,20 @@ def mark(run: Run, task: str, state: str, result: str | None, token: str | None)
         )
     elif node.state != state or result is not None:
         _mark_finished(run, node, state, result)
+
+
+def _refuse_overruling(node: Node, job: Job | None, state: str, result: str | None) -> None:
+    """Of two people who answer for one external task, the first stands."""
+    if job:
+        raise RefusedError(
+            f"{quoted(node.id)} is claimed by {job.worker}. Give that claim's --token, or "
+            "overrule it with --force."
+        )
+    decided = node.state in (SUCCESS, FAILED) or node.notes.get("how") == "marked" or node.attempts
+    if node.state in MARKS and decided and (node.state != state or result is not None):
+        raise RefusedError(
+            f"{quoted(node.id)} has already ended: {node.state}. To overrule that, use --force."
+        )
 
 
 def claim(run: Run, most: int, claimer: str, lease: float | None) -> list[Job]:
@@ -120,8 +138,8 @@ def _mark_pending(run: Run, node: Node, state: str, result: str | None) -> None:
             f"{quoted(node.id)} is not ready, so marking it would let its consumers start too "
             "soon. `dagdispatch why` says what it waits for."
         )
-    if node.decided and (lane := run.share.lanes.get(node.policy.demand)):
-        run.engine.admission.withdraw(lane, lambda other: other is not node)
+    run.engine.withdraw(node)
+    run.engine.timers.cancel((node, "due"))
     node.notes = NO_NOTES
     run.settle(node, state, marked(run, node, state, result))
     run.engine.attend(run)

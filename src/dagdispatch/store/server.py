@@ -54,7 +54,7 @@ class Server:
         kept = {
             name: value
             for name, value in pool.connection_kwargs.items()
-            if not name.startswith(("maint", "orig_", "oss_"))
+            if not name.startswith(("maint", "orig_", "oss_", "himport_"))
         }
         server._settings = kept | {"connection_class": pool.connection_class}
         if isinstance(pool, redis.SentinelConnectionPool):

@@ -53,7 +53,11 @@ class Attempts:
             env = self._declared(job, task) if task else {}
             self.interpreter.prepare(env, self._setup.import_path, self._setup.imports)
         except BaseException as error:
-            self._failure, self.spent = raised(error), True
+            self.refuse(error)
+
+    def refuse(self, error: BaseException) -> None:
+        """The process could not be prepared, so the task that it was for fails."""
+        self._failure, self.spent = raised(error), True
 
     def is_stale(self) -> bool:
         return self.spent or bool(self.interpreter and self.interpreter.is_stale())

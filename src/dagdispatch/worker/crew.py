@@ -68,7 +68,12 @@ class Crew:
         self._beating = threading.Lock()
         """Keeps a heartbeat from bringing the lease back after the worker has left."""
 
-    def run(self, serve: Callable[[Slot], None], ready: Errand = lambda: None) -> None:
+    def run(
+        self,
+        serve: Callable[[Slot], None],
+        ready: Errand = lambda: None,
+        drained: Errand = lambda: None,
+    ) -> None:
         """Give each slot a thread that runs `serve`, and return when all are through."""
         try:
             self._slots += (Slot(self._shared, index) for index in range(self._size))
@@ -84,6 +89,7 @@ class Crew:
             ready()
             while self._serving:
                 self.errands.get()()
+            drained()
         finally:
             self._close()
 

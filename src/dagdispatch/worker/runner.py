@@ -17,7 +17,7 @@ from dagdispatch.store.messages import decode_assignment, encode
 from dagdispatch.worker import leftovers, tethers, wire
 from dagdispatch.worker.attempt import Attempts
 from dagdispatch.worker.deadlines import Deadlines
-from dagdispatch.worker.endings import bounded
+from dagdispatch.worker.endings import TaskError, bounded
 from dagdispatch.worker.job import Job, Setup
 
 _RESUME = "import pickle, sys; file = open({}, 'rb'); sys.path += pickle.load(file); " + (
@@ -78,7 +78,10 @@ class Runner:
             if prepare_for is None:
                 prepare_for = wire.read_job(jobs)[1] or os._exit(wire.RETIRED)
                 if env := attempts.needs_new_python(self._job(prepare_for)):
-                    self._start_python(env, prepare_for)
+                    try:
+                        self._start_python(env, prepare_for)
+                    except Exception as error:
+                        attempts.refuse(TaskError(f"cannot start a Python with its env: {error}"))
             first = self._job(prepare_for)
             attempts.prepare(first)
             wire.write_all(done, wire.READY + b"\n")

@@ -8,13 +8,13 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import UsageError
 from dagdispatch.store.link import WorkerLink
 from dagdispatch.store.server import Server
-from dagdispatch.worker.crew import Crew, log, usable_cpus
+from dagdispatch.worker.crew import Crew, Errand, log, usable_cpus
 from dagdispatch.worker.folders import SWEEP_PAUSE
 from dagdispatch.worker.imports import prefer_own_modules
 from dagdispatch.worker.masking import Secrets
@@ -77,10 +77,10 @@ class Worker:
         self._drain_asked = False
         self._signalled = False
 
-    def run(self, started: Callable[[], None] = lambda: None) -> None:
+    def run(self, started: Errand = lambda: None, drained: Errand = lambda: None) -> None:
         """Serve until drained. Call it in the main thread, before any other thread starts.
 
-        `started` is called once threads may start.
+        `started` is called once threads may start, and `drained` once the slots have finished.
         """
         clocks = Clocks.from_env()
         self._server.check()
@@ -102,7 +102,7 @@ class Worker:
             for number in (signal.SIGTERM, signal.SIGINT)
         }
         try:
-            crew.run(Slot.serve, ready=lambda: self._ready(crew, started))
+            crew.run(Slot.serve, lambda: self._ready(crew, started), drained)
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
@@ -121,7 +121,7 @@ class Worker:
             crew.errands.put(answered.set)
         return answered.wait(5)
 
-    def _ready(self, crew: Crew, started: Callable[[], None]) -> None:
+    def _ready(self, crew: Crew, started: Errand) -> None:
         started()
         queues = ", ".join(self.queues)
         log.info("worker %s: %d slots for %s on %s", self.name, self.slots, queues, self._server)
