@@ -14,7 +14,7 @@ tasks:
     cache: {inputs: [pyproject.toml, "src/**/*.py"]}
   tests:
     dependsOn: [lint]              # a misspelt name shows there in a second
-    matrix: {folder: [unit, store, e2e, deploy]}
+    matrix: {folder: [unit, state, e2e, deploy]}
     run: [pytest, --quiet, --numprocesses=2, "tests/${{ matrix.folder }}"]
     category: pytest
     timeout: 15m

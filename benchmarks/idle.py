@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.shapes import build
 from benchmarks.stack import Row, graph_of, running, succeed
-from dagdispatch.store import scripts
+from dagdispatch.state import channel
 from tests.support.fleet import Fleet
 from tests.support.waiting import wait_until
 
@@ -31,7 +31,7 @@ def idle() -> Iterator[Row]:
             redis.echo("over")
             claims = 0
             while (command := monitor.next_command()["command"]) != "ECHO over":
-                claims += scripts.sha("claim") in command
+                claims += channel.sha("claim") in command
         yield Row(f"slots that one job wakes, of {SLOTS}", str(claims), "", "", "1", claims == 1)
         yield _dispatcher_load(fleet, "idle")
         run = client.submit(graph_of(build("wide", SLOTS), log, (WINDOW + 5) * 1000))

@@ -1,10 +1,13 @@
 """Times, counts and lists, as people read them."""
 
+import json
 from collections.abc import Sequence
 from typing import Final
 
 NAMED: Final = 10
 DEADLOCK: Final = "DEADLOCK: No progress possible"
+
+_LONGEST_QUOTE = 120
 
 
 def duration(seconds: float) -> str:
@@ -34,3 +37,15 @@ def some(names: Sequence[str], count: int | None = None, most: int = NAMED) -> s
     shown = names[:most]
     more = (len(names) if count is None else count) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters and escape sequences spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(value: object) -> str:
+    """A user's text as a message shows it: in quotes, on one line, of bounded length."""
+    text = str(value)
+    cut = text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+    return printable(json.dumps(cut, ensure_ascii=False))

@@ -4,24 +4,25 @@ import shutil
 
 PLANTS = {
     "ignored-dependencies": (
-        "dispatcher/loading.py",
-        "Task.of(row.keys)",
-        "Task.of(row.keys | {'depends_on': ()})",
+        "engine/run.py",
+        "node.group, needs = self.root, task.depends_on",
+        "node.group, needs = self.root, ()",
     ),
     "no-cutoff": ("clocks.py", "return 9 * self.heartbeat", "return 900 * self.heartbeat"),
     "early-unlock": (
         "dispatcher/inbox.py",
-        "engine.claimed(message.token, message.worker, letter.time)",
-        "engine.returned(message.token) if letter.time * 1000 % 10 < 2 else None",
+        "engine.claimed(message.token, message.worker, entry.time)",
+        "engine.returned(message.token) if entry.time * 1000 % 10 < 2 else None",
     ),
-    "no-stocktaking": ("dispatcher/recovery.py", "if waited > clocks.lease:", "if True:"),
+    "no-stocktaking": ("dispatcher/recovery.py", "if waited > self._clocks.lease:", "if True:"),
     "lost-is-done": (
         "dispatcher/inbox.py",
         "engine.returned(message.token, lost=message.lost)",
-        "engine.report(message.token, '', [(t, 'success', 0, 0, None) for t in run.nodes])",
+        "engine.report(message.token, '', "
+        "[(t, 'success', 0, 0, None) for t in engine._runs[run].nodes])",
     ),
     "jobs-die-with-workers": (
-        "store/lua/dismiss.lua",
+        "state/lua/dismiss.lua",
         "give_back_all(inbox, held, epoch ~= '')",
         "",
     ),

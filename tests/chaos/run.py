@@ -8,9 +8,9 @@ from pathlib import Path
 from random import Random
 
 import dagdispatch
+from dagdispatch.audit.audit import audit
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
-from dagdispatch.store.audit import audit
 from tests.chaos.judge import judge
 from tests.chaos.plants import plant
 from tests.chaos.traffic import Traffic
@@ -26,7 +26,7 @@ PATIENT = 0.3
 
 
 @dataclass
-class Verdict:
+class StopReason:
     faults: Counter = field(default_factory=Counter)
     runs: int = 0
     attempts: int = 0
@@ -42,7 +42,7 @@ def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict
         sources = plant(planted, sources, folder / "planted")
     fleet.quick_clocks(heartbeat)
     fleet.env |= {"PYTHONPATH": f"{sources}{os.pathsep}{ROOT}", "TMPDIR": str(folder)}
-    clocks, verdict = Clocks(heartbeat), Verdict()
+    clocks, verdict = Clocks(heartbeat), StopReason()
     world = World(fleet, Random(seed), clocks)
     traffic = Traffic(fleet, Random(seed), clocks)
     try:

@@ -67,7 +67,7 @@ class Traffic:
     def _retry(self, run):
         """Faults may rightly fail a task in just one way: by taking its worker four times."""
         for name, task in run.tasks().items():
-            error = (task.record.notes or {}).get("error", "")
+            error = task.record.notes.error
             if task.state == "failed" and not error.endswith(("lost 4 times", " failed")):
                 self.complaints.append(f"wrong failure: {run.id} {name}: {error}")
         run.retry()

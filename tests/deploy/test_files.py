@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from dagdispatch.cli.root import main
+from dagdispatch.cli import main
 from tests.deploy.tools import output, tool
 from tests.support.fleet import ROOT
 

@@ -142,7 +142,14 @@ def test_a_reader_of_a_pipe_finishes_its_file(slot, tmp_path, script):
 
 @on_linux
 @pytest.mark.parametrize(
-    "script", ["sleep 600 &", "x=$(sleep 600) &", "exec 3> >(cat); setsid sleep 5 >&- 2>&- &"]
+    "script",
+    [
+        "sleep 600 &",
+        "x=$(sleep 600) &",
+        "exec 3> >(cat); setsid sleep 5 >&- 2>&- &",
+        "echo x | sleep 600 &",
+        "sleep 600 <<EOF &\nx\nEOF",
+    ],
 )
 def test_a_leftover_that_would_never_end_is_killed_and_named(slot, script):
     outcome, output = slot.run({"run": script})
@@ -179,6 +186,57 @@ def test_a_stop_raises_in_the_call_and_shows_where_it_was(slot, tmp_path, functi
     report, ((_, _, output),) = job.result()
     assert report.outcomes[0].ending == "stopped"
     assert re.search(rf"in {function}\n.*sleep\(600\)\n(?s:.*)tidied\n", output.since().decode())
+
+
+def test_a_stop_wakes_the_main_thread_among_threads_of_compiled_code(slot, tmp_path):
+    threads = """
+import ctypes
+c = ctypes.CDLL(None)
+for _ in range(30):
+    c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.sleep, 600)
+"""
+    write(tmp_path / "stoppable.py", STOPPABLE + threads)
+    for _ in range(3):
+        job = slot.begin({"call": "stoppable:plain"})
+        pids_in(tmp_path / "pids")
+        slot.watch.stop("stopped")
+        assert b"tidied" in job.result()[1][0][2].since()
+        (tmp_path / "pids").unlink()
+
+
+MODULES = {
+    "settings": "DB = os.environ.get('DB', 'dev')\nf = lambda: DB",
+    "prod": "os.environ['DB'] = 'prod'\nfrom settings import f",
+    "moves": "os.chdir('..')\nf = lambda: os.path.isdir('child')",
+    "forces": "os.environ['DB'] = 'safe'\nf = lambda: os.environ['DB']",
+    "lazy": "def f(go=False):\n if go: import forces\n return os.getenv('DB', '')",
+    "logs": "import logging\nf = lambda: logging.getLogger('lib').isEnabledFor(30)",
+    "quiet": "import logging\nlogging.getLogger('lib').setLevel(50)\nf = int",
+    "pickles": "import pickle\nf = lambda: pickle.loads(pickle.dumps(os.system))('true')",
+    "pooled": "import threading as t\ndef f():\n e = t.Event()\n"
+    " t._register_atexit(e.set)\n t.Thread(target=e.wait).start()\n return 1",
+}
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [("settings", {}, "dev"), ("prod", {}, "prod"), ("settings", {}, "dev")],
+        [("moves", {"cwd": "child"}, True)] * 2,
+        [("forces", {"env": {"DB": value}}, "safe") for value in "ab"],
+        [("lazy", {"args": [True]}, "safe"), ("lazy", {}, "")],
+        [("logs", {}, True), ("quiet", {}, 0), ("logs", {}, True)],
+        [("pickles", {}, 0)],
+        [("pooled", {}, 1)] * 2,
+    ],
+    ids=lambda calls: calls[0][0],
+)
+def test_what_a_module_does_on_import_reaches_its_own_calls_alone(slot, tmp_path, calls):
+    for name in reversed(MODULES):
+        (tmp_path / f"{name}.py").write_text("import os\n" + MODULES[name])
+    write(tmp_path / "last", "")
+    for module, keys, result in calls:
+        assert slot.result({"call": f"{module}:f", **keys}) == result
 
 
 def test_a_timeout_raises_in_the_call_too(slot, tmp_path):

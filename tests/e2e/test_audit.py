@@ -7,10 +7,10 @@ import threading
 import pytest
 
 from dagdispatch import Graph, load
-from dagdispatch.store.invariants import check_run
-from dagdispatch.store.picture import Picture
-from dagdispatch.store.server import Server
-from dagdispatch.store.snapshot import Camera
+from dagdispatch.audit.invariants import check_run
+from dagdispatch.audit.reading import AuditReader
+from dagdispatch.state.server import Server
+from dagdispatch.state.snapshot import RunSnapshot
 from tests.support.fleet import Fleet
 from tests.support.marks import script, until_opened
 from tests.support.waiting import wait_until
@@ -53,15 +53,15 @@ def test_tasks_that_move_during_the_scan_are_counted_as_of_its_end(fleet, monkey
     graph = Graph().add_node("a", run=until_opened("go")).add_node("b", depends_on=["a"])
     run, session = fleet.start().client.submit(graph), fleet.client.session
     wait_until(lambda: run.status().counts["running"])
-    read_records = Picture.read_records
+    read_records = RunSnapshot.read_records
 
     def read_then_finish(picture):
         read_records(picture)
         fleet.marks.open("go")
         run.wait(60)
 
-    monkeypatch.setattr(Picture, "read_records", read_then_finish)
-    (seen,) = Camera(session.server, session.channel).runs_at([run.id])
+    monkeypatch.setattr(RunSnapshot, "read_records", read_then_finish)
+    (seen,) = AuditReader(session.server, session.channel).runs_at([run.id])
     assert seen.moved == {"a", "b"}
     assert list(check_run(seen)) == []
 
@@ -102,7 +102,9 @@ class Scene:
                 self.redis.restore(key, 0, dump)
 
     def record(self, task, *record):
-        self.redis.hset(self.run.records, task, json.dumps(record))
+        self.redis.hset(
+            self.run.records, task, json.dumps([*record, *["", 0, *[None] * 5][len(record) :]])
+        )
 
     def replace(self, key, field, old, new):
         text = self.redis.hget(key, field).decode()
@@ -117,7 +119,7 @@ class Scene:
 
     def spare_job(self):
         self.redis.rpush(self.keys.offers("default"), "dagdispatch-spare")
-        self.redis.hset(self.keys.rq_job("spare"), "assignment", "[]")
+        self.redis.hset(self.keys.rq.job("spare"), "assignment", "[]")
 
     def finish_all(self):
         self.redis.delete(self.keys.jobs, self.keys.locks)

@@ -1,9 +1,9 @@
 """What a client gets right when its connection, or a summary, is out of date."""
 
 from dagdispatch import Graph
-from dagdispatch.readiness.demand import Demand
-from dagdispatch.store.messages import encode
-from dagdispatch.store.stored import Digest, Waiting
+from dagdispatch.model.demand import Demand
+from dagdispatch.model.records import Digest, Waiting
+from dagdispatch.state.codec import encode
 from tests.support.faults import gated, running
 from tests.support.waiting import wait_until
 

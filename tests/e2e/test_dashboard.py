@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from dagdispatch import Graph
 from dagdispatch.dashboard.app import create_app
-from dagdispatch.dashboard.mirror import Mirrors
+from dagdispatch.queries.mirror import Mirrors
 from tests.support.waiting import wait_until
 from tests.support.web import fetch, start_dashboard
 
@@ -145,7 +145,7 @@ def test_a_mirror_follows_an_expansion_and_reads_again_only_when_members_are_dro
 
 
 def test_mirrors_are_bounded(fleet, monkeypatch):
-    monkeypatch.setattr("dagdispatch.dashboard.mirror.MOST_TASKS", 2)
+    monkeypatch.setattr("dagdispatch.queries.mirror.MOST_TASKS", 2)
     mirrors, (a, b, c) = Mirrors(), (fleet.client.submit(ONE).id for _ in range(3))
 
     def look(run):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dagdispatch import Graph, RefusedError
-from dagdispatch.store.messages import Command
+from dagdispatch.state.messages import Command
 from tests.support.waiting import wait_until
 
 RELEASE = (
@@ -74,7 +74,7 @@ def test_an_external_task_times_out_from_when_it_was_ready_whoever_leads(fleet, 
     )
     run.mark("go", "success")
     assert not claimed or run.claim(wait=30)
-    due = wait_until(lambda: run.task("a").notes.get("due") or run.status().ended)
+    due = wait_until(lambda: run.task("a").notes.due or run.status().ended)
     first.terminate()
     fleet.dispatcher()
     assert run.wait(30).state == "failed"
@@ -95,5 +95,5 @@ def test_a_long_retry_delay_is_not_cut_to_the_default_maximum(fleet):
     run = fleet.start().client.submit(
         Graph().add_node("a", run="false", retries=1, retry_delay="30m")
     )
-    retry_at = wait_until(lambda: run.task("a").notes.get("retry_at"))
+    retry_at = wait_until(lambda: run.task("a").notes.retry_at)
     assert 1800 <= retry_at - run.status().created < 1860

@@ -73,7 +73,7 @@ def test_an_idle_client_keeps_nothing_alive_and_starts_it_again(tmp_path, monkey
             laptop.await_quiet()
             assert run.logs("say") == b"hello\n"
             assert not laptop.processes()["pool"]
-            sockets = os.path.dirname(client.session.local.home.server_socket)
+            sockets = os.path.dirname(client.session.server.home.server_socket)
         assert stat.S_IMODE(os.stat(sockets).st_mode) == 0o700
         shutil.rmtree(sockets)
     finally:

@@ -27,7 +27,7 @@ def test_a_failure_blocks_its_descendants_by_name_and_nothing_else(fleet):
     assert run.wait(30).state == "failed"
     assert sorted(fleet.marks.started()) == ["A", "D"]
     assert states(run) == {"A": "failed", "B": "blocked", "C": "blocked", "D": "success"}
-    assert [run.tasks()[id].record.notes["cause"] for id in "BC"] == ["A", "A"]
+    assert [run.tasks()[id].record.notes.cause for id in "BC"] == ["A", "A"]
 
 
 def test_an_unneeded_failure_handler_is_skipped_and_a_clean_up_hides_no_failure(fleet):
@@ -39,7 +39,7 @@ def test_an_unneeded_failure_handler_is_skipped_and_a_clean_up_hides_no_failure(
     assert run.wait(30).state == "success"
     for id in handlers:
         assert run.tasks()[id].state == "skipped"
-        assert "did not hold" in run.tasks()[id].record.notes["note"]
+        assert "did not hold" in run.tasks()[id].record.notes.note
     cleanup = {"depends_on": "B", "trigger": "all_done"}
     assert fleet.client.submit(graph_of({"B": failing(), "clean": cleanup})).wait(30).state == (
         "failed"

@@ -81,7 +81,7 @@ def odd_items_fail(fleet):
 
 def test_retry_reruns_only_the_failed_items_and_from_reruns_them_all(fleet):
     run = odd_items_fail(fleet)
-    assert run.tasks()["J"].record.notes["cause"] == "each[1]"
+    assert run.tasks()["J"].record.notes.cause == "each[1]"
     fleet.marks.open("g")
     run.retry()
     assert (run.wait(30).state, run.result("J")) == ("success", [0, 1, 2])

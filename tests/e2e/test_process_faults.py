@@ -61,7 +61,7 @@ def test_with_on_lost_fail_the_task_fails_and_its_clean_up_runs_once(fleet):
     worker.kill()
     fleet.worker(1)
     assert run.wait(60).state == "failed"
-    assert run.tasks()["a"].record.notes["error"] == "worker lost"
+    assert run.tasks()["a"].record.notes.error == "worker lost"
     assert fleet.marks.started() == ["a", "c"]
 
 
@@ -74,7 +74,7 @@ def test_a_task_that_keeps_killing_workers_fails_in_the_end(fleet):
         (fleet.folder / "pid").write_text(str(worker.pid))
         worker.wait(30)
     assert run.wait(60).state == "failed"
-    assert run.tasks()["a"].record.notes["error"] == "worker lost 4 times"
+    assert run.tasks()["a"].record.notes.error == "worker lost 4 times"
 
 
 def test_a_task_that_holds_the_gil_for_leases_starts_once_and_keeps_its_mutex(fleet):

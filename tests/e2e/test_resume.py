@@ -46,7 +46,7 @@ tasks:
     assert executed == ["below", "broken", "edited", "tidy"]
     assert (second.status().state, second.result("make")) == ("success", 7)
     assert second.logs("broken") == b"kept\n"
-    assert (second.task("make").attempts, second.task("make").notes["how"]) == (0, "resumed")
+    assert (second.task("make").attempts, second.task("make").notes.how) == (0, "resumed")
 
     third, executed = submit(mended, second)
     assert (third.status().state, executed) == ("success", [])

@@ -12,7 +12,7 @@ from itertools import pairwise
 import pytest
 
 from dagdispatch import Graph, NoDispatcherError, UsageError
-from dagdispatch.client import asking
+from dagdispatch.client import commands
 from tests.support.waiting import wait_until
 
 HOLD = "until [ -e go ]; do sleep 0.05; done"
@@ -174,7 +174,7 @@ def test_ctrl_c_cancels_a_local_run_and_a_second_stops_its_clean_up(fleet):
 
 
 def test_steering_without_a_dispatcher_is_recorded_or_refused(fleet, monkeypatch):
-    monkeypatch.setattr(asking, "PATIENCE", 0.1)
+    monkeypatch.setattr(commands, "PATIENCE", 0.1)
     run = fleet.client.submit(Graph().add_node("a", run="true"))
     assert run.pause() is False
     with pytest.raises(NoDispatcherError, match="Nothing was changed"):
@@ -249,5 +249,5 @@ def test_the_summary_of_a_segfault_shows_the_task_s_frames_and_logs_show_all(fle
     summary = fleet.cli("submit", "graph.json").stderr
     assert "| Fatal Python error: Segmentation fault" in summary
     assert " in string_at\n" in summary
-    assert "keeper.py" not in summary
-    assert "keeper.py" in fleet.cli("logs", "A").stdout
+    assert "fork_server.py" not in summary
+    assert "fork_server.py" in fleet.cli("logs", "A").stdout

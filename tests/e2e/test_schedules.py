@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 import pytest
 from msgspec import structs
 
-from dagdispatch import Client, DagDispatchError, Graph, load
+from dagdispatch import DagDispatchError, Graph, load
 from dagdispatch.errors import ServerError
-from dagdispatch.store.schedules import Schedules
+from dagdispatch.state.schedules import Schedules
+from dagdispatch.submission.submit import submit
 from tests.support.waiting import wait_until
 
 EVERY_SECOND = "* * * * * *"
@@ -75,17 +76,17 @@ def test_racing_callers_give_missed_ticks_one_run_for_the_latest(fleet):
 
 
 @pytest.mark.parametrize("submits", [False, True], ids=["before its submit", "after its submit"])
-def test_a_tick_whose_caller_dies_gets_one_run(fleet, submits):
-    class Dying(Client):
-        def submit(self, graph, **options):
-            if submits:
-                super().submit(graph, **options)
-            raise ServerError("cut off")
+def test_a_tick_whose_caller_dies_gets_one_run(fleet, submits, monkeypatch):
+    def dying(*args, **options):
+        if submits:
+            submit(*args, **options)
+        raise ServerError("cut off")
 
     fleet.client.schedules.add(ONE_TASK, "@yearly", name="y")
     make_due(fleet.client, "y", 2001)
-    with Dying(fleet.url, "default") as dying, pytest.raises(ServerError):
-        list(dying.schedules.fire_due())
+    with monkeypatch.context() as patch, pytest.raises(ServerError):
+        patch.setattr("dagdispatch.submission.submit.submit", dying)
+        list(fleet.client.schedules.fire_due())
     (fired,) = fleet.client.schedules.fire_due()
     assert [run.run for run in fleet.client.runs()] == [fired.run]
 

@@ -12,7 +12,7 @@ from tests.support.pipelines import HERE, await_starts, graph_of, held
 from tests.support.waiting import wait_until
 
 PLUGIN = """
-from dagdispatch.readiness.plugins import register_filter, register_rule, register_sorter
+from dagdispatch.model.plugins import register_filter, register_rule, register_sorter
 
 register_rule("broken")(lambda tally: 1 / 0)
 register_filter("broken")(lambda task: 1 / 0)

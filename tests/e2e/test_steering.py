@@ -48,7 +48,7 @@ def test_tolerated_failures_timeouts_and_skips_fail_no_run(fleet):
     run = fleet.start().client.submit(graph_of(tasks))
     assert run.wait(30).counts["skipped"] == 4
     assert run.status().state == "success"
-    assert "timed out" in run.tasks()["slow"].record.notes["error"]
+    assert "timed out" in run.tasks()["slow"].record.notes.error
     assert fleet.marks.ended() == ["after slow"]
 
 
@@ -103,7 +103,7 @@ def test_marking_a_failure_as_success_runs_its_consumers_and_not_itself(fleet, f
     run.mark("A", "success", result=[1])
     assert run.wait(30).state == "success"
     assert (fleet.marks.started(), run.result("B")) == (["A", "B"], [1])
-    assert run.tasks()["A"].record.notes["how"] == "marked"
+    assert run.tasks()["A"].record.notes.how == "marked"
     assert ("A", "marked") in [(event.task, event.text) for event in run.events()]
 
 

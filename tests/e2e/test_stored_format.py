@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dagdispatch import Graph
-from dagdispatch.store.keys import FORMAT
+from dagdispatch.state.keys import FORMAT
 from tests.stored_format import dump
 from tests.support.waiting import wait_until
 

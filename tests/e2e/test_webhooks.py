@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from dagdispatch import Graph, load
-from dagdispatch.store.server import Server
+from dagdispatch.state.server import Server
 from tests.support.waiting import wait_until
 
 

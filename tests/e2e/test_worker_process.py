@@ -65,7 +65,7 @@ def test_a_draining_worker_finishes_its_task_and_takes_no_other(desk, how):
     else:
         (name,) = desk.channel.one("HKEYS", desk.keys.workers)
         order = json.dumps({"command": "shutdown"})
-        desk.channel.one("PUBLISH", desk.keys.rq_channel(name.decode()), order)
+        desk.channel.one("PUBLISH", desk.keys.rq.commands(name.decode()), order)
     wait_until(lambda: "draining" in worker.log.read_text())
     later = desk.offer(call("nothing"))
     (desk.folder / "go").touch()
@@ -106,15 +106,15 @@ def test_nothing_outlives_a_killed_worker(desk):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux kills for a closed pipe")
 @pytest.mark.parametrize("slots_too", [False, True])
-def test_nothing_outlives_a_worker_that_is_killed_with_its_keeper(desk, slots_too):
+def test_nothing_outlives_a_worker_that_is_killed_with_its_fork_server(desk, slots_too):
     worker = desk.worker("-j2")
     desk.offer(TREE)
     desk.offer(call("spin_in_c", "spinning"))
     spinning, detached = pids_in(desk.folder / "spinning")
     os.kill(detached, signal.SIGKILL)
     pids = [spinning, *pids_in(desk.folder / "pids")]
-    (keeper,) = psutil.Process(worker.pid).children()
-    victims = [worker, keeper, *(keeper.children() if slots_too else ())]
+    (fork_server,) = psutil.Process(worker.pid).children()
+    victims = [worker, fork_server, *(fork_server.children() if slots_too else ())]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for victim in reversed(victims):
             os.kill(victim.pid, number)
@@ -128,13 +128,13 @@ def test_rq_counts_each_task_of_a_batch_once(desk):
     desk.offer(TREE)
     pids_in(desk.folder / "pids")
     (name,) = desk.channel.one("HKEYS", desk.keys.workers)
-    field = "HGET", desk.keys.rq_worker(name.decode())
+    field = "HGET", desk.keys.rq.worker(name.decode())
     beat = desk.channel.one(*field, "last_heartbeat")
     wait_until(lambda: desk.channel.one(*field, "last_heartbeat") != beat)
     assert desk.channel.one(*field, "successful_job_count") == b"2"
 
 
-def test_a_worker_whose_keeper_dies_kills_its_tasks_and_fails(desk):
+def test_a_worker_whose_fork_server_dies_kills_its_tasks_and_fails(desk):
     worker = desk.worker()
     desk.offer(TREE)
     pids = pids_in(desk.folder / "pids")

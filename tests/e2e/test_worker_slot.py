@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from dagdispatch import DagDispatchError, context
-from dagdispatch.worker.capture import HEAD, TAIL
 from dagdispatch.worker.folders import RunFolders
+from dagdispatch.worker.slot import HEAD, TAIL
 from tests.support.one_slot import OneSlot, call, is_alive, pids_in, wait_until_gone
 
 AWKWARD = [10**40, [], {}, "naïve \u2028 \0 $(x)", 1.5, None]
@@ -241,10 +241,10 @@ def test_a_lapsed_deadline_is_not_renewed_and_its_task_does_not_start(slot, tmp_
     assert not (tmp_path / "started").exists()
 
 
-def test_a_task_is_killed_and_lost_when_the_keeper_dies(slot, tmp_path):
+def test_a_task_is_killed_and_lost_when_the_fork_server_dies(slot, tmp_path):
     job = slot.begin({"run": TREE})
     pids = pids_in(tmp_path / "pids")
-    os.kill(slot.keeper.pid, signal.SIGKILL)
+    os.kill(slot.fork_server.pid, signal.SIGKILL)
     assert endings(job.result()[0]) == [("t0", "lost")]
     assert not any(map(is_alive, pids))
 

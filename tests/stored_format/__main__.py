@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from dagdispatch import Graph, load
-from dagdispatch.store.keys import FORMAT
+from dagdispatch.state.keys import FORMAT
 from tests.stored_format import dump
 from tests.support.fleet import Fleet
 from tests.support.waiting import wait_until

@@ -5,14 +5,14 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from dagdispatch.graph.settings import Limits
-from dagdispatch.readiness.admission import AHEAD, Admission
-from dagdispatch.readiness.demand import BUDGET, CAP, MUTEX, RATE, Demand
-from dagdispatch.readiness.lanes import Share
+from dagdispatch.admission.admission import AHEAD, Admission
+from dagdispatch.admission.ready_queues import RunQueues
+from dagdispatch.model.demand import BUDGET, CAP, MUTEX, RATE, Demand
+from dagdispatch.model.graph import Limits
 
 
 class Offer(NamedTuple):
-    share: Share
+    share: RunQueues
     demand: Demand
     order: int
     weight: float = 0
@@ -69,15 +69,15 @@ class Ledger:
         self.admission.cool(self.warm.pop(0))
 
     def free_slots(self, queue, factor=1):
-        used = sum(grant.lane.demand.queue == queue for grant in self.flying)
+        used = sum(grant.ready.demand.queue == queue for grant in self.flying)
         return self.slots[queue] * factor - used
 
     def limit(self, kind, name):
         if kind == MUTEX:
             return 1
-        users = [*self.waiting, *(grant.lane for grant in self.flying)]
+        users = [*self.waiting, *(grant.ready for grant in self.flying)]
         declared = [
-            _declared(user.share.limits, kind, name)
+            _declared((user.share if isinstance(user, Offer) else user.run).settings, kind, name)
             for user in users
             if any(need[:2] == (kind, name) for need in user.demand.amounts())
         ]
@@ -88,7 +88,7 @@ class Ledger:
 
     def left_behind(self):
         """The offers that could start now, apart from those that a reservation holds back."""
-        resources = self.admission.resources
+        resources = self.admission.limits
         return [
             offer
             for offer in self.waiting
@@ -97,7 +97,7 @@ class Ledger:
             and self.fits(offer)
             and not any(
                 (reserver := resources[need[:2]].reserver)
-                and reserver[0] is not offer.share.lanes[offer.demand]
+                and reserver[0] is not offer.share.ready_queues[offer.demand]
                 for need in offer.demand.amounts()
             )
         ]
@@ -105,15 +105,15 @@ class Ledger:
     def _used(self):
         used = Counter((RATE, category) for category in self.warm)
         for grant in self.flying:
-            for kind, name, amount in grant.lane.demand.amounts():
+            for kind, name, amount in grant.ready.demand.amounts():
                 used[kind, name] += amount * (kind != RATE)
         return used
 
     def _lacks(self, offer):
         used = self._used()
         lacks = [n for n in offer.demand.amounts() if used[n[:2]] + n[2] > self.limit(*n[:2])]
-        flying = sum(grant.lane.share is offer.share for grant in self.flying)
-        if flying >= (offer.share.limits.max_parallel or inf):
+        flying = sum(grant.ready.run is offer.share for grant in self.flying)
+        if flying >= (offer.share.settings.max_parallel or inf):
             lacks.append(("maxParallel", "", 1))
         return lacks
 
@@ -121,7 +121,7 @@ class Ledger:
         return all(
             kind == BUDGET
             and not self._used()[kind, name]
-            and amount <= _declared(offer.share.limits, kind, name)
+            and amount <= _declared(offer.share.settings, kind, name)
             and amount <= self.ceilings.get((kind, name), inf)
             for kind, name, amount in self._lacks(offer)
         )

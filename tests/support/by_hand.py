@@ -7,16 +7,15 @@ import fakeredis
 
 from dagdispatch import Graph
 from dagdispatch.clocks import Clocks
-from dagdispatch.dispatcher.service import Dispatcher
-from dagdispatch.dispatcher.term import Term
-from dagdispatch.readiness.states import SUCCESS, Outcome
-from dagdispatch.store.commit import Commit
-from dagdispatch.store.link import WorkerLink
-from dagdispatch.store.messages import Report
-from dagdispatch.store.runs import Runs
-from dagdispatch.store.server import Server
-from dagdispatch.store.stored import RunInfo
-from dagdispatch.store.submit import new_run_id, store_run
+from dagdispatch.dispatcher.leader import Leader
+from dagdispatch.model.states import SUCCESS, Outcome
+from dagdispatch.state.leadership import Leadership
+from dagdispatch.state.messages import Report
+from dagdispatch.state.runs import Runs
+from dagdispatch.state.server import Server
+from dagdispatch.state.stored import RunInfo
+from dagdispatch.state.submit import new_run_id, store_run
+from dagdispatch.state.worker_link import WorkerLink
 from tests.support.redis_server import RedisServer
 
 KINDS = ["fakeredis", "real"]
@@ -52,9 +51,9 @@ class Store:
     def lead(self):
         """Put a new dispatcher in the place of any other."""
         self.redis.delete(self.keys.leader)
-        dispatcher = Dispatcher(self.server)
-        self.leader = dispatcher.store
-        self.term = Term(dispatcher, self.leader.try_to_lead(), saw_change=False)
+        self.leadership = store = Leadership(self.server, CLOCKS)
+        self.leader = Leader(store, store.try_to_lead(), CLOCKS, retention=7 * 86400)
+        self.engine = self.leader.engine
 
     def submit(self, graph, key=None, channel=None):
         info = RunInfo(new_run_id(), "graph", 1.0, graph.settings.limits, key=key)
@@ -62,18 +61,25 @@ class Store:
 
     def decide(self):
         """The calls of the dispatcher's next step, not yet sent. The last is its commit."""
-        term = self.term
-        term.upkeep_now()
-        term._take_in(self.leader.exchange([], term.inbox.last_read, 0))
-        while term.chores:
-            term._take_in([])
-        term._decide()
-        calls = [*term.calls, self.leader.seal(term.commit, term.inbox.cursor, term.engine.fence)]
-        term.calls, term.commit = [], Commit(self.keys)
-        return calls
+        leader = self.leader
+        leader._next_upkeep = 0
+        leader._entries = self.leadership.exchange([], leader._inbox.last_read, 0)
+        leader._slice = lambda: bool
+        leader.decide()
+        return leader.unsent
 
     def step(self):
         self.channel.call(*self.decide())
+
+    def settle(self):
+        self.step()
+        while self.engine.has_work:
+            self.step()
+
+    def script(self, name, *args):
+        """One of those that the leader sends ahead of a commit."""
+        getattr(commit := self.leadership.begin(), name)(*args)
+        return commit.scripts[0]
 
     def worker(self, queues=("default",), slots=1):
         link = WorkerLink(self.server, secrets.token_hex(3), queues, CLOCKS)
@@ -90,9 +96,9 @@ class Store:
     def state(self, run, task="a"):
         return self.runs.reader.records(run, [task])[0].state
 
-    def ticket(self):
-        (job,) = self.term.engine.jobs.values()
-        return job.ticket
+    def job(self):
+        ((job, _, _),) = self.engine.jobs()
+        return job
 
     def contents(self):
         read = {
@@ -108,5 +114,5 @@ class Store:
 
 
 def success(link, job):
-    outcomes = [Outcome(step.task, SUCCESS, 1.0, 2.0, None) for step in job.steps]
+    outcomes = [Outcome(step.task, SUCCESS, 1.0, 2.0, None) for step in job.attempts]
     return Report(job.run, job.token, link.name, outcomes)

@@ -5,12 +5,12 @@ import json
 
 import msgspec
 
-from dagdispatch.store import rq_format
-from dagdispatch.store.keys import JOB_PREFIX
-from dagdispatch.store.logs import read_output
-from dagdispatch.store.messages import Report, encode
-from dagdispatch.store.server import Server
-from tests.support.one_slot import assignment
+from dagdispatch.state.codec import encode
+from dagdispatch.state.logs import read_output
+from dagdispatch.state.messages import Report
+from dagdispatch.state.rq import JOB_PREFIX
+from dagdispatch.state.server import Server
+from tests.support.one_slot import payload
 from tests.support.waiting import wait_until
 
 
@@ -33,11 +33,10 @@ class Desk:
     def offer(self, *tasks, **options):
         """Queue a job, and give its token."""
         keys, token = self.keys, next(self._tokens)
-        job = encode(assignment(token, tasks, **options))
+        job = encode(payload(token, tasks, **options))
         self.channel.call(
             ("HSET", keys.jobs, token, "{}"),
-            rq_format.job_call(keys, token, "default", keys.run("run").meta, "plain", job),
-            ("RPUSH", keys.rq_queue("default"), JOB_PREFIX + token),
+            *keys.rq.enqueue(token, "default", keys.run("run").meta, "plain", job),
             ("RPUSH", keys.offers("default"), JOB_PREFIX + token),
             ("RPUSH", keys.wake("default"), ""),
         )

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dagdispatch import Client
-from dagdispatch.store.audit import audit
+from dagdispatch.audit.audit import audit
 from tests.support.environment import inherited
 from tests.support.marks import Marks
 from tests.support.redis_server import RedisServer

@@ -1,4 +1,4 @@
-"""A real keeper and one real slot, handed jobs directly instead of through a server."""
+"""A real fork server and one real slot, handed jobs directly instead of through a server."""
 
 import json
 import logging
@@ -11,16 +11,19 @@ import psutil
 from msgspec import Raw
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.store.messages import Assignment, Row, RunContext, Step, encode
-from dagdispatch.store.server import Server
+from dagdispatch.model.records import Row
+from dagdispatch.model.task import Task
+from dagdispatch.state.codec import encode, encode_row
+from dagdispatch.state.messages import Attempt, JobPayload, RunContext
+from dagdispatch.state.server import Server
 from dagdispatch.worker import runner
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.folders import RunFolders
+from dagdispatch.worker.fork_server import ForkServer
 from dagdispatch.worker.job import Setup
-from dagdispatch.worker.keeper import Keeper
 from dagdispatch.worker.masking import Secrets
-from dagdispatch.worker.process import SlotProcesses
-from dagdispatch.worker.watch import Watch
+from dagdispatch.worker.processes import SlotProcesses
+from dagdispatch.worker.slot import JobMonitor
 from tests.support.waiting import wait_until
 
 
@@ -28,12 +31,14 @@ def call(name, *args, **keys):
     return {"call": f"tests.support.slot_tasks:{name}", "args": args, **keys}
 
 
-def assignment(token, tasks, guarded=False, **context):
+def payload(token, tasks, guarded=False, **context):
     """A job of tasks named t0, t1, ..."""
-    rows = [Row(0, 0, {"id": f"t{at}", **keys}) for at, keys in enumerate(tasks)]
-    steps = [Step(row.task.id, 1, row.task.timeout, True, Raw(encode(row))) for row in rows]
+    rows = [Row(Task(f"t{at}", **keys), 0) for at, keys in enumerate(tasks)]
+    attempts = [
+        Attempt(row.task.id, 1, row.task.timeout, True, Raw(encode_row(row))) for row in rows
+    ]
     run = Raw(encode(RunContext("test", **context)))
-    return Assignment(token, "run", len(steps) > 1, guarded, 7, run, steps)
+    return JobPayload(token, "run", len(attempts) > 1, guarded, 7, run, attempts)
 
 
 def pids_in(path):
@@ -66,9 +71,9 @@ class OneSlot:
             logging.root.handlers.clear()  # pytest's
             runner.start(setup, self.deadlines, index, ends)
 
-        self.keeper = Keeper(main, self.deadlines, clocks, setup.scratch)
+        self.fork_server = ForkServer(main, self.deadlines, clocks, setup.scratch)
         self.secrets = Secrets(setup.variables, server.passwords)
-        self.processes = SlotProcesses(self.keeper, 0, self.deadlines, self.secrets, 30, 5)
+        self.processes = SlotProcesses(self.fork_server, 0, self.deadlines, self.secrets, 30, 5)
         self.posts = []
         self._thread = ThreadPoolExecutor(1)
 
@@ -80,8 +85,8 @@ class OneSlot:
 
     def begin(self, *tasks, **options):
         """Start a job, and give the future of its report and outputs."""
-        job = assignment("token", tasks, **options)
-        self.watch = Watch(self.processes, job, "worker", 0, self.post, self.secrets)
+        job = payload("token", tasks, **options)
+        self.watch = JobMonitor(self.processes, job, "worker", 0, self.post, self.secrets)
         return self._thread.submit(self.watch.run, encode(job))
 
     def run_all(self, *tasks, **options):
@@ -109,7 +114,7 @@ class OneSlot:
         self.deadlines.reset(0)
 
     def close(self):
-        self.keeper.close()
+        self.fork_server.close()
         self._thread.shutdown()
         for process in self.processes.kept:
             process.close()

@@ -1,6 +1,6 @@
 """Small graphs for the tests of the library and the planner."""
 
-from dagdispatch.graph.dag import Graph
+from dagdispatch.model.graph import Graph
 
 
 def graph_of(base=None, /, **tasks):

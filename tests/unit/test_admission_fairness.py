@@ -5,10 +5,10 @@ from collections import Counter, deque
 
 import pytest
 
-from dagdispatch.graph.settings import Limits
-from dagdispatch.readiness.admission import Admission
-from dagdispatch.readiness.demand import Demand
-from dagdispatch.readiness.lanes import Share
+from dagdispatch.admission.admission import Admission
+from dagdispatch.admission.ready_queues import RunQueues
+from dagdispatch.model.demand import Demand
+from dagdispatch.model.graph import Limits
 from tests.support.admission_model import Ledger
 
 
@@ -23,7 +23,7 @@ def starts(ledger, steps):
 
 
 def flood(ledger, name, demand, number=50, share=None, **keys):
-    share = share or Share(Limits(budgets={"gb": 8}))
+    share = share or RunQueues(Limits(budgets={"gb": 8}))
     for _ in range(number):
         ledger.offer(share, demand, name=name, **keys)
     return share
@@ -46,7 +46,7 @@ def test_runs_take_turns_on_a_mutex_in_order_of_arrival(queues, own_mutexes):
     flood(ledger, "-", Demand("p", ("m",)), 1)
     starts(ledger, 0)
     for name, queue in zip("abc", queues, strict=True):
-        share = Share(Limits())
+        share = RunQueues(Limits())
         for at in range(6):
             mutexes = ("m", f"{name}{at}") if own_mutexes else ("m",)
             flood(ledger, name, Demand(queue, mutexes), 1, share)
@@ -116,7 +116,7 @@ def test_runs_whose_budgets_keep_each_other_out_both_finish():
     ledger, both = Ledger(p=4), ("x", "y")
     for big, small in (both, both[::-1]):
         demand = Demand("p", resources=tuple(sorted({big: 8, small: 1}.items())))
-        flood(ledger, big, demand, 2, Share(Limits(budgets={big: 8, small: 2})))
+        flood(ledger, big, demand, 2, RunQueues(Limits(budgets={big: 8, small: 2})))
     assert sorted(starts(ledger, 4)) == ["x", "x", "y", "y"]
 
 
@@ -128,7 +128,7 @@ def test_a_queue_keeps_its_slots_between_runs():
 
 def calls_to_drain(size, runs, demand_of):
     admission = Admission(16)
-    shares = [Share(Limits(caps={"c": 3}, budgets={"gb": 8})) for _ in range(runs)]
+    shares = [RunQueues(Limits(caps={"c": 3}, budgets={"gb": 8})) for _ in range(runs)]
     calls, started, flying = Counter(), 0, deque()
     sys.setprofile(lambda _frame, event, _arg: calls.__setitem__(event, calls[event] + 1))
     try:
@@ -172,7 +172,7 @@ def test_work_per_task_does_not_grow_with_the_runs_on_a_mutex():
 
 
 def test_a_claimer_gets_one_runs_tasks_in_order_and_within_its_mutexes():
-    admission, mine, other = Admission(slots=0), Share(Limits()), Share(Limits())
+    admission, mine, other = Admission(slots=0), RunQueues(Limits()), RunQueues(Limits())
     admission.offer(other, Demand("outside"), "not mine", 0, 0)
     for order, mutexes in enumerate([("m",), ("m",), (), ()]):
         admission.offer(mine, Demand("outside", mutexes), order, order, 0)

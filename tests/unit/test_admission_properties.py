@@ -7,9 +7,9 @@ from itertools import islice
 
 import pytest
 
-from dagdispatch.graph.settings import Limits, Rate
-from dagdispatch.readiness.demand import BUDGET, CAP, Demand
-from dagdispatch.readiness.lanes import Share
+from dagdispatch.admission.ready_queues import RunQueues
+from dagdispatch.model.demand import BUDGET, CAP, Demand
+from dagdispatch.model.graph import Limits, Rate
 from tests.support.admission_model import Ledger
 
 QUEUES = ("p", "q")
@@ -20,7 +20,7 @@ def some(rng, names, value):
 
 
 def random_share(rng):
-    return Share(
+    return RunQueues(
         Limits(
             some(rng, "cd", lambda: rng.randint(1, 3)),
             some(rng, "xy", lambda: rng.choice((2, 4, 8))),
@@ -31,7 +31,7 @@ def random_share(rng):
 
 
 def random_demand(rng, share):
-    budgets = share.limits.budgets
+    budgets = share.settings.budgets
     return Demand(
         rng.choice(QUEUES),
         tuple(sorted(rng.sample("lmn", rng.choice((0, 0, 1, 1, 2))))),
@@ -80,9 +80,9 @@ class Walk:
             share.paused = self.rng.random() < 0.5
 
     def withdraw(self, share):
-        if share.lanes:
-            lane = self.rng.choice(list(share.lanes.values()))
-            self.admission.withdraw(lane, lambda offer: offer.order % 2)
+        if share.ready_queues:
+            lane = self.rng.choice(list(share.ready_queues.values()))
+            self.admission.withdraw(share, lane.demand, lambda offer: offer.order % 2)
             self.ledger.waiting = [
                 offer
                 for offer in self.ledger.waiting
@@ -138,7 +138,7 @@ def test_limits_hold_and_every_task_starts_and_nothing_is_left(seeds):
             walk.ledger.set_slots(queue, 0)
         for share in walk.shares:
             walk.admission.remove(share)
-        assert walk.admission.resources == {}
+        assert walk.admission.limits == {}
         assert not any(q.runs or q.backlogs or q.urgent for q in walk.admission.queues.values())
 
 
@@ -151,18 +151,18 @@ def test_one_run_starts_the_first_task_in_order_that_fits():
             walk.rng.choice((walk.offer, walk.offer, walk.release, walk.release, walk.cool))(share)
             grants = ledger.admit()
             while walk.rng.random() < 0.7:
-                reserved = any(r.reserver for r in ledger.admission.resources.values())
+                reserved = any(r.reserver for r in ledger.admission.limits.values())
                 best = min(ledger.left_behind(), key=lambda offer: offer.order, default=None)
                 assert next(grants, None) == best or reserved, f"seed {seed}"
 
 
 def test_a_removed_run_is_freed_while_another_still_holds_what_it_waited_for():
     ledger, demand = Ledger(p=4), Demand("p", ("m", "n"))
-    holder, leaver = Share(Limits()), Share(Limits())
+    holder, leaver = RunQueues(Limits()), RunQueues(Limits())
     for share in (holder, leaver, holder):
         ledger.offer(share, demand)
         list(ledger.admit())
-    limits = weakref.ref(leaver.limits)
+    limits = weakref.ref(leaver.settings)
     ledger.admission.remove(leaver)
     ledger.waiting.clear()
     del leaver

@@ -1,8 +1,8 @@
 import random
 
 from dagdispatch import Graph, Task, TaskView
-from dagdispatch.client.causes import MOST_CAUSES, root_failures
-from dagdispatch.readiness.records import Record
+from dagdispatch.model.records import Notes, Record
+from dagdispatch.queries.tasks import MOST_CAUSES, root_failures
 
 
 def failed(task):
@@ -10,7 +10,9 @@ def failed(task):
 
 
 def blocked(task, dependencies, cause):
-    return TaskView(Task(task, depends_on=dependencies), Record("blocked", notes={"cause": cause}))
+    return TaskView(
+        Task(task, depends_on=dependencies), Record("blocked", notes=Notes(cause=cause))
+    )
 
 
 def causes(views):

@@ -23,7 +23,8 @@ def test_every_command_is_listed_and_documented_and_has_an_example(name):
 
 def test_help_loads_no_heavy_library():
     program = (
-        "import sys; from dagdispatch.cli import main; main(['--help'], standalone_mode=False); "
+        "import sys; from dagdispatch.cli import main; "
+        "main(['--help'], standalone_mode=False); "
         "assert not {'redis', 'rq', 'pydantic', 'rich'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

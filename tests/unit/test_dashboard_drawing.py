@@ -6,14 +6,15 @@ from random import Random
 import pytest
 
 from dagdispatch.dashboard.layout import HEIGHT, WIDTH, lay_out
-from dagdispatch.dashboard.shape import MOST_GROUPS, Shape
-from dagdispatch.store.messages import Row
+from dagdispatch.model.records import Row
+from dagdispatch.model.task import Task
+from dagdispatch.queries.shape import MOST_GROUPS, Shape
 
 
 def shape_of(needs, groups=None):
     return Shape(
         {
-            task: Row(at, at, {"id": task, "depends_on": list(own)}, (groups or {}).get(task))
+            task: Row(Task(task, depends_on=list(own)), at, at, (groups or {}).get(task))
             for at, (task, own) in enumerate(needs.items())
         }
     )

@@ -7,7 +7,7 @@ import click
 import pytest
 
 from dagdispatch import load
-from dagdispatch.cli.root import main
+from dagdispatch.cli import main
 from tests.support.fleet import ROOT
 from tests.support.manual import FENCED, PAGES, blocks, name_of, read
 

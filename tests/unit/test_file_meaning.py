@@ -5,10 +5,11 @@ import json
 import pytest
 
 from dagdispatch import InvalidGraphError, get_ready
-from dagdispatch.graph.errors import ExpansionError
-from dagdispatch.graph.references import Lookup, holds
-from dagdispatch.manifest import prepare
-from dagdispatch.manifest.keys import TASK_KEYS
+from dagdispatch.manifest.kinds import TASK_KEYS
+from dagdispatch.manifest.prepare import prepare
+from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.references import Lookup, holds
+from dagdispatch.model.task import spelling
 from tests.support.graph_files import problems_of
 
 
@@ -154,7 +155,7 @@ ACTS_ON = {
 
 def test_the_table_has_every_key():
     listed = {keys.partition(":")[0] for keys in ACTS_ON}
-    assert listed | {"id", *KINDS} - {"milestone"} == {key.name for key in TASK_KEYS.values()}
+    assert listed | {"id", *KINDS} - {"milestone"} == set(map(spelling, TASK_KEYS))
 
 
 @pytest.mark.parametrize("keys", ACTS_ON)
@@ -174,6 +175,7 @@ def test_each_key_is_refused_on_each_kind_of_task_where_it_cannot_act(read, keys
     "keys",
     [
         "retryDelay: 1",
+        "env: {DAGDISPATCH_PARAM_X: mine}",
         "retries: 1, retryDelay: 10m, retryMaxDelay: 1m",
         "retries: 1, retryOnExit: 3, skipOnExit: 3",
         "trigger: one_failed",

@@ -8,12 +8,11 @@ import yaml
 from click.testing import CliRunner
 
 from dagdispatch import Graph, InvalidGraphError, load
-from dagdispatch.cli.root import main
-from dagdispatch.graph.expansion import members
-from dagdispatch.graph.references import Lookup
-from dagdispatch.manifest import prepare
-from dagdispatch.manifest.schema import json_schema
-from tests.support.graph_files import problems_of
+from dagdispatch.cli import main
+from dagdispatch.manifest.kinds import json_schema
+from dagdispatch.manifest.prepare import prepare
+from dagdispatch.model.references import Lookup
+from tests.support.graph_files import members, problems_of
 
 
 def test_a_key_that_could_do_nothing_is_never_passed_over_in_silence(read):

@@ -14,12 +14,11 @@ from dagdispatch import (
     register_sorter,
     what_blocks,
 )
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.errors import CycleError, UnknownTaskError
-from dagdispatch.planning.order import plain_ranks
-from dagdispatch.planning.simulation import simulate
-from dagdispatch.planning.workload import SECOND, Workload
-from dagdispatch.readiness.rules import RULES
+from dagdispatch.model.errors import CycleError, UnknownTaskError
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.rules import RULES
+from dagdispatch.planning.priority import plain_ranks
+from dagdispatch.planning.simulation import SECOND, Workload, simulate
 from tests.support.planning_graphs import graph_of, random_graph
 
 register_rule("two_successes")(lambda tally: "run" if tally.success >= 2 else "skipped")

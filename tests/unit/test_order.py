@@ -2,11 +2,10 @@ import random
 
 import pytest
 
-from dagdispatch.graph.dag import Graph
-from dagdispatch.planning import improvement
-from dagdispatch.planning.order import expected_seconds, plain_ranks, ranks
-from dagdispatch.planning.simulation import simulate
-from dagdispatch.planning.workload import Workload
+from dagdispatch.model.graph import Graph
+from dagdispatch.planning import priority
+from dagdispatch.planning.priority import expected_seconds, plain_ranks, ranks
+from dagdispatch.planning.simulation import Workload, simulate
 from tests.support.planning_graphs import graph_of, random_graph
 
 
@@ -40,13 +39,13 @@ def test_there_is_no_expected_time_without_a_basis():
     ids=["tiny tasks", "no estimates", "no contention"],
 )
 def test_nothing_is_simulated_where_it_cannot_repay_its_time(graph, slots, monkeypatch):
-    monkeypatch.delattr(improvement, "simulate")
+    monkeypatch.delattr(priority, "simulate")
     assert ranks(graph, slots) == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_improvement_is_repeatable_never_worse_and_never_crosses_weights(seed, monkeypatch):
-    monkeypatch.setattr(improvement, "MOST_STEPS", 3000)
+    monkeypatch.setattr(priority, "MOST_STEPS", 3000)
     graph = random_graph(random.Random(seed))
     work, found = Workload.of(graph, 3, {}), ranks(graph, 3)
     assert found == ranks(graph, 3)

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from dagdispatch.cli.root import main
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.task import Task
+from dagdispatch.cli import main
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.task import Task
 from dagdispatch.planning.drawing import draw
 from dagdispatch.planning.plan import make_plan
-from dagdispatch.planning.wording import describe
+from dagdispatch.planning.plan_text import describe
 from tests.support.planning_graphs import graph_of
 
 DIAMOND = """

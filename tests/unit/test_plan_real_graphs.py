@@ -5,8 +5,8 @@ from statistics import mean
 
 import pytest
 
-from dagdispatch.manifest import load
-from dagdispatch.planning import improvement
+from dagdispatch.manifest.checker import load
+from dagdispatch.planning import priority
 from dagdispatch.planning.plan import make_plan
 
 
@@ -29,7 +29,7 @@ def test_workflows_have_the_expected_counts_waves_and_critical_paths(shared_data
 
 def test_no_workflow_plans_worse_than_longest_path_first(shared_data, monkeypatch):
     # More effort only ever keeps a better order, so a little of it is the harder test.
-    monkeypatch.setattr(improvement, "MOST_STEPS", 10_000)
+    monkeypatch.setattr(priority, "MOST_STEPS", 10_000)
     for path, expected in cases(shared_data / "workflows"):
         graph = load(path)
         for workers, known in expected["workers"].items():

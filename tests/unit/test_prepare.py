@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from dagdispatch import Graph, InvalidGraphError, UnknownTaskError
-from dagdispatch.manifest import prepare
+from dagdispatch.manifest.prepare import prepare
 
 WITH_PARAMS = Graph(params={"db": None, "n": 1, "dry": False}).add_node(
     "a", run="x", mutex="${{ params.db }}"
@@ -70,7 +70,7 @@ def test_goal_and_exec_choose_what_runs():
 
 def test_a_scripts_function_gets_the_scripts_name_and_no_yaml_is_imported(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import sys, dagdispatch.manifest as m\n"
+        "import sys, dagdispatch.manifest.prepare as m\n"
         "from dagdispatch import Graph\n"
         "def work(): ...\n"
         "print(m.prepare(Graph().add_node('a', call=work))['a'].call, 'yaml' in sys.modules)"

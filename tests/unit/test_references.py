@@ -1,9 +1,10 @@
 import pytest
 
 from dagdispatch import ExpansionError, Graph, Task
-from dagdispatch.graph.expansion import lookup_for, members
-from dagdispatch.graph.references import Lookup, expand, holds, result_ids
-from dagdispatch.manifest import prepare
+from dagdispatch.manifest.prepare import prepare
+from dagdispatch.model.expansion import lookup_for
+from dagdispatch.model.references import Lookup, expand, holds, result_ids
+from tests.support.graph_files import members
 
 PARAMS = {"n": 3, "on": True, "off": "false", "name": "a b", "raw": "${{ params.n }}"}
 LOOKUP = Lookup(PARAMS, item=None, result={"a.b": {"files": [1, [2]]}}.__getitem__)

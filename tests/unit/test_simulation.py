@@ -1,4 +1,4 @@
-"""The engine keeps its promise through random histories. DAGDISPATCH_TEST_HISTORIES runs more."""
+"""The leader keeps its promise through random histories. DAGDISPATCH_TEST_HISTORIES runs more."""
 
 import os
 from collections import Counter
@@ -6,12 +6,13 @@ from random import Random
 
 import pytest
 
-from dagdispatch.readiness import deciding, resets
-from dagdispatch.readiness.admission import Admission
-from dagdispatch.readiness.engine import Engine
-from dagdispatch.readiness.resource import Resource
-from dagdispatch.readiness.run import Run
-from dagdispatch.readiness.timers import Timers
+from dagdispatch.admission.admission import Admission
+from dagdispatch.admission.limits import Limit
+from dagdispatch.dispatcher.inbox import Inbox
+from dagdispatch.engine import commands, deciding
+from dagdispatch.engine.context import Timers
+from dagdispatch.engine.engine import Engine
+from dagdispatch.engine.run import Run
 from tests.support.simulation.graphs import random_graph
 from tests.support.simulation.world import World, shrink_pages
 
@@ -56,8 +57,8 @@ def test_outcomes_do_not_depend_on_the_order_of_finishes(monkeypatch):
 
 def dropped_token_check(report):
     def planted(engine, token, worker, outcomes, running=None):
-        if token not in engine.jobs and outcomes:
-            heirs = (t for t, job in engine.jobs.items() if outcomes[0].task in job.tasks)
+        if not engine.run_of(token) and outcomes:
+            heirs = (job.token for job, _, _ in engine.jobs() if outcomes[0].task in job.tasks)
             token = next(heirs, token)
         report(engine, token, worker, outcomes, running)
 
@@ -67,7 +68,7 @@ def dropped_token_check(report):
 def early_unlock(claimed):
     def planted(engine, token, worker, when):
         claimed(engine, token, worker, when)
-        if token < "8" and token in engine.jobs and engine.jobs[token].ticket.demand.mutexes:
+        if token < "8" and any(j.token == token and j.demand.mutexes for j, _, _ in engine.jobs()):
             engine.returned(token, lost=True)
 
     return planted
@@ -97,14 +98,15 @@ def nothing(_):
         (Engine, "report", dropped_token_check, "late result"),
         (Engine, "claimed", early_unlock, "two tasks run under one mutex"),
         (deciding, "verdict_on", early_start, "starts early"),
-        (Resource, "fits", unlimited("cap"), "cap is exceeded"),
-        (Resource, "fits", unlimited("budget"), "budget is exceeded"),
-        (Admission, "warm", lambda _: lambda self, name: self._resource("rate", name), "rate is"),
+        (Limit, "fits", unlimited("cap"), "cap is exceeded"),
+        (Limit, "fits", unlimited("budget"), "budget is exceeded"),
+        (Admission, "warm", lambda _: lambda self, name: self._limit("rate", name), "rate is"),
         (Admission, "resume", nothing, "beside a free slot"),
-        (resets, "_affected", shallow_reset, "rests on a replaced"),
-        (resets, "_most_attempts", lambda _: lambda _: 0, "number is used again"),
+        (commands, "_affected", shallow_reset, "rests on a replaced"),
+        (commands, "_most_attempts", lambda _: lambda _: 0, "number is used again"),
         (Run, "outcome", lambda _: lambda _: "success", "false outcome"),
         (Run, "halts", nothing, "starts in a stopped run"),
+        (Inbox, "cursor", lambda _: property(lambda self: self.last_read), "never ends"),
         (Timers, "cancel", nothing, "leaks"),
     ],
 )

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from dagdispatch import DagDispatchError
-from dagdispatch.client.ticks import Ticks
+from dagdispatch.schedules.ticks import Ticks
 
 
 def at(text):

@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from dagdispatch.readiness.rules import RULES, RUN, Tally, decide
+from dagdispatch.model.rules import RULES, RUN, Tally, decide
 
 
 def tally_of(endings):

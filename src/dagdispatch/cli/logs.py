@@ -13,10 +13,10 @@ import click
 
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
 from dagdispatch.cli.terminal import is_terminal, say, say_json
-from dagdispatch.graph.errors import printable
+from dagdispatch.phrases import printable
 
 if TYPE_CHECKING:
-    from dagdispatch.readiness.records import Event
+    from dagdispatch.model.records import Event
 
 _HARMLESS = re.compile(r"([\n\r\t]|\x1b\[[0-9;]*[mK])")
 """Layout and colours. Any other control sequence could retitle, query or clear a terminal."""

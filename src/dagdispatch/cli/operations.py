@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 import click
 
 from dagdispatch.cli.options import json_option, server_options
-from dagdispatch.cli.tables import table
-from dagdispatch.cli.terminal import say_json
+from dagdispatch.cli.terminal import say_json, table
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import duration, some
 
 if TYPE_CHECKING:
-    from dagdispatch.client.operations import CapView, LockView
+    from dagdispatch.queries.fleet import CapView, LockView
 
 _NAMED = 3
 
@@ -28,7 +27,7 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch workers --redis-url redis://localhost:6379
     """
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     with Client(url, namespace) as client:
         views, queues, leader = client.workers(), client.queues(), client.session.fleet().leader
@@ -65,7 +64,7 @@ def locks(url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch locks --json
     """
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     with Client(url, namespace) as client:
         views, now = client.locks(), client.session.channel.now()
@@ -117,7 +116,7 @@ def cap(
       dagdispatch cap deploy --clear
       dagdispatch cap --budget memory_gb 48
     """
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     if clear and (name is None or limit is not None):
         raise UsageError("--clear takes a NAME and no number: dagdispatch cap NAME --clear.")
@@ -154,7 +153,7 @@ def doctor(every: bool, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch doctor --redis-url redis://localhost:6379
     """
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     with Client(url, namespace) as client:
         checkup = client.doctor(finished=None if every else 100)

@@ -12,11 +12,11 @@ import click
 from dagdispatch.cli.log_format import configure_logging
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import DagDispatchError, UsageError
-from dagdispatch.graph.errors import printable
+from dagdispatch.phrases import printable
 
 if TYPE_CHECKING:
-    from dagdispatch.client import RunHandle
-    from dagdispatch.store.server import Server
+    from dagdispatch.client.handle import RunHandle
+    from dagdispatch.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,7 +52,7 @@ run_option = click.option(
 
 class _RunId(click.types.StringParamType):
     def get_missing_message(self, param: click.Parameter, ctx: click.Context | None) -> str:
-        from dagdispatch.client import Client
+        from dagdispatch.client.client import Client
 
         rule = "A command that changes a run never guesses which."
         assert ctx is not None
@@ -84,8 +84,7 @@ class Duration(click.ParamType[float]):
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        from dagdispatch.manifest.kinds import BadValueError
-        from dagdispatch.manifest.values import duration
+        from dagdispatch.manifest.values import BadValueError, duration
 
         try:
             return duration(value)
@@ -146,19 +145,19 @@ def open_run(url: str | None, namespace: str, run_id: str | None) -> RunHandle:
     """A run, through a client that is closed when the command ends."""
     # Imports make no garbage. Not scanning them, now and at exit, saves a tenth of a `status`.
     with collector_paused():
-        from dagdispatch.client import Client
+        from dagdispatch.client.client import Client
 
         gc.freeze()
     return click.get_current_context().with_resource(Client(url, namespace)).run(run_id)
 
 
-def shared_server(url: str | None, namespace: str) -> Server:
-    """The server of a long-running process."""
-    from dagdispatch.store.server import Server
+def shared_session(url: str | None, namespace: str) -> Session:
+    """The session of a long-running process."""
+    from dagdispatch.session import Session
 
     if not url:
         raise UsageError(
             "This command needs a shared server: pass --redis-url or set DAGDISPATCH_REDIS_URL. "
             "Without one, `dagdispatch submit` starts all that it needs by itself."
         )
-    return Server(url, namespace)
+    return Session.at(url, namespace)

@@ -13,7 +13,7 @@ from dagdispatch.cli.terminal import say
 from dagdispatch.errors import UsageError
 
 if TYPE_CHECKING:
-    from dagdispatch.graph.dag import Graph
+    from dagdispatch.model.graph import Graph
 
 _goal_option = click.option(
     "--goal", "goals", metavar="ID", multiple=True, help="Only this task and its ancestors."
@@ -56,11 +56,10 @@ def plan(
       dagdispatch plan graph.yaml
       dagdispatch plan graph.yaml --workers 8 --goal report -p day=2027-01-02
     """
-    from dagdispatch.manifest.params import parse_params
-    from dagdispatch.manifest.prepare import prepare
+    from dagdispatch.manifest.prepare import parse_params, prepare
+    from dagdispatch.model.plugins import load_plugins
     from dagdispatch.planning.plan import make_plan
-    from dagdispatch.planning.wording import describe
-    from dagdispatch.readiness.plugins import load_plugins
+    from dagdispatch.planning.plan_text import describe
 
     load_plugins(plugins)
     made = make_plan(prepare(_load(file), parse_params(params), goals, exec), workers)
@@ -94,6 +93,8 @@ def graph(
       dagdispatch graph graph.yaml
       dagdispatch graph --run 3f2a --format dot | dot -Tsvg > run.svg
     """
+    from dagdispatch.model.expansion import joined
+    from dagdispatch.model.records import Row
     from dagdispatch.planning import drawing
 
     states: dict[str, str] = {}
@@ -102,8 +103,8 @@ def graph(
             raise UsageError("--goal needs a FILE; a run is drawn whole.")
         views = open_run(url, namespace, run_id).tasks(results=False)
         states = {id: view.state for id, view in views.items()}
-        groups = {id: view.group for id, view in views.items() if view.group}
-        tasks = drawing.joined({id: view.task for id, view in views.items()}, groups)
+        needs = joined({id: Row(view.task, 0, 0, view.group) for id, view in views.items()})
+        tasks = [view.task.with_keys(depends_on=needs[id]) for id, view in views.items()]
     elif run_id:
         raise UsageError("Give a FILE or --run, not both: a run knows its own graph.")
     else:
@@ -116,7 +117,7 @@ def graph(
 
 
 def _load(file: str) -> Graph:
-    from dagdispatch.manifest import load
+    from dagdispatch.manifest.checker import load
 
     loaded = load(file)
     say(loaded.settings.notes, err=True)

@@ -4,21 +4,109 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Final, NoReturn
 
 from dagdispatch.cli import rendering
-from dagdispatch.cli.journal import Journal
 from dagdispatch.cli.terminal import INTERRUPTED, Draw, is_terminal, live, say, say_json
-from dagdispatch.client import RunHandle
-from dagdispatch.client.following import Events
-from dagdispatch.client.suggesting import command
-from dagdispatch.client.views import Overview
+from dagdispatch.client.handle import RunHandle
 from dagdispatch.errors import RefusedError, WaitTimeoutError
-from dagdispatch.local import launching
-from dagdispatch.readiness.states import SUCCESS
+from dagdispatch.model.records import Event
+from dagdispatch.model.states import BLOCKED, CANCELLED, FINISHED, PENDING, RUNNING, SUCCESS
+from dagdispatch.phrases import elapsed
+from dagdispatch.queries.following import Events
+from dagdispatch.queries.tasks import Tasks
+from dagdispatch.queries.views import Overview, Status
 
+LINE_BY_LINE: Final = 500
+"""A run of more tasks gets counts, and no line for each task."""
+_MOST_NOTICES: Final = 50
+_POOL_START: Final = 10.0
 _FRAME: Final = 0.2
 _PLAIN_FRAME: Final = 0.5
+
+
+class Journal:
+    """The lines that stay: each task's news, and each thing that a person may have to act on."""
+
+    def __init__(self, run: RunHandle, events: Events, *, plain: bool) -> None:
+        self._events = events
+        self._plain = plain
+        self._patiently = run.session.patiently
+        self._tasks = Tasks(run.session.runs, run.id)
+        self._cacheable: set[str] = set()
+        self._local = run.session.on_demand
+        self._began = time.monotonic()
+        self._next_count = 2.0
+        self._counts: dict[str, int] = {}
+        self._started: dict[str, float] = {}
+        self._said: set[object] = set()
+
+    def settling(self) -> bool:
+        """A local run's dispatcher and pool are on their way, so they are not missing."""
+        return self._local and time.monotonic() - self._began < _POOL_START
+
+    def news(self, overview: Overview) -> Iterator[str]:
+        status = overview.status
+        if status.counts["total"] <= LINE_BY_LINE:
+            # A fan-out may have made it a large run since it was counted.
+            events = list(islice(self._events.so_far(), 10 * LINE_BY_LINE))
+            taken = [event.task for event in events if event.task and event.state == RUNNING]
+            views = self._patiently(lambda: self._tasks.some(taken))
+            self._cacheable = {view.id for view in views if view.task.cache}
+            yield from filter(None, map(self._line, events))
+        elif status.ended is None:
+            for failure in overview.failures:
+                yield from self._once(failure.task, f"failed    {rendering.failure_line(failure)}")
+            yield from self._count(status)
+        for entry in overview.waiting:
+            if (reason := entry.reasons[-1]).kind == "external":  # Whole, to be pasted.
+                yield from self._once(reason, f"waiting   {rendering.waits(entry)[-1]}")
+        if self._plain:
+            yield from self._notices(overview)
+
+    def _line(self, event: Event) -> str | None:
+        when, task, state, attempt, text = event
+        if task is None:
+            return None
+        if state == RUNNING:
+            self._started[task] = when
+            again = f" (attempt {attempt})" if attempt > 1 else ""
+            if self._plain and task in self._cacheable:
+                return f"checking  {task}{again}: it runs unless the cache has it"
+            return f"started   {task}{again}" if self._plain else None
+        started = self._started.pop(task, None)
+        if state in FINISHED:
+            took = None if started is None else elapsed(when - started)
+            text = {BLOCKED: f"by {text}", CANCELLED: None}.get(state, text)
+            details = ", ".join(filter(None, [took, text]))
+            return f"{state:<9} {task}" + (f" ({details})" if details else "")
+        return f"{state:<9} {task} ({text})" if state == PENDING and started else None
+
+    def _count(self, status: Status) -> Iterator[str]:
+        """Ever less often, so that a long run does not flood a log."""
+        age = time.monotonic() - self._began
+        if self._plain and age >= self._next_count and status.counts != self._counts:
+            self._next_count, self._counts = age + min(max(2, age / 5), 60), status.counts
+            yield f"[{rendering.fraction(status)}] {rendering.tally(status)}"
+
+    def _notices(self, overview: Overview) -> Iterator[str]:
+        for reason in [] if self.settling() else overview.missing:
+            yield from self._once(reason, reason.text)
+        for entry in overview.waiting:
+            for reason, line in zip(entry.reasons, rendering.waits(entry), strict=True):
+                elsewhere = reason.run not in (None, overview.status.run)
+                limited = reason.kind in ("cap", "budget") and not overview.running
+                if elsewhere or limited or reason.kind in ("paused", "filter"):
+                    key = reason.kind, reason.name or reason.text, reason.run
+                    yield from self._once(key, f"waiting   {line}")
+        for line in rendering.deadlock(overview):
+            yield from self._once(line, line)
+
+    def _once(self, key: object, line: str) -> Iterator[str]:
+        if key not in self._said and len(self._said) < _MOST_NOTICES:
+            self._said.add(key)
+            yield line
 
 
 def overviews(run: RunHandle, period: float, until: float | None = None) -> Iterator[Overview]:
@@ -38,7 +126,7 @@ def see_through(
     """Watch `run` and exit with its outcome. Ctrl-C cancels it only if this process hosts it."""
     journal = Journal(run, events, plain=not is_terminal(err=True))
     until = None if timeout is None else time.monotonic() + timeout
-    owned, interrupts = launching.owns(run.id), 0
+    owned, interrupts = run.session.hosts(run.id), 0
     if owned:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     while True:
@@ -52,7 +140,7 @@ def see_through(
             if not owned or interrupts > 2:
                 _leave(run)
     _conclude(run, overview, as_json)
-    launching.await_exit_handlers(run.id)
+    run.session.await_exit_handlers(run.id)
     if overview.status.ended is None:
         raise WaitTimeoutError(f"Run {run.id} has not ended after {timeout:g} s. It goes on.")
     raise SystemExit(0 if overview.status.state == SUCCESS else 1)
@@ -86,7 +174,7 @@ def _cancel(run: RunHandle, *, force: bool) -> None:
 
 
 def _leave(run: RunHandle) -> NoReturn:
-    cancel = command(run.session, "cancel", "--run", run.id)
+    cancel = run.session.command("cancel", "--run", run.id)
     say(["", f"Stopped watching. Run {run.id} goes on; to cancel it: {cancel}"], err=True)
     raise SystemExit(INTERRUPTED)
 
@@ -98,10 +186,10 @@ def _conclude(run: RunHandle, overview: Overview, as_json: bool) -> None:
     ):
         say([*trouble, ""], err=True)
     if overview.failures:
-        logs = command(run.session, "logs", overview.failures[0].task, "--run", run.id)
+        logs = run.session.command("logs", overview.failures[0].task, "--run", run.id)
         say(f"All output: {logs}", err=True)
     if status.ended is not None and status.state != SUCCESS:
-        say(f"To go on from here: {command(run.session, 'retry', '--run', run.id)}", err=True)
+        say(f"To go on from here: {run.session.command('retry', '--run', run.id)}", err=True)
     if as_json:
         say_json(overview.as_json())
     else:

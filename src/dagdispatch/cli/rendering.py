@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
-from dagdispatch.client.views import Failure, Overview, Status, TaskView, Waiting
-from dagdispatch.phrases import counted, duration, elapsed, no_progress, some
-from dagdispatch.readiness.states import (
+from dagdispatch.model.states import (
     BLOCKED,
     CANCELLED,
     FAILED,
@@ -16,6 +14,8 @@ from dagdispatch.readiness.states import (
     SKIPPED,
     SUCCESS,
 )
+from dagdispatch.phrases import counted, duration, elapsed, no_progress, some
+from dagdispatch.queries.views import Failure, Overview, Status, TaskView, Waiting
 
 _ORDER: Final = (SUCCESS, FAILED, BLOCKED, SKIPPED, CANCELLED, RUNNING, QUEUED, PENDING)
 _IN_DETAIL: Final = 5
@@ -149,4 +149,4 @@ def task_rows(views: Mapping[str, TaskView]) -> list[Sequence[object]]:
 def _detail(view: TaskView) -> str:
     if view.state == BLOCKED:
         return f"by {some(view.causes)}"
-    return view.notes.get("how") or view.error or view.notes.get("note") or ""
+    return view.notes.how or view.error or view.notes.note or ""

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
-from dagdispatch.cli.tables import table
-from dagdispatch.cli.terminal import say_json
+from dagdispatch.cli.terminal import say_json, table
 from dagdispatch.phrases import duration
 
 if TYPE_CHECKING:
-    from dagdispatch.client.report import TimeReport
+    from dagdispatch.queries.report import TimeReport
 
 _STEPS = 20
 _LABELS = {

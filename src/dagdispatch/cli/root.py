@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from dagdispatch import __version__
 from dagdispatch.cli.options import server_options
 from dagdispatch.cli.terminal import INTERRUPTED, say
 from dagdispatch.errors import DagDispatchError
-from dagdispatch.graph.errors import printable, quoted
+from dagdispatch.phrases import printable, quoted
+from dagdispatch.version import __version__
 
 # Each command is the function of its name in this module of `dagdispatch.cli`. The modules import
 # redis, rq and pydantic only inside a command, so that `--help` stays quick.
@@ -27,15 +27,15 @@ COMMANDS: dict[str, str] = {
     "cancel": "steer",
     "pause": "steer",
     "resume": "steer",
-    "mark": "external",
-    "claim": "external",
+    "mark": "steer",
+    "claim": "steer",
     "validate": "validate",
     "schema": "validate",
     "plan": "plan",
     "graph": "plan",
-    "dispatcher": "dispatcher",
-    "worker": "worker",
-    "dashboard": "dashboard",
+    "dispatcher": "services",
+    "worker": "services",
+    "dashboard": "services",
     "report": "report",
     "workers": "operations",
     "locks": "operations",

@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from dagdispatch.cli.options import json_option, param_option, server_options
-from dagdispatch.cli.tables import table
-from dagdispatch.cli.terminal import say, say_json
-from dagdispatch.graph.errors import printable
+from dagdispatch.cli.terminal import say, say_json, table
 
 if TYPE_CHECKING:
-    from dagdispatch.client.scheduling import Fired, ScheduleView
+    from dagdispatch.schedules.schedules import ScheduleView
 
 _POLL = 0.5
 _LOCAL = "Without a shared server, schedules fire only while `dagdispatch schedule run` is running."
@@ -67,9 +65,9 @@ def add(
     Example:
       dagdispatch schedule add nightly.yaml --cron "30 2 * * mon-fri" -p region=eu
     """
-    from dagdispatch.client import Client
-    from dagdispatch.manifest import load
-    from dagdispatch.manifest.params import parse_params
+    from dagdispatch.client.client import Client
+    from dagdispatch.manifest.checker import load
+    from dagdispatch.manifest.prepare import parse_params
 
     graph = load(file)
     say(graph.settings.notes, err=True)
@@ -103,7 +101,7 @@ def list_(url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule list
     """
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     with Client(url, namespace) as client:
         views = client.schedules.all()
@@ -118,12 +116,8 @@ def list_(url: str | None, namespace: str, as_json: bool) -> None:
 
 
 def _row(view: ScheduleView) -> tuple[str, ...]:
-    last = _outcome(view.last) if view.last else "-"
+    last = view.last.outcome if view.last else "-"
     return view.name, view.cron, view.timezone, view.overlap, view.next, last
-
-
-def _outcome(fired: Fired) -> str:
-    return f"{fired.tick}: {fired.note or f'run {fired.run}'}"
 
 
 @schedule.command()
@@ -137,7 +131,7 @@ def remove(name: str, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule remove nightly
     """
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     with Client(url, namespace) as client:
         client.schedules.remove(name)
@@ -161,15 +155,14 @@ def run(once: bool, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule run
     """
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     def fire() -> None:
         for fired in client.schedules.fire_due():
-            line = printable(f"{fired.schedule} at {_outcome(fired)}")
             if as_json:
                 say_json(fired)
             else:
-                click.echo(line)
+                click.echo(fired)
 
     with Client(url, namespace) as client, suppress(KeyboardInterrupt):
         if not once:

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 import click
 
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
-from dagdispatch.cli.tables import table
-from dagdispatch.cli.terminal import is_terminal, live, say, say_json
+from dagdispatch.cli.terminal import is_terminal, live, say, say_json, table
 from dagdispatch.phrases import elapsed
 
 if TYPE_CHECKING:
-    from dagdispatch.client import RunHandle
-    from dagdispatch.client.views import Overview
+    from dagdispatch.client.handle import RunHandle
+    from dagdispatch.queries.views import Overview
 
 _WATCH_PERIOD = 0.5
 
@@ -111,7 +110,7 @@ def runs(limit: int, as_json: bool, url: str | None, namespace: str) -> None:
       dagdispatch runs -n 5
     """
     from dagdispatch.cli.rendering import fraction, state_of
-    from dagdispatch.client import Client
+    from dagdispatch.client.client import Client
 
     with Client(url, namespace) as client:
         found = client.runs(limit)

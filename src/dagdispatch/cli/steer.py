@@ -1,16 +1,26 @@
-"""`cancel`, `pause` and `resume`: stopping a run and letting it go on."""
+"""`cancel`, `pause`, `resume`, `mark` and `claim`: the commands that steer a run."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import json
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from dagdispatch.cli.options import json_option, open_run, server_options, steered_run_option
+from dagdispatch.cli.options import (
+    Duration,
+    current_env_option,
+    json_option,
+    open_run,
+    server_options,
+    steered_run_option,
+)
 from dagdispatch.cli.terminal import say, say_json
+from dagdispatch.errors import UsageError
 
 if TYPE_CHECKING:
-    from dagdispatch.client import RunHandle
+    from dagdispatch.client.handle import RunHandle
 
 
 @click.command()
@@ -70,3 +80,96 @@ def _tell(run: RunHandle, applied: bool, request: str, effect: str, as_json: boo
         say(f"The {request} of run {run.id} is recorded; the next dispatcher applies it.")
     if not applied:
         say([each.text for each in run.overview().missing if each.kind == "dispatcher"], err=True)
+
+
+@click.command()
+@click.argument("task")
+@click.argument("state", type=click.Choice(["success", "failed", "skipped"]))
+@steered_run_option
+@click.option("--result", metavar="JSON", help="The result of a success; - reads standard input.")
+@click.option("--token", metavar="T", help="From `claim`: refuse if that claim has ended.")
+@click.option("--wait", type=Duration(), help="Give an external task this long to become ready.")
+@click.option("--force", is_flag=True, help="Overrule a claim or a decision on an external task.")
+@current_env_option
+@json_option
+@server_options
+def mark(
+    task: str,
+    state: str,
+    run_id: str,
+    result: str | None,
+    token: str | None,
+    wait: float | None,
+    force: bool,
+    current_env: bool,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
+) -> None:
+    """Report an external task, or overrule any other.
+
+    A running task is stopped first. If TASK had ended, what follows it is decided again.
+
+    \b
+    Examples:
+      dagdispatch mark approve success --run 3f2a --wait 10m
+      dagdispatch mark scan success --run 3f2a --result '{"findings": 0}' --token 9c41d07e
+    """
+    value = None if result is None else _parse(result)
+    run = open_run(url, namespace, run_id)
+    run.mark(task, state, value, token, wait, force=force, current_env=current_env)
+    if as_json:
+        say_json(run.status().as_json() | {"task": task, "marked": state})
+    else:
+        say(f"Marked {task} as {state} in run {run.id}.")
+
+
+def _parse(result: str) -> Any:
+    try:
+        return json.loads(sys.stdin.buffer.read() if result == "-" else result)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"""--result is not JSON: {error}. Text needs quotes of its own: --result '"ok"'"""
+        ) from None
+
+
+@click.command()
+@steered_run_option
+@click.option("-n", default=1, show_default=True, metavar="N", help="Take at most N tasks.")
+@click.option(
+    "--lease", type=Duration(), help="Offer a task again if it is not marked in time: 90, 10m."
+)
+@click.option("--wait", type=Duration(), help="With none ready, wait this long for one.")
+@json_option
+@server_options
+def claim(
+    run_id: str,
+    n: int,
+    lease: float | None,
+    wait: float | None,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
+) -> None:
+    """Take the next ready external tasks of a run.
+
+    They hold their mutexes and caps until `mark` reports them. With none ready it prints no task
+    and exits 0.
+
+    \b
+    Example:
+      dagdispatch claim --run 3f2a -n 4 --lease 10m --wait 1h --json
+    """
+    run = open_run(url, namespace, run_id)
+    claimed = run.claim(n, lease, wait or 0)
+    if as_json:
+        say_json(run.status().as_json() | {"tasks": [each.as_json() for each in claimed]})
+        return
+    for each in claimed:
+        facts = {"title": each.title, **each.attributes, "inputs": each.inputs or None}
+        say(f"{each.task} (token {each.token})")
+        say(
+            f"  {k}: {json.dumps(v, ensure_ascii=False)}" for k, v in facts.items() if v is not None
+        )
+    if not claimed:
+        say(f"No external task of run {run.id} is ready.", err=True)

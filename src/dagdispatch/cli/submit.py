@@ -23,8 +23,8 @@ from dagdispatch.errors import UsageError
 from dagdispatch.phrases import counted
 
 if TYPE_CHECKING:
-    from dagdispatch.client import RunHandle
-    from dagdispatch.client.views import Status
+    from dagdispatch.client.handle import RunHandle
+    from dagdispatch.queries.views import Status
 
 _slots_option = click.option(
     "-j",
@@ -81,16 +81,15 @@ def submit(
       run=$(dagdispatch submit graph.yaml --detach --redis-url redis://localhost:6379)
     """
     from dagdispatch.cli.progress import see_through
-    from dagdispatch.client import Client
-    from dagdispatch.client.following import Events
-    from dagdispatch.client.hosting import check_options
-    from dagdispatch.client.plugins import plugin_files
-    from dagdispatch.client.resuming import what_was_kept
-    from dagdispatch.manifest import load, prepare
-    from dagdispatch.manifest.params import parse_params
+    from dagdispatch.client.client import Client
+    from dagdispatch.manifest.checker import load
+    from dagdispatch.manifest.prepare import parse_params, prepare
+    from dagdispatch.queries.following import Events
+    from dagdispatch.submission.resume import what_was_kept
+    from dagdispatch.submission.submit import plugin_files
 
     with Client(url, namespace) as client:
-        check_options(client.session, slots, plugins)
+        client.session.check_options(slots, plugins)
         given = parse_params(params)
         plugins = plugin_files(plugins)  # The file may name the rules that they register.
         graph = load(file)
@@ -155,7 +154,7 @@ def retry(
       dagdispatch retry --run 3f2a --from build
     """
     from dagdispatch.cli.progress import see_through
-    from dagdispatch.client.following import Events
+    from dagdispatch.queries.following import Events
 
     run = open_run(url, namespace, run_id)
     events = Events(run.session, run.id)
@@ -191,7 +190,7 @@ def wait(
       dagdispatch wait --run 3f2a --timeout 1h
     """
     from dagdispatch.cli.progress import see_through
-    from dagdispatch.client.following import Events
+    from dagdispatch.queries.following import Events
 
     if url and run_id is None:
         raise UsageError("On a shared server, wait needs --run ID. `dagdispatch runs` lists them.")
@@ -202,7 +201,7 @@ def wait(
 
 
 def _hand_over(run: RunHandle, as_json: bool) -> None:
-    if run.session.local is None:
+    if not run.session.on_demand:
         say([reason.text for reason in run.overview().missing], err=True)
     if as_json:
         say_json(run.status().as_json())

@@ -3,14 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
 
 import click
 
-from dagdispatch.graph.errors import printable
+from dagdispatch.phrases import printable
 
 Draw = Callable[[Iterable[str]], None]
 INTERRUPTED = 130
@@ -60,3 +60,9 @@ def live(*, err: bool) -> Iterator[tuple[Draw, Draw]]:
 
     with area:
         yield redraw, above
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [heads, *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

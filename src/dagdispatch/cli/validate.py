@@ -23,10 +23,10 @@ def validate(file: str, params: tuple[str, ...], exec: str | None, as_json: bool
     Example:
       dagdispatch validate graph.yaml -p day=2027-01-02
     """
-    from dagdispatch.graph.errors import InvalidGraphError, printable
-    from dagdispatch.manifest import load
-    from dagdispatch.manifest.params import parse_params
-    from dagdispatch.manifest.prepare import prepare
+    from dagdispatch.manifest.checker import load
+    from dagdispatch.manifest.prepare import parse_params, prepare
+    from dagdispatch.model.errors import InvalidGraphError
+    from dagdispatch.phrases import printable
 
     given = parse_params(params)
     try:
@@ -65,6 +65,6 @@ def schema() -> None:
     Then start a graph file with:
       # yaml-language-server: $schema=dagdispatch.schema.json
     """
-    from dagdispatch.manifest.schema import json_schema
+    from dagdispatch.manifest.kinds import json_schema
 
     click.echo(json.dumps(json_schema(), indent=2))

@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator
 from typing import Final
 
-from dagdispatch.client import external
-from dagdispatch.client.explaining import Explainer
-from dagdispatch.client.reading import Tasks
-from dagdispatch.client.session import Session
-from dagdispatch.client.views import ClaimedTask
+from dagdispatch.client import commands
 from dagdispatch.errors import RefusedError, UsageError, WaitTimeoutError
-from dagdispatch.graph.errors import quoted
-from dagdispatch.readiness.states import FINISHED, PENDING
+from dagdispatch.model.states import FINISHED, PENDING
+from dagdispatch.phrases import quoted
+from dagdispatch.queries.tasks import Tasks
+from dagdispatch.queries.views import ClaimedTask
+from dagdispatch.queries.why import Explainer
+from dagdispatch.session import Session
 
 _FIRST_PAUSE: Final = 0.02
 _LONGEST_PAUSE: Final = 1.0
@@ -23,7 +23,7 @@ def claim_within(
 ) -> list[ClaimedTask]:
     """Empty if the run ends, or the time runs out, with no task ready."""
     for _ in _turns(wait):
-        claimed = external.claim(session, run, n, lease)
+        claimed = commands.claim(session, run, n, lease)
         if claimed or session.runs.summary(run).header.ended is not None:
             return claimed
     return []
@@ -67,7 +67,7 @@ def _may_yet_appear(tasks: Tasks, task: str) -> bool:
     """It would be a member of a `forEach` or `graph` task that has not expanded."""
     owners = tasks.some([task[: edge.start()] for edge in re.finditer(r"[/\[]", task)])
     return any(
-        owner.state == PENDING and "members" not in owner.notes
+        owner.state == PENDING and owner.notes.members is None
         for owner in owners
         if owner.task.graph or owner.task.for_each is not None
     )

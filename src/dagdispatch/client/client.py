@@ -7,17 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from dagdispatch.client.handle import RunHandle
-from dagdispatch.client.operations import Operations
-from dagdispatch.client.session import Session
-from dagdispatch.client.views import Status
-from dagdispatch.graph.dag import Graph
-from dagdispatch.local.home import Home
-from dagdispatch.local.on_demand import LocalServer
-from dagdispatch.store.keys import DEFAULT_NAMESPACE
-from dagdispatch.store.server import Server
+from dagdispatch.local.session import LocalSession
+from dagdispatch.model.graph import Graph
+from dagdispatch.queries.fleet import Operations
+from dagdispatch.queries.views import Status
+from dagdispatch.session import Session
 
 if TYPE_CHECKING:
-    from dagdispatch.client.scheduling import Scheduling
+    from dagdispatch.schedules.schedules import Scheduling
 
 
 class Client(Operations):
@@ -25,10 +22,8 @@ class Client(Operations):
 
     def __init__(self, url: str | None = None, namespace: str | None = None) -> None:
         url = url or os.environ.get("DAGDISPATCH_REDIS_URL")
-        namespace = namespace or os.environ.get("DAGDISPATCH_NAMESPACE") or DEFAULT_NAMESPACE
-        self.session = Session(
-            Server(url, namespace) if url else LocalServer(Home.from_env(), namespace)
-        )
+        namespace = namespace or os.environ.get("DAGDISPATCH_NAMESPACE")
+        self.session = Session.at(url, namespace) if url else LocalSession(namespace)
 
     def submit(
         self,
@@ -51,7 +46,7 @@ class Client(Operations):
         of its own, loads `plugins` (modules or .py files) and, unless `detach`, is cancelled if
         this process is killed or its `wait` is interrupted.
         """
-        from dagdispatch.client.submitting import submit  # Reading a run needs none of it.
+        from dagdispatch.submission.submit import submit  # Reading a run needs none of it.
 
         run, joined = submit(
             self.session,
@@ -75,16 +70,16 @@ class Client(Operations):
 
     def runs(self, limit: int = 20) -> list[Status]:
         """The latest runs, newest first."""
-        if limit < 1 or (self.session.local and self.session.local.unused):
+        if limit < 1 or self.session.is_unused():
             return []
         runs = self.session.runs
         return [Status.of(summary) for summary in runs.summaries(runs.latest(limit))]
 
     @property
     def schedules(self) -> Scheduling:
-        from dagdispatch.client.scheduling import Scheduling  # Most clients need no calendar.
+        from dagdispatch.schedules.schedules import Scheduling  # Most clients need no calendar.
 
-        return Scheduling(self)
+        return Scheduling(self.session)
 
     def close(self) -> None:
         self.session.close()

@@ -6,21 +6,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Final
 
-from dagdispatch.client import external
-from dagdispatch.client.asking import ask, tell
+from dagdispatch.client import commands
 from dagdispatch.client.awaiting import await_ready, claim_within
-from dagdispatch.client.explaining import Explainer
-from dagdispatch.client.following import Events, attempt_of, follow_output
-from dagdispatch.client.hosting import reopening
-from dagdispatch.client.overview import overview
-from dagdispatch.client.reading import Tasks
-from dagdispatch.client.report import TimeReport, make_report
-from dagdispatch.client.session import Session
-from dagdispatch.client.views import ClaimedTask, Overview, Status, TaskView, Why
+from dagdispatch.client.commands import ask, tell
 from dagdispatch.errors import RefusedError, WaitTimeoutError
-from dagdispatch.local import launching
-from dagdispatch.readiness.records import Event
-from dagdispatch.readiness.states import BLOCKED, CANCELLED, FAILED
+from dagdispatch.model.records import Event
+from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED
+from dagdispatch.queries.following import Events, attempt_of, follow_output
+from dagdispatch.queries.overview import overview
+from dagdispatch.queries.report import TimeReport, make_report
+from dagdispatch.queries.tasks import Tasks
+from dagdispatch.queries.views import ClaimedTask, Overview, Status, TaskView, Why
+from dagdispatch.queries.why import Explainer
+from dagdispatch.session import Session
 
 _POLL: Final = 1.0
 
@@ -43,7 +41,7 @@ class RunHandle:
         try:
             return self._wait(timeout)
         except KeyboardInterrupt:
-            if launching.owns(self.id):
+            if self.session.hosts(self.id):
                 with suppress(RefusedError):
                     self.cancel()
             raise
@@ -54,7 +52,7 @@ class RunHandle:
             left = _POLL if until is None else min(_POLL, until - time.monotonic())
             summary = self.session.await_ending(self.id, left, until)
             if summary.header.ended is not None:
-                launching.await_exit_handlers(self.id)
+                self.session.await_exit_handlers(self.id)
                 return Status.of(summary)
             if left <= 0:
                 raise WaitTimeoutError(f"Run {self.id} has not ended after {timeout:g} s.")
@@ -127,13 +125,14 @@ class RunHandle:
 
         A local run that had variables which are not set here is refused, unless `current_env`.
         """
+        self.session.check_options(slots)
         named = [from_] if isinstance(from_, str) else from_
         redo = [view.id for name in named for view in self._tasks().named(name)]
         status = self.status()
         undone = any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))
         due = redo or undone or status.state == CANCELLED
         current_env = current_env or bool(status.ended and not due)
-        with reopening(self.session, self.id, slots, detach=detach, current_env=current_env):
+        with self.session.reopening(self.id, slots, detach=detach, current_env=current_env):
             return ask(self.session, self.id, "retry", tasks=redo).reset if due else 0
 
     def mark(
@@ -153,11 +152,11 @@ class RunHandle:
         ended is not overruled. Only `force` overrules an external task that someone has claimed
         or decided. `current_env` is as for `retry`.
         """
-        text = external.checked_mark(state, result)
+        text = commands.checked_mark(state, result)
         if wait is not None:
             await_ready(self.session, self.id, task, wait)
         self._tasks().one(task)
-        with reopening(self.session, self.id, None, detach=True, current_env=current_env):
+        with self.session.reopening(self.id, None, detach=True, current_env=current_env):
             ask(
                 self.session,
                 self.id,

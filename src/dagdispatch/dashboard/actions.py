@@ -6,9 +6,8 @@ from typing import Final
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.dashboard.run_page import awaits_approval
 from dagdispatch.errors import RefusedError
-from dagdispatch.graph.errors import quoted
-from dagdispatch.phrases import counted
-from dagdispatch.readiness.states import FAILED, SUCCESS
+from dagdispatch.model.states import FAILED, SUCCESS
+from dagdispatch.phrases import counted, quoted
 
 
 def _told(applied: bool, done: str) -> str:

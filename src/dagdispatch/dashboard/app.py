@@ -6,16 +6,16 @@ from flask import Flask, Response, make_response, render_template, request
 from werkzeug.exceptions import NotFound
 
 from dagdispatch.client.client import Client
-from dagdispatch.client.views import Status
 from dagdispatch.dashboard.actions import ACTIONS
 from dagdispatch.dashboard.guard import protect
-from dagdispatch.dashboard.mirror import Mirrors
 from dagdispatch.dashboard.probes import add_health, add_metrics, connect_for_each_request
 from dagdispatch.dashboard.run_page import run_page
 from dagdispatch.dashboard.selection import Selection, number
 from dagdispatch.dashboard.serving import plain
 from dagdispatch.dashboard.templating import set_up_templates
 from dagdispatch.errors import DagDispatchError, NotFoundError, RefusedError, ServerError
+from dagdispatch.queries.mirror import Mirrors
+from dagdispatch.queries.views import Status
 
 LISTED_RUNS: Final = 50
 MOST_RUNS: Final = 1000

@@ -6,8 +6,8 @@ from graphlib import TopologicalSorter
 from typing import Final, NamedTuple
 
 from dagdispatch.dashboard.layout import Edge, Layout, lay_out
-from dagdispatch.dashboard.mirror import URGENCY, Mirror
 from dagdispatch.dashboard.selection import Selection
+from dagdispatch.queries.mirror import URGENCY, Mirror
 
 MOST_BOXES: Final = 100
 SPARSE: Final = 2

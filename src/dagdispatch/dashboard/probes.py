@@ -6,12 +6,10 @@ from collections.abc import Callable
 from flask import Flask, Response
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
-from dagdispatch.client.session import Session
-from dagdispatch.dashboard.metrics import StoreCollector
 from dagdispatch.dashboard.serving import listen, plain
 from dagdispatch.errors import DagDispatchError
-from dagdispatch.store.metrics import ping
-from dagdispatch.store.server import Server
+from dagdispatch.queries.metrics import StoreCollector
+from dagdispatch.session import Session
 
 
 def connect_for_each_request(app: Flask, session: Session) -> None:
@@ -28,7 +26,7 @@ def add_health(app: Flask, session: Session, alive: Callable[[], bool]) -> None:
     @app.get("/readyz")
     def readyz() -> Response:
         try:
-            ping(session.channel)
+            session.ping()
         except DagDispatchError:
             return plain("the server cannot be reached", 503)
         return plain("ok")
@@ -42,10 +40,10 @@ def add_metrics(app: Flask, session: Session) -> None:
 
 
 def start_probes(
-    server: Server, host: str, port: int, alive: Callable[[], bool], *, metrics: bool
+    session: Session, host: str, port: int, alive: Callable[[], bool], *, metrics: bool
 ) -> None:
     """Answer from other threads, for as long as the process lives."""
-    app, session = Flask(__name__, static_folder=None), Session(server)
+    app = Flask(__name__, static_folder=None)
     connect_for_each_request(app, session)
     add_health(app, session, alive)
     if metrics:

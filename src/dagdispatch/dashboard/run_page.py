@@ -7,14 +7,14 @@ from typing import Any, Final, NamedTuple
 from flask import render_template
 
 from dagdispatch.client.handle import RunHandle
-from dagdispatch.client.overview import last_lines
-from dagdispatch.client.views import TaskView, Why
 from dagdispatch.dashboard.diagram import draw
-from dagdispatch.dashboard.mirror import Mirror, Mirrors
 from dagdispatch.dashboard.selection import Selection
 from dagdispatch.dashboard.timeline import chart
 from dagdispatch.errors import NotFoundError
-from dagdispatch.readiness.states import PENDING
+from dagdispatch.model.states import PENDING
+from dagdispatch.queries.mirror import Mirror, Mirrors
+from dagdispatch.queries.overview import last_lines
+from dagdispatch.queries.views import TaskView, Why
 
 PAGE_SIZE: Final = 100
 LOG_LINES: Final = 300

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final, Self
 
-from dagdispatch.dashboard.mirror import Mirror
 from dagdispatch.errors import UsageError
-from dagdispatch.graph.errors import quoted
-from dagdispatch.readiness.states import TASK_STATES
+from dagdispatch.model.states import TASK_STATES
+from dagdispatch.phrases import quoted
+from dagdispatch.queries.mirror import Mirror
 
 VIEWS: Final = ("graph", "timeline", "tasks")
 
@@ -48,8 +48,7 @@ class Selection:
             tasks = (
                 task
                 for task in tasks
-                if text in task.casefold()
-                or text in (rows[task].keys.get("title") or "").casefold()
+                if text in task.casefold() or text in (rows[task].task.title or "").casefold()
             )
         return list(tasks)
 

@@ -7,12 +7,11 @@ from urllib.parse import urlencode
 from flask import Flask, request
 from markupsafe import Markup
 
-from dagdispatch.client.session import Session
 from dagdispatch.dashboard import layout
-from dagdispatch.dashboard.mirror import URGENCY
 from dagdispatch.dashboard.selection import VIEWS
-from dagdispatch.graph.errors import printable
-from dagdispatch.phrases import counted, duration
+from dagdispatch.phrases import counted, duration, printable
+from dagdispatch.queries.mirror import URGENCY
+from dagdispatch.session import Session
 
 SIGNS: Final = {
     "success": "✓",
@@ -35,7 +34,7 @@ def set_up_templates(app: Flask, session: Session) -> None:
     templates.filters |= {"seconds": _seconds, "clock": _clock, "n": _number, "short": _short}
     templates.filters["counted"] = counted
     templates.globals |= {"here": _here, "SIGNS": SIGNS, "URGENCY": URGENCY}
-    templates.globals |= {"server": str(session.server), "local": session.local is not None}
+    templates.globals |= {"server": str(session.server), "local": session.on_demand}
     templates.globals |= {"VIEWS": VIEWS, "BOX": (layout.WIDTH, layout.HEIGHT)}
 
 

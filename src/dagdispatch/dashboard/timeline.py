@@ -3,11 +3,11 @@
 from heapq import nlargest
 from typing import Final, NamedTuple
 
-from dagdispatch.client.report import TimeReport
-from dagdispatch.client.views import Overview
-from dagdispatch.dashboard.mirror import Mirror
 from dagdispatch.dashboard.selection import Selection
-from dagdispatch.readiness.states import FAILED, RUNNING
+from dagdispatch.model.states import FAILED, RUNNING
+from dagdispatch.queries.mirror import Mirror
+from dagdispatch.queries.report import TimeReport
+from dagdispatch.queries.views import Overview
 
 MOST_BARS: Final = 100
 """Of the critical path, and again of the other tasks."""
@@ -46,10 +46,10 @@ def chart(mirror: Mirror, selection: Selection, report: TimeReport, overview: Ov
         record = records[task]
         ended = record.ended or end
         started = record.started or ended
-        ends = (records[need].ended or 0.0 for need in mirror.shape.needs[task])
-        ready = max((time for time in ends if 0 < time <= started), default=created)
+        before = mirror.released_by(task)
+        ready = min((before and records[before].ended) or created, started)
         ready, started, ended = (max(0.0, time - created) for time in (ready, started, ended))
-        lacked = "retry" if record.attempts > 1 else (record.notes or {}).get("lacked")
+        lacked = "retry" if record.attempts > 1 else record.notes.lacked
         return Bar(ready, started, ended, task, record.state, task in path, held.get(task, lacked))
 
     tasks = selection.matches(mirror)

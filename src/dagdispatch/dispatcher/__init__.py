@@ -1,0 +1,1 @@
+"""The process that feeds the engine and commits what it decides."""

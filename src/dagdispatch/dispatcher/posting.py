@@ -7,7 +7,7 @@ from typing import Final
 from urllib import request
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from dagdispatch import __version__
+from dagdispatch.version import __version__
 
 TIMEOUT: Final = 10.0
 

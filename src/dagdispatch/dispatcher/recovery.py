@@ -1,23 +1,21 @@
-"""Takes stock after the server restarted, or a replica took its place.
+"""Finds out what is in flight after the server restarted, or a replica took its place.
 
-It may have forgotten grants whose holders still run. So nothing is granted or claimed until the
-workers have declared what they hold and what they lately reported, for at most one lease.
+It may have forgotten jobs that still run. So nothing is opened or claimed until the workers have
+declared what they hold and what they lately reported, for at most one lease.
 """
 
-from __future__ import annotations
-
 import logging
-import time
 from collections import defaultdict
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable, Iterable
+from typing import Final
 
-from dagdispatch.readiness.adoption import adopt
-from dagdispatch.readiness.demand import EXTERNAL
-from dagdispatch.readiness.run import Run
-from dagdispatch.store.messages import Declared, Holding, Report
-
-if TYPE_CHECKING:
-    from dagdispatch.dispatcher.term import Term
+from dagdispatch.clocks import Clocks
+from dagdispatch.engine.engine import Engine
+from dagdispatch.model.demand import EXTERNAL
+from dagdispatch.state.commit import Commit
+from dagdispatch.state.fleet import Fleet
+from dagdispatch.state.leadership import Entry, Leadership
+from dagdispatch.state.messages import Declared, DeclaredJob, Report
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
@@ -26,61 +24,67 @@ STRANGER_BEATS: Final = 2.5
 
 
 class Recovery:
-    def __init__(self, term: Term, accepted: str | None, *, saw_change: bool) -> None:
-        self._term = term
-        self.finished = accepted == term.store.server_id
-        term.engine.admitting = self.finished
-        self._began = time.monotonic()
-        # A shared server's word that nothing was in flight is just what may be out of date.
-        doubted = accepted is not None and not term.dispatcher.private
-        self._had_work = saw_change or doubted or bool(term.engine.jobs)
-        self._stored_fence = term.engine.fence
+    def __init__(
+        self,
+        engine: Engine,
+        store: Leadership,
+        clocks: Clocks,
+        clock: Callable[[], float],
+        *,
+        doubted: bool,
+        private: bool,
+    ) -> None:
+        """`doubted`: there may have been jobs, even if the server lists none."""
+        self._engine = engine
+        self._store = store
+        self._clocks = clocks
+        self._clock = clock
+        self._private = private
+        engine.admitting = False
+        self._began = clock()
+        self._had_work = doubted or bool(engine.job_count)
+        self._stored_fence = engine.fence
         self._behind = False
-        self._declared: dict[str, list[Holding]] = {}
+        self._declared: dict[str, list[DeclaredJob]] = {}
         self._reports: defaultdict[str, list[Report]] = defaultdict(list)
         self._strays: set[str] | None = None
-        """Once stock is taken: jobs that hold a limit, could not be adopted, and must stop."""
+        """After reconciling: jobs that hold a limit, could not be adopted, and must stop."""
 
-    def hear(self, declared: Declared) -> None:
-        if not self.finished and declared.server_id == self._term.store.server_id:
-            self._declared.setdefault(declared.worker, []).extend(declared.jobs)
+    def hear(self, entries: Iterable[Entry]) -> None:
+        for _, message in entries:
+            if isinstance(message, Declared) and message.server_id == self._store.server_id:
+                self._declared.setdefault(message.worker, []).extend(message.jobs)
+            elif isinstance(message, Report):
+                self._reports[message.token].append(message)
+                if self._strays and message.running is None:
+                    self._strays.discard(message.token)
 
-    def overhear(self, report: Report) -> None:
-        self._reports[report.token].append(report)
-        if self._strays and report.running is None:
-            self._strays.discard(report.token)
-
-    def advance(self) -> None:
-        term = self._term
+    def advance(self, fleet: Fleet, read_up_to: float, commit: Commit) -> bool:
+        """True once it is over. Time counts up to `read_up_to`: this process may have slept."""
+        engine = self._engine
         if self._strays is None:
-            if any(run.busy for run in term.engine.runs.values()) or not self._all_heard():
-                return
-            self._strays = self._take_stock()
-            self._began = time.monotonic()
-            term.commit.stop_strays([*self._strays])
-        if not self._strays or self._waited > term.clocks.lease:
-            # Only now, so that a leader that takes over before this takes stock again.
-            declared = {
-                job.token for jobs in self._declared.values() for job in jobs if job.guarded
-            }
-            term.commit.accept_server(term.store.server_id, [*(declared - term.engine.jobs.keys())])
-            self.finished = term.engine.admitting = True
-            self._declared.clear()
-            self._reports.clear()
+            if any(map(engine.is_busy, engine.runs())):
+                return False
+            if not self._all_heard(fleet, read_up_to - self._began):
+                return False
+            self._strays = self._reconcile(commit)
+            self._began = self._clock()
+            commit.stop_strays([*self._strays])
+        if self._strays and read_up_to - self._began <= self._clocks.lease:
+            return False
+        # Only now, so that a leader that takes over before this begins again.
+        declared = [job.token for jobs in self._declared.values() for job in jobs if job.guarded]
+        commit.accept_server(self._store.server_id, [t for t in declared if not engine.run_of(t)])
+        engine.admitting = True
+        return True
 
-    @property
-    def _waited(self) -> float:
-        """Time counts only once its messages have been read: this process may have been frozen."""
-        return max(self._term.inbox.read_up_to - self._began, 0)
-
-    def _all_heard(self) -> bool:
-        fleet, clocks, waited = self._term.fleet, self._term.clocks, self._waited
-        if waited > clocks.lease:
+    def _all_heard(self, fleet: Fleet, waited: float) -> bool:
+        if waited > self._clocks.lease:
             return True
         if not self._had_work:
             return all(w in self._declared or ends <= fleet.now for w, ends in fleet.leases.items())
         return (
-            waited > STRANGER_BEATS * clocks.heartbeat
+            waited > STRANGER_BEATS * self._clocks.heartbeat
             and fleet.leases.keys() <= self._declared.keys()
             and not self._may_hide_a_holder()
         )
@@ -90,59 +94,52 @@ class Recovery:
 
         Nothing can be heard from such a worker, but after a lease it has killed those tasks.
         """
-        term = self._term
-        if self._behind or term.dispatcher.private:
-            return self._behind
-        declared = {job.token: job.fence for jobs in self._declared.values() for job in jobs}
-        self._behind = (
-            any(fence > self._stored_fence for fence in declared.values())
-            or any(
-                job.grant.guarded and not job.worker and token not in declared
-                for token, job in term.engine.jobs.items()
+        if not (self._behind or self._private):
+            declared = {job.token: job.fence for jobs in self._declared.values() for job in jobs}
+            unclaimed = (
+                job for job, worker, guarded in self._engine.jobs() if guarded and not worker
             )
-            or term.store.is_behind()
-        )
+            self._behind = (
+                any(fence > self._stored_fence for fence in declared.values())
+                or any(job.token not in declared for job in unclaimed)
+                or self._store.is_behind()
+            )
         return self._behind
 
-    def _take_stock(self) -> set[str]:
-        term, engine = self._term, self._term.engine
+    def _reconcile(self, commit: Commit) -> set[str]:
+        """Make the engine's jobs those that the workers have declared. Give the strays."""
+        engine = self._engine
         held = {job.token: (job, worker) for worker, jobs in self._declared.items() for job in jobs}
-        for token, job in tuple(engine.jobs.items()):
-            if job.ticket.demand.queue != EXTERNAL:
-                term.calls.append(term.store.withdraw(job.ticket, "quiet"))
-                if token not in held:
-                    engine.returned(token, lost=job.worker not in (None, *self._declared))
-        strays, touched = set(), dict[Run, None]()
-        for holding, worker in sorted(held.values(), key=lambda pair: pair[0].fence):
-            reports = holding.reports + self._reports[holding.token]
-            over = any(report.running is None for report in reports)
-            run = engine.runs.get(holding.run)
-            if holding.token in engine.jobs:
-                engine.claimed(holding.token, worker, engine.now)
-                engine.jobs[holding.token].worker = worker  # A quick job's claim does not say so.
-            elif (
-                run
-                # An older job was not forgotten: it was closed, or turned down the last time.
-                and holding.fence > self._stored_fence
-                and adopt(run, holding.token, holding.fence, worker, _begun(holding, reports))
+        for job, holder, _ in engine.jobs():
+            if job.demand.queue != EXTERNAL:
+                commit.withdraw(job, "quiet")
+                if job.token not in held:
+                    engine.returned(job.token, lost=holder not in (None, *self._declared))
+        strays, touched = set(), dict[str, None]()
+        for declared, worker in sorted(held.values(), key=lambda pair: pair[0].fence):
+            token, reports = declared.token, declared.reports + self._reports[declared.token]
+            if engine.run_of(token):
+                engine.claimed(token, worker, engine.now, for_sure=True)
+            # An older job was not forgotten: it was closed, or turned down the last time.
+            elif declared.fence > self._stored_fence and engine.adopt(
+                declared.run, token, declared.fence, worker, _begun(declared, reports)
             ):
-                touched[run] = None
-            elif holding.guarded and not over:
-                strays.add(holding.token)
+                touched[declared.run] = None
+            elif declared.guarded and all(report.running for report in reports):
+                strays.add(token)
             for report in reports:
-                engine.report(report.token, worker, report.outcomes, report.running)
+                engine.report(token, worker, report.outcomes, report.running)
         for run in touched:
-            if run.id in engine.runs:
-                term.chores.start(run, run.survey())
+            engine.survey(run)
         if self._had_work:
             log.info("The server is new: %d workers have declared their jobs.", len(self._declared))
         return strays
 
 
-def _begun(holding: Holding, reports: list[Report]) -> dict[str, int]:
+def _begun(declared: DeclaredJob, reports: list[Report]) -> dict[str, int]:
     """The attempts of a job, without those that its worker handed back."""
     if not reports:
-        return holding.attempts
+        return declared.attempts
     begun = {outcome.task for report in reports for outcome in report.outcomes}
     begun.update(report.running for report in reports if report.running)
-    return {task: attempt for task, attempt in holding.attempts.items() if task in begun}
+    return {task: attempt for task, attempt in declared.attempts.items() if task in begun}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from runpy import run_path
 
 from dagdispatch.errors import UsageError
-from dagdispatch.readiness.plugins import SHARED, Registries
+from dagdispatch.model.plugins import SHARED, Registries
 
 _loading = threading.Lock()
 """The dispatchers of all local namespaces are threads of one process."""

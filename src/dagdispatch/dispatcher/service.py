@@ -7,11 +7,15 @@ from contextlib import suppress
 from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
-from dagdispatch.dispatcher.term import Term
+from dagdispatch.dispatcher.leader import Leader
+from dagdispatch.dispatcher.schedules import Firing
+from dagdispatch.dispatcher.webhooks import Webhooks
 from dagdispatch.errors import ServerError, UnfitServerError
-from dagdispatch.store.channel import FullError, StaleError
-from dagdispatch.store.leadership import Leadership
-from dagdispatch.store.server import Server
+from dagdispatch.state.channel import FullError, StaleError
+from dagdispatch.state.leadership import Leadership
+from dagdispatch.state.schedules import Schedules
+from dagdispatch.state.server import Server
+from dagdispatch.state.webhooks import Outbox
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
@@ -27,7 +31,7 @@ class Dispatcher:
         self.retention = seconds_from_env("DAGDISPATCH_RETENTION", RETENTION, 0.1, 1e9)
         self.store = Leadership(server, self.clocks)
         self.stopping = threading.Event()
-        self.term: Term | None = None
+        self._leader: Leader | None = None
         """Set while it leads."""
         self._last_said = ""
 
@@ -54,9 +58,9 @@ class Dispatcher:
                     self.say("No longer leading.", logging.WARNING)
                 self.stopping.wait(self.clocks.heartbeat)
             finally:
-                if self.term and self.term.recovery.finished:
+                if self._leader and self._leader.recovered:
                     known_server = self.store.server_id
-                self.term = None
+                self._leader = None
         with suppress(ServerError):
             self.store.resign()
         self.say("Stopped.")
@@ -93,5 +97,38 @@ class Dispatcher:
             return
         self.server.check(self.store.channel)
         self.say(f"Leading on {self.server}.")
-        self.term = Term(self, handover, saw_change=known_server != self.store.server_id)
-        self.term.serve()
+        server, store = self.server, self.store
+        duties = [Webhooks(server, Outbox(store.keys, store.channel), private=self.private).attend]
+        # A local run takes its submitter's environment, which a private dispatcher does not have.
+        if not self.private:
+            schedules = Schedules(store.keys, store.channel)
+            duties.append(Firing(server, schedules, 5 * self.clocks.heartbeat).attend)
+        leader = self._leader = Leader(
+            store,
+            handover,
+            self.clocks,
+            retention=self.retention,
+            private=self.private,
+            saw_change=known_server != store.server_id,
+            duties=duties,
+        )
+        last = False
+        while not last:
+            last = self.stopping.is_set()
+            leader.decide(last=last)
+            self._send(leader, wait=not last)
+
+    def _send(self, leader: Leader, *, wait: bool) -> None:
+        """Through an outage, keep sending the same commit."""
+        last_try = troubled = False
+        while True:
+            try:
+                leader.send(wait=wait and not troubled)
+                break
+            except ServerError as error:
+                if last_try or isinstance(error, StaleError):
+                    raise
+                self.trouble(error)
+                troubled, last_try = True, self.stopping.is_set()
+        if troubled and not last_try:
+            self.say(f"Leading on {self.server}.")

@@ -1,23 +1,17 @@
 """Tells each run's webhook that the run has ended. Requests go out in threads of their own."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import time
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Final
+from typing import Final
 from urllib.parse import urlsplit
 
 from dagdispatch.errors import ServerError
-from dagdispatch.graph.errors import quoted
-from dagdispatch.readiness.decisions import Decisions
-from dagdispatch.readiness.run import Run
-from dagdispatch.store.messages import encode
-from dagdispatch.store.webhooks import Delivery, Outbox, queue_webhook
-
-if TYPE_CHECKING:
-    from dagdispatch.dispatcher.term import Term
+from dagdispatch.phrases import quoted
+from dagdispatch.state.codec import encode
+from dagdispatch.state.server import Server
+from dagdispatch.state.webhooks import Delivery, Outbox
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
@@ -31,18 +25,11 @@ _STUCK: Final = 30.0
 
 
 class Webhooks:
-    def __init__(self, term: Term) -> None:
-        self._term = term
-        self._dispatcher = term.dispatcher
-        self._outbox = Outbox(term.store.keys, term.store.channel)
+    def __init__(self, server: Server, outbox: Outbox, *, private: bool) -> None:
+        self._server = server
+        self._outbox = outbox
+        self._give_up = GIVE_UP_LOCALLY if private else GIVE_UP
         self._sending: dict[bytes, tuple[threading.Thread, float]] = {}
-
-    def note_end(self, run: Run, decisions: Decisions) -> None:
-        # A run that was loaded only to refuse a command ends again with its header unchanged.
-        if run in decisions.runs and decisions.runs[run].header:
-            queue_webhook(
-                self._term.commit, self._term.loader.infos[run.id], run.header, run.tally()
-            )
 
     def attend(self, now: float) -> None:
         self._sending = sending = {k: v for k, v in self._sending.items() if v[0].is_alive()}
@@ -56,7 +43,7 @@ class Webhooks:
     def _send(self, stored: bytes, delivery: Delivery) -> None:
         from dagdispatch.dispatcher.posting import post  # Loading TLS would slow every start.
 
-        notice, server = delivery.notice, self._dispatcher.server
+        notice, server = delivery.notice, self._server
         problem = post(delivery.url, notice.id, encode(notice))
         # If the server cannot be told, the delivery stays due and goes out again.
         with suppress(ServerError), closing(server.channel()) as channel:
@@ -75,5 +62,5 @@ class Webhooks:
 
     def _pause(self, age: float) -> float | None:
         """As long again as it has been owed, which doubles each time. None when time is up."""
-        left = (GIVE_UP_LOCALLY if self._dispatcher.private else GIVE_UP) - age
+        left = self._give_up - age
         return min(max(age, 1.0), LONGEST_PAUSE, left) if left > 0 else None

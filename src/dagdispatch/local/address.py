@@ -3,8 +3,8 @@
 from urllib.parse import quote
 
 from dagdispatch.local.home import Home
-from dagdispatch.store.keys import DEFAULT_NAMESPACE, Keys
-from dagdispatch.store.server import Server
+from dagdispatch.state.keys import DEFAULT_NAMESPACE, Keys
+from dagdispatch.state.server import Server
 
 
 class Address(Server):

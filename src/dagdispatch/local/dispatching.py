@@ -8,8 +8,8 @@ from dagdispatch.dispatcher.service import Dispatcher
 from dagdispatch.errors import ServerError, UnfitServerError
 from dagdispatch.local.address import Address
 from dagdispatch.local.home import Home
-from dagdispatch.store.runs import Runs
-from dagdispatch.store.webhooks import Outbox
+from dagdispatch.state.runs import Runs
+from dagdispatch.state.webhooks import Outbox
 
 
 class Dispatching:

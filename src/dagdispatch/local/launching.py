@@ -10,17 +10,23 @@ import time
 from contextlib import suppress
 from typing import BinaryIO, Final
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Struct, json
 
-from dagdispatch.clocks import Clocks
 from dagdispatch.errors import RefusedError, UsageError
-from dagdispatch.local.home import try_lock
+from dagdispatch.local.home import spawn, try_lock
 from dagdispatch.local.on_demand import LocalServer
-from dagdispatch.local.orders import JOINED, OWNED, RELEASED, Orders, Place
-from dagdispatch.local.spawning import spawn
 from dagdispatch.phrases import some
-from dagdispatch.store.runs import Runs
+from dagdispatch.session import NewRunsWorkers
+from dagdispatch.state.runs import Runs
 
+JOINED: Final = b"joined\n"
+"""The pool's answer to its orders. Any other line says why it could not start."""
+OWNED: Final = b"o"
+"""The run exists. If the socket closes after this, the submitter was killed."""
+RELEASED: Final = b"r"
+"""The run exists, and goes on without the submitter."""
+RETIRED: Final = b"retired\n"
+"""The pool's last word: the run has ended, and its calls' exit handlers have run."""
 _HANDOVER: Final = 5.0
 """How long the pool of a run that has ended may take to notice."""
 
@@ -35,8 +41,31 @@ _owned: dict[tuple[int, str], "Launch"] = {}
 """By process and run: those that are cancelled if this process is killed."""
 
 
+class Place(Struct):
+    """What a run's later pools take over from its first. It is kept in the pool's lock file."""
+
+    directory: str
+    slots: int
+    script_folder: str | None = None
+    variables: list[str] = []
+    """The names in the environment of the latest pool."""
+
+
+class Orders(Struct):
+    """The first line."""
+
+    namespace: str
+    run: str
+    place: Place
+    import_path: list[str]
+
+
+def pool_queue(run: str) -> str:
+    return f"local-{run}"
+
+
 def place_for(graph_path: str | None, slots: int | None) -> Place:
-    from dagdispatch.worker.crew import usable_cpus  # Only here is the worker needed.
+    from dagdispatch.worker.supervisor import usable_cpus  # Only here is the worker needed.
 
     if graph_path:
         return Place(os.path.dirname(graph_path), slots or usable_cpus())
@@ -49,10 +78,11 @@ def _variables() -> set[str]:
     }
 
 
-class Launch:
+class Launch(NewRunsWorkers):
     """A pool, from its start until it is left to itself."""
 
     def __init__(self, server: LocalServer, run: str, place: Place, lock: BinaryIO) -> None:
+        super().__init__(place.slots, pool_queue(run))
         self._log = server.home.log
         self._run = run
         place.variables = sorted(_variables())
@@ -151,15 +181,8 @@ def check_environment(server: LocalServer, run: str) -> None:
         )
 
 
-def await_exit_handlers(run: str) -> None:
-    """Of a run that has ended, if this process hosts it."""
-    if pool := _owned.get((os.getpid(), run)):
-        with suppress(ValueError):  # Another thread has closed it.
-            pool.has_left(2 * Clocks.from_env().stop_grace)
-
-
-def owns(run: str) -> bool:
-    return (os.getpid(), run) in _owned
+def owned(run: str) -> Launch | None:
+    return _owned.get((os.getpid(), run))
 
 
 def _lock_file(server: LocalServer, run: str) -> BinaryIO:

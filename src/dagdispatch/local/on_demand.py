@@ -10,12 +10,11 @@ from typing import Any, Final
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import NotFoundError, ServerError, UnfitServerError
 from dagdispatch.local.address import Address
-from dagdispatch.local.home import Home, try_lock
+from dagdispatch.local.home import Home, spawn, try_lock
 from dagdispatch.local.host import READY
 from dagdispatch.local.program import find_program, server_program
-from dagdispatch.local.spawning import spawn
-from dagdispatch.store.channel import Call, Channel
-from dagdispatch.store.server import TIMEOUT
+from dagdispatch.state.channel import Call, Channel
+from dagdispatch.state.server import TIMEOUT
 
 _RENEWAL: Final = 0.5
 _PATIENCE: Final = 120.0
@@ -42,6 +41,9 @@ class LocalServer(Address):
 
     def channel(self, timeout: float = TIMEOUT) -> Channel:
         return _WakingChannel(self, timeout)
+
+    def client_channel(self) -> Channel:
+        return self.channel()
 
     def keep_up(self, seconds: float) -> None:
         """See that the server is up now, and for `seconds` more."""

@@ -15,11 +15,11 @@ from msgspec import json
 from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError, UnfitServerError
 from dagdispatch.local.address import Address
 from dagdispatch.local.home import Home, try_lock
+from dagdispatch.local.launching import JOINED, OWNED, RETIRED, Orders, pool_queue
 from dagdispatch.local.on_demand import LocalServer
-from dagdispatch.local.orders import JOINED, OWNED, RETIRED, Orders, pool_queue
-from dagdispatch.store.messages import Command
-from dagdispatch.store.runs import Runs
-from dagdispatch.worker.supervisor import Worker
+from dagdispatch.state.messages import Command
+from dagdispatch.state.runs import Runs
+from dagdispatch.worker.worker import Worker
 
 _POLL: Final = 0.5
 
@@ -83,7 +83,7 @@ class Pool:
                 if isinstance(error, UnfitServerError):
                     break
                 time.sleep(_POLL)
-        # There is no server to report to. The keeper kills the tasks.
+        # There is no server to report to. The fork server kills the tasks.
         os._exit(1)
 
     def _has_ended(self, patience: float) -> bool:

@@ -1,6 +1,1 @@
-"""Graph files and graphs built in code, checked: `load` reads one, `prepare` binds it."""
-
-from dagdispatch.manifest.checker import load
-from dagdispatch.manifest.prepare import prepare
-
-__all__ = ["load", "prepare"]
+"""From a file, or a graph built in code, to checked tasks."""

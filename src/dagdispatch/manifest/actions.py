@@ -8,15 +8,14 @@ from functools import lru_cache, reduce
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic_core.core_schema import nullable_schema
-
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.errors import ExpansionError, quoted
-from dagdispatch.graph.expansion import MAX_ITEMS
-from dagdispatch.graph.references import as_text, condition
-from dagdispatch.graph.scalars import as_boolean
 from dagdispatch.manifest import values
-from dagdispatch.manifest.kinds import SCALAR, BadValueError, checker, expected, list_of, read_by
+from dagdispatch.manifest.values import BadValueError, expected
+from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.expansion import MAX_ITEMS
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.references import as_text, condition
+from dagdispatch.model.values import as_boolean
+from dagdispatch.phrases import quoted
 
 _SET_FOR_EVERY_TASK = "DAGDISPATCH_(RUN_ID|TASK_ID|ATTEMPT|FENCE|INPUTS|OUTPUT|RUN_DIR|ROOT_DIR)"
 ON_LOST = ["rerun", "fail"]
@@ -102,7 +101,7 @@ def _identifier(value: Any) -> str:
     return str(value)
 
 
-_named = checker(values.mapping_of(read_by(values.label_data), _identifier))
+_named = values.mapping_of(values.label_data, _identifier)
 
 
 def named_values(value: Any) -> dict[str, Any]:
@@ -114,7 +113,7 @@ def named_values(value: Any) -> dict[str, Any]:
     return found
 
 
-def _variable(value: Any) -> str:
+def variable_name(value: Any) -> str:
     if "=" in values.name(value):
         raise BadValueError(f"cannot have the name {quoted(value)}", "Write NAME: value.")
     if re.fullmatch(_SET_FOR_EVERY_TASK, value):
@@ -124,12 +123,12 @@ def _variable(value: Any) -> str:
     return str(value)
 
 
-ENVIRONMENT = values.mapping_of(
-    read_by(lambda value: "" if value is None else word(value), nullable_schema(SCALAR)), _variable
-)
-PATHS = list_of(read_by(path))
+def variable_value(value: Any) -> str:
+    return "" if value is None else word(value)
+
+
 CACHE_KEYS = ("inputs", "outputs")
-_path_lists = checker(values.mapping_of(PATHS, lambda key: values.name(key).lower()))
+_path_lists = values.mapping_of(values.list_of(path), lambda key: values.name(key).lower())
 
 
 def cache(value: Any) -> dict[str, list[str]]:

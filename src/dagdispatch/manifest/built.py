@@ -3,26 +3,21 @@
 from functools import lru_cache
 from typing import Any
 
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.errors import quoted
-from dagdispatch.graph.task import Task
-from dagdispatch.manifest import actions, values
+from dagdispatch.manifest import actions
+from dagdispatch.manifest.combinations import add_task
 from dagdispatch.manifest.draft import Draft
-from dagdispatch.manifest.fields import FieldReader
-from dagdispatch.manifest.keys import TASK_KEYS
-from dagdispatch.manifest.kinds import BadValueError, Convert, checker, read_by
-from dagdispatch.manifest.limits import MAX_TASKS
-from dagdispatch.manifest.spelling import TASK, TOP, near_miss
-from dagdispatch.manifest.tasks import add_task
+from dagdispatch.manifest.fields import TASK, TOP, FieldReader, near_miss
+from dagdispatch.manifest.kinds import KINDS, TASK_KEYS
+from dagdispatch.manifest.values import BadValueError, Convert
+from dagdispatch.model.expansion import MAX_TASKS
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.task import KEYS, Task
+from dagdispatch.phrases import quoted
 
-_ATTRIBUTES = checker(values.mapping_of(read_by(values.data)))
 # `Graph` has made `depends_on` a sequence without repeats, and each must equal a checked id.
-_CONVERTERS: dict[str, Convert] = {
-    **{field: checker(key.kind) for field, key in TASK_KEYS.items()},
-    "depends_on": tuple,
-    "attrs": _ATTRIBUTES,
-    "ready_timeout": values.positive_duration,
-}
+_CONVERTERS: dict[str, Convert] = {name: KINDS[key.kind].read for name, key in KEYS.items()}
+_CONVERTERS["depends_on"] = tuple
+del _CONVERTERS["scope"]
 
 
 def read_built(draft: Draft, graph: Graph) -> None:

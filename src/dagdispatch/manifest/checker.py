@@ -7,27 +7,28 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dagdispatch.collector import collector_paused
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.errors import InvalidGraphError, quoted
-from dagdispatch.graph.expansion import under_folder
-from dagdispatch.graph.settings import Settings
-from dagdispatch.graph.task import Task
 from dagdispatch.manifest.built import read_built
 from dagdispatch.manifest.combinations import idle_keys
-from dagdispatch.manifest.demands import (
+from dagdispatch.manifest.draft import Draft, field_line
+from dagdispatch.manifest.fields import TOP
+from dagdispatch.manifest.limits import MAX_CHILD_DEPTH, MAX_PROBLEMS
+from dagdispatch.manifest.matrix import expand_matrices
+from dagdispatch.manifest.names import (
+    attribute_note,
     check_demands,
+    check_names,
     check_spellings,
     merged_limits,
     note_idle_limits,
 )
-from dagdispatch.manifest.draft import Draft, field_line
-from dagdispatch.manifest.limits import MAX_CHILD_DEPTH, MAX_PROBLEMS, MAX_TASKS
-from dagdispatch.manifest.matrix import expand_matrices
-from dagdispatch.manifest.names import attribute_note, check_names
-from dagdispatch.manifest.report import ProblemReport, did_you_mean, listed
-from dagdispatch.manifest.spelling import TOP
+from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
 from dagdispatch.manifest.structure import check_structure
 from dagdispatch.manifest.templates import check_templates
+from dagdispatch.model.errors import InvalidGraphError
+from dagdispatch.model.expansion import MAX_TASKS, under_folder
+from dagdispatch.model.graph import Graph, Settings
+from dagdispatch.model.task import Task, spelling
+from dagdispatch.phrases import quoted
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
@@ -154,7 +155,7 @@ class _Family:
         offset = os.path.relpath(self._check(draft, source, place) or ".", self._folder)
         for field in ("max_parallel", "webhook", "sorter", "filters"):
             if draft.top.get(field):
-                message = f"a child graph cannot set {TOP.keys[field].name}"
+                message = f"a child graph cannot set {spelling(field)}"
                 line = field_line(draft.top_source, field, TOP)
                 draft.report.add("child", message, "Set it in the top graph.", line)
         for task in draft.tasks.values() if offset != "." else ():

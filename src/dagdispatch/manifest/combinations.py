@@ -3,28 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dagdispatch.graph.errors import Problem, quoted
-from dagdispatch.graph.task import Task
-from dagdispatch.manifest.draft import Draft, field_line
-from dagdispatch.manifest.keys import TASK_KEYS
+from dagdispatch.manifest.draft import PLAIN_FIELDS, Draft, field_line
+from dagdispatch.manifest.fields import TASK
 from dagdispatch.manifest.limits import MAX_PROBLEMS
-from dagdispatch.manifest.spelling import TASK
+from dagdispatch.model.errors import Problem
+from dagdispatch.model.references import OPENING
+from dagdispatch.model.task import ACTIONS, KEYS, SET_FOR_EACH_TASK, Task, spelling
+from dagdispatch.phrases import quoted
 
-ACTIONS = ("run", "call", "graph", "external")
-_RETRYING = ("retry_delay", "retry_max_delay", "retry_on_exit")
-_ON_A_WORKER = frozenset({"queue", "env", "cwd", "cache", "retry_on_exit", "skip_on_exit"})
-FOR_WORK = _ON_A_WORKER | {
-    "mutex",
-    "category",
-    "resources",
-    "retries",
-    "timeout",
-    "on_lost",
-    *_RETRYING,
-}
+FOR_WORK = frozenset(name for name, key in KEYS.items() if "run" in key.actions)
 """What means nothing on a task that does no work."""
-_NEEDS = {"args": "call", "params": "graph", "shell": "run"}
 _ON_TROUBLE = ("one_failed", "all_failed", "all_skipped")
+
+_PLAIN_CALL = PLAIN_FIELDS | {"call", "args"}
+_PLAIN_RUN = PLAIN_FIELDS | {"run"}
 
 
 def action_of(fields: Mapping[str, Any]) -> str | None:
@@ -67,13 +59,15 @@ def check_combination(draft: Draft, task: Task) -> None:
     action = actions[0] if actions else None
     for field, value in fields.items():
         if value not in ((), [], {}) and (why := _misfit(field, action, fields)):
-            draft.refuse(task, field, "conflict", f"cannot use {TASK_KEYS[field].name}", why)
+            draft.refuse(task, field, "conflict", f"cannot use {spelling(field)}", why)
     if task.retry_max_delay < fields.get("retry_delay", 0) and "retry_max_delay" in fields:
         message = "has a retryDelay above its retryMaxDelay"
         draft.refuse(task, "retry_delay", "conflict", message, "Raise retryMaxDelay.")
     if both := set(task.retry_on_exit) & set(task.skip_on_exit):
         message = f"has {min(both)} in both retryOnExit and skipOnExit"
         draft.refuse(task, "retry_on_exit", "conflict", message, "Keep it in one of them.")
+    for name in filter(SET_FOR_EACH_TASK.fullmatch, fields.get("env") or ()):
+        draft.refuse(task, "env", "conflict", f"sets {name}, as dagdispatch does", "Rename it.")
     if task.external and task.timeout:
         fields["ready_timeout"] = task.timeout
     if task.finally_:
@@ -89,14 +83,14 @@ def idle_keys(draft: Draft) -> list[Problem]:
         for task in draft.tasks.values()
         if not task.has_action
         for field, value in vars(task).items()
-        if (field in FOR_WORK or field == "shell") and value
+        if field in FOR_WORK and value
     ]
     hint = "Give it run or call, remove the key, or pass --exec."
     return [
         Problem(
             "conflict",
             "field",
-            f"task {quoted(task.id)} has no action, so its {TASK_KEYS[field].name} has no effect",
+            f"task {quoted(task.id)} has no action, so its {spelling(field)} has no effect",
             hint,
             draft.report.file,
             field_line(draft.sources.get(task.id), field, TASK),
@@ -107,20 +101,42 @@ def idle_keys(draft: Draft) -> list[Problem]:
 
 def _misfit(field: str, action: str | None, fields: Mapping[str, Any]) -> str | None:
     """Why `field` means nothing beside this action, if it does not."""
-    if action == "graph" and field in FOR_WORK:
-        return "A graph task does no work itself. Put the key on the child's tasks or defaults."
-    if action == "external" and field in _ON_A_WORKER:
+    actions, needs = KEYS[field].actions, KEYS[field].needs
+    if actions and (action or "run") not in actions:  # `--exec` may give a milestone a script.
+        if len(actions) == 1:
+            return f"That key goes with {actions[0]}."
+        if action == "graph":
+            return "A graph task does no work itself. Put the key on the child's tasks or defaults."
         return "That key is for a worker, and none runs an external task."
-    if field in _RETRYING and "retries" not in fields:
-        return "That key goes with retries."
+    if needs and needs not in fields:
+        return f"That key goes with {spelling(needs)}."
     if field == "trigger" and not fields.get("depends_on"):
         rule = fields["trigger"]
         if rule in _ON_TROUBLE or (fields.get("finally_") and rule not in ("all_done", "always")):
             return "A rule looks only at dependsOn, so with none the task would always run."
-    if field == "shell" and action is None:
-        return None  # `--exec` may give it a script.
-    if field in _NEEDS and action != _NEEDS[field]:
-        return f"That key goes with {_NEEDS[field]}."
-    if field == "shell" and not isinstance(fields["run"], str):
+    if field == "shell" and isinstance(fields.get("run"), list):
         return "An argument list runs without a shell."
     return None
+
+
+def add_task(draft: Draft, fields: dict[str, Any]) -> None:
+    if None in fields.values():
+        fields = {field: value for field, value in fields.items() if value is not None}
+    task = draft.tasks[fields["id"]] = Task.of(fields)
+    if not _is_plain(fields):
+        draft.special.append(task)
+        check_combination(draft, task)
+
+
+def _is_plain(fields: dict[str, Any]) -> bool:
+    if OPENING in fields.get("category", ""):
+        return False
+    if "call" not in fields:
+        return _PLAIN_RUN.issuperset(fields) and OPENING not in str(fields.get("run"))
+    args = fields.get("args", ())
+    if type(args) is not tuple:
+        args = (str(args),)
+    for each in args:
+        if type(each) is str and OPENING in each:
+            return False
+    return _PLAIN_CALL.issuperset(fields)

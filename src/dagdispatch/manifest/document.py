@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from dagdispatch.graph.errors import quoted
-from dagdispatch.graph.scalars import NUMBER, WORDS
 from dagdispatch.manifest.limits import ALIAS_ALLOWANCE, ALIAS_FACTOR, MAX_DEPTH, MAX_FILE_BYTES
 from dagdispatch.manifest.nodes import Bare, Items, Pairs
-from dagdispatch.manifest.report import ProblemReport
+from dagdispatch.manifest.problems import ProblemReport
+from dagdispatch.model.values import NUMBER, WORDS
+from dagdispatch.phrases import quoted
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NUMBER_STARTS = frozenset("-0123456789")
@@ -185,7 +185,7 @@ class _Builder:
         self._aliased += length
         if self._aliased > self._alias_limit:
             message = f"aliases expand to more than {self._alias_limit:,} characters"
-            raise self._report.fatal("limit", message, "Share values with `defaults`.", line)
+            raise self._report.fatal("limit", message, "RunQueues values with `defaults`.", line)
         return value
 
     def _mapping(self, flat: list[Any], lines: list[int]) -> Pairs:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dagdispatch.graph.errors import quoted
-from dagdispatch.graph.task import Task
+from dagdispatch.manifest.fields import TASK, Vocabulary
 from dagdispatch.manifest.nodes import line_of
-from dagdispatch.manifest.report import ProblemReport
-from dagdispatch.manifest.spelling import TASK, Vocabulary
+from dagdispatch.manifest.problems import ProblemReport
+from dagdispatch.model.task import Task
+from dagdispatch.phrases import quoted
 
 PLAIN_FIELDS = frozenset({"id", "title", "depends_on", "category", "weight", "estimate"})
 """Fields that no rule ties to another field."""

@@ -1,113 +1,129 @@
-"""Kinds of value as pydantic schemas. Each both checks a value and gives its JSON Schema.
+"""Each kind of value that a key can take, the keys of a file's top, and the JSON Schema of both."""
 
-They are pydantic-core's, because `TypeAdapter` takes four times as long to import.
-"""
+from collections.abc import Mapping
+from typing import Any, Final, NamedTuple
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from pydantic_core import CoreSchema, ErrorDetails, SchemaValidator, ValidationError
-from pydantic_core import core_schema as cs
-
-from dagdispatch.graph.errors import GraphError, quoted
+from dagdispatch.manifest import actions, values
 from dagdispatch.manifest.limits import MAX_NUMBER
+from dagdispatch.manifest.values import Convert
+from dagdispatch.model.rules import RULES
+from dagdispatch.model.task import KEYS, Key, spelling
+from dagdispatch.model.values import BOOLEANS
 
-Convert = Callable[[Any], Any]
+Schema = dict[str, Any]
+# An editor reads `id: 010` or `run: true` as a number or a boolean, where we keep the text.
+_SCALAR: Final[Schema] = {"type": ["string", "number", "boolean"]}
+_SPAN: Final[Schema] = {"type": ["string", "number"], "pattern": r"^\s*[0-9.]", "minimum": 0}
 
-_A_NUMBER = "a number", "Write digits only, with a point for decimals."
-_EXPECTED = {
-    "multiple_of": ("a whole number", "Write it without decimals."),
-    "dict_type": ("a mapping", "Write {name: value}, with a space after the colon."),
-    **dict.fromkeys(("float_type", "float_parsing", "finite_number", "string_unicode"), _A_NUMBER),
+
+class Kind(NamedTuple):
+    read: Convert
+    """Gives a value's stored form, or raises `BadValueError`."""
+    schema: Schema = _SCALAR
+    """What an editor should let through."""
+
+
+def _one_or_more(schema: Schema) -> Schema:
+    return {"anyOf": [schema, {"type": "array", "items": schema}]}
+
+
+def _list(kind: Kind) -> Kind:
+    return Kind(values.list_of(kind.read), _one_or_more(kind.schema))
+
+
+def _mapping(kind: Kind, key: Convert = values.name) -> Kind:
+    return Kind(
+        values.mapping_of(kind.read, key), {"type": "object", "additionalProperties": kind.schema}
+    )
+
+
+def _number(least: int = -MAX_NUMBER, most: int = MAX_NUMBER, *, whole: bool = False) -> Kind:
+    schema = {"type": "integer" if whole else "number", "minimum": least, "maximum": most}
+    return Kind(values.number(least, most, whole=whole), schema)
+
+
+_SHARED_NAME: Final = Kind(values.shared_name, _SCALAR | {"pattern": "^[^,]+$"})
+_PATHS: Final = dict.fromkeys(actions.CACHE_KEYS, _one_or_more(_SCALAR))
+KINDS: Final[Mapping[str, Kind]] = {
+    "text": Kind(values.text),
+    "texts": _list(Kind(values.text)),
+    "name": Kind(values.name),
+    "names": _list(Kind(values.name)),
+    "shared name": _SHARED_NAME,
+    "shared names": _list(_SHARED_NAME),
+    "path": Kind(actions.path),
+    "boolean": Kind(values.boolean, {"enum": [True, False, *BOOLEANS]}),
+    "number": _number(),
+    "whole number": _number(0, whole=True),
+    "count": _number(1, whole=True),
+    "counts": _mapping(_number(1, whole=True)),
+    "amounts": _mapping(_number(0)),
+    "exit codes": _list(_number(1, 255, whole=True)),
+    "duration": Kind(values.duration, _SPAN),
+    "positive duration": Kind(values.positive_duration, _SPAN),
+    "rates": _mapping(Kind(values.rate, {"type": "string", "pattern": "/"})),
+    "url": Kind(actions.url, {"type": "string", "pattern": "^https?://"}),
+    "data": _mapping(Kind(values.data, {})),
+    "command": Kind(actions.command, _one_or_more(_SCALAR)),
+    "function": Kind(actions.function, {"type": "string", "pattern": actions.FUNCTION}),
+    "arguments": Kind(actions.arguments, {}),
+    "child": Kind(actions.child),
+    "params": Kind(actions.named_values, {"type": "object"}),
+    "trigger": Kind(values.name, {"type": "string", "examples": list(RULES)}),
+    "condition": Kind(actions.when),
+    "on lost": Kind(actions.on_lost, {"enum": actions.ON_LOST}),
+    "variables": _mapping(
+        Kind(actions.variable_value, {"type": [*_SCALAR["type"], "null"]}), actions.variable_name
+    ),
+    "cache": Kind(
+        actions.cache, {"type": "object", "properties": _PATHS, "additionalProperties": False}
+    ),
+    "matrix": Kind(actions.matrix, _one_or_more({"type": "object"})),
+    "items": Kind(actions.items, {"type": [*_SCALAR["type"], "array"]}),
+    "task": Kind(lambda value: value, {"$ref": "#/$defs/task"}),
+    "tasks": Kind(lambda value: value, {"$ref": "#/$defs/tasks"}),
+}
+
+TASK_KEYS: Final = {name: key for name, key in KEYS.items() if key.written}
+TOP_KEYS: Final = {
+    name: Key(kind, summary, "flow")
+    for name, kind, summary in (
+        ("name", "name", "The graph's name. Default: the file's."),
+        ("params", "params", "Parameters and their defaults; null means required."),
+        ("caps", "counts", "Per category, the most tasks in flight."),
+        ("budgets", "amounts", "How much there is of each resource."),
+        ("rates", "rates", "Per category, the most starts a period, such as 10/s."),
+        ("max_parallel", "count", "The most tasks of this run in flight."),
+        ("sorter", "name", "The registered order of ready tasks."),
+        ("filters", "names", "Registered filters of ready tasks."),
+        ("webhook", "url", "A URL that is told when the run ends."),
+        ("defaults", "task", "Task keys for every task that does not give them."),
+        ("tasks", "tasks", "A list of tasks, or a mapping from id to task."),
+    )
 }
 
 
-class BadValueError(GraphError, ValueError):
-    """Its message continues a sentence that starts with the key's name."""
+def json_schema() -> Schema:
+    """It checks single values under their usual spellings; `validate` checks the rest."""
+    null, task = {"type": "null"}, KINDS["task"].schema
 
-    def __init__(self, message: str, hint: str) -> None:
-        super().__init__(message)
-        self.hint = hint
+    def mapping(keys: Mapping[str, Key]) -> Schema:
+        described = {
+            written: {
+                "title": spelling(name),
+                "description": key.summary,
+                "anyOf": [KINDS[key.kind].schema, null],
+            }
+            for name, key in keys.items()
+            for written in (spelling(name), name.rstrip("_"), *key.aliases)
+        }
+        return {"type": "object", "properties": described}
 
-
-def expected(what: str, value: Any, hint: str) -> BadValueError:
-    if isinstance(value, Mapping | list | tuple):
-        found = "a mapping" if isinstance(value, Mapping) else "a list"
-    elif isinstance(value, str):
-        found = quoted(value)
-    else:
-        found = "empty" if value is None else f"the {type(value).__name__} {quoted(value)}"
-    return BadValueError(f"must be {what}, not {found}", hint)
-
-
-def checker(kind: CoreSchema) -> Convert:
-    """A function that gives a value's stored form, or raises `BadValueError`."""
-    if kind["type"] == "function-plain":
-        function: Convert = kind["function"]["function"]
-        return function
-    validate = SchemaValidator(kind).validate_python
-
-    def check(value: Any) -> Any:
-        try:
-            return validate(value)
-        except ValidationError as error:
-            raise _located(error.errors()[0]) from None
-
-    return check
-
-
-def _located(fault: ErrorDetails) -> BadValueError:
-    error = _worded(fault["type"], fault["input"], fault.get("ctx", {}))
-    steps = fault["loc"][:-2] if fault["loc"][-1:] == ("[key]",) else fault["loc"]
-    names = [quoted(step) for step in steps if isinstance(step, str)]
-    return BadValueError(" ".join([*names, str(error)]), error.hint)
-
-
-def _worded(kind: str, value: Any, context: dict[str, Any]) -> BadValueError:
-    if isinstance(error := context.get("error"), BadValueError):
-        return error
-    for bound, words in (("ge", "at least"), ("le", "at most")):
-        if bound in context:
-            message = f"must be {words} {context[bound]:,.0f}, not {float(value):g}"
-            return BadValueError(message, "Change it, or leave it out.")
-    what, hint = _EXPECTED[kind]
-    return expected(what, value, hint)
-
-
-def either(*kinds: CoreSchema) -> CoreSchema:
-    return cs.union_schema(list(kinds))
-
-
-# An editor reads `id: 010` or `run: true` as a number or a boolean, where we keep the text.
-SCALAR = either(cs.str_schema(), cs.float_schema(), cs.bool_schema())
-
-
-def read_by(convert: Convert, written: CoreSchema = SCALAR) -> CoreSchema:
-    """A kind with a syntax of its own. `written` is what an editor should let through."""
-    return cs.no_info_plain_validator_function(convert, json_schema_input_schema=written)
-
-
-def number(least: int = -MAX_NUMBER, most: int = MAX_NUMBER, *, whole: bool = False) -> CoreSchema:
-    step = 1 if whole else None
-    bounded = cs.float_schema(ge=least, le=most, multiple_of=step, allow_inf_nan=False)
-
-    def read(value: Any, validate: Callable[[Any], float]) -> float:
-        if isinstance(value, bool | bytes):
-            raise expected(_A_NUMBER[0], value, _A_NUMBER[1])
-        found = validate(value)
-        return round(found) if whole or found.is_integer() else found
-
-    return cs.no_info_wrap_validator_function(read, bounded)
-
-
-def list_of(kind: CoreSchema) -> CoreSchema:
-    """A list without repeats. One value stands for a list of one."""
-    convert = checker(kind)
-
-    def read(value: Any) -> list[Any]:
-        if not isinstance(value, (list, tuple)):
-            value = sorted(value, key=str) if isinstance(value, set | frozenset) else (value,)
-        found = [convert(each) for each in value if each is not None]
-        return list(dict.fromkeys(found)) if len(found) > 1 else found
-
-    return read_by(read, either(kind, cs.list_schema(kind)))
+    listed = {"type": "array", "items": task | {"required": ["id"]}}
+    keyed = {"type": "object", "additionalProperties": {"anyOf": [task, null]}}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "dagdispatch graph",
+        "$defs": {"task": mapping(TASK_KEYS), "tasks": {"anyOf": [listed, keyed]}},
+        "anyOf": [mapping(TOP_KEYS), listed, null],
+    }

@@ -4,11 +4,12 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from dagdispatch.graph.errors import quoted
-from dagdispatch.graph.references import OPENING, as_text
-from dagdispatch.graph.task import Task
 from dagdispatch.manifest.draft import Draft
-from dagdispatch.manifest.limits import MAX_DEPENDENCIES, MAX_TASKS
+from dagdispatch.manifest.limits import MAX_DEPENDENCIES
+from dagdispatch.model.expansion import MAX_TASKS
+from dagdispatch.model.references import OPENING, as_text
+from dagdispatch.model.task import Task
+from dagdispatch.phrases import quoted
 
 _LONGEST_LABEL = 120
 

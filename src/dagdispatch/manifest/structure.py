@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection
 
-from dagdispatch.graph.edges import Edges
-from dagdispatch.graph.errors import CycleError, quoted
-from dagdispatch.graph.task import Task
 from dagdispatch.manifest.draft import Draft, written_key
+from dagdispatch.manifest.fields import TASK
 from dagdispatch.manifest.nodes import line_of
-from dagdispatch.manifest.report import did_you_mean
-from dagdispatch.manifest.spelling import TASK
+from dagdispatch.manifest.problems import did_you_mean
+from dagdispatch.model.edges import Edges
+from dagdispatch.model.errors import CycleError
+from dagdispatch.model.task import Task
+from dagdispatch.phrases import quoted
 
 _SUGGESTION_EFFORT = 200_000
 """How many ids may be compared, in all, to guess what unknown dependencies meant."""

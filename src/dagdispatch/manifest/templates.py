@@ -3,14 +3,16 @@
 from collections import defaultdict, deque
 from functools import cached_property, partial
 
-from dagdispatch.graph.edges import Edges
-from dagdispatch.graph.errors import ExpansionError, printable, quoted
-from dagdispatch.graph.expansion import NAME_KEYS, bind_names
-from dagdispatch.graph.references import (
+from dagdispatch.manifest.draft import Draft
+from dagdispatch.manifest.problems import did_you_mean
+from dagdispatch.manifest.values import BadValueError
+from dagdispatch.model.edges import Edges
+from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.expansion import NAME_KEYS, bind_names
+from dagdispatch.model.references import (
     DISPATCHER_KEYS,
     LITERAL_OPENING,
     OPENING,
-    WORKER_KEYS,
     Condition,
     Lookup,
     Reference,
@@ -20,15 +22,12 @@ from dagdispatch.graph.references import (
     references,
     split,
 )
-from dagdispatch.graph.scalars import NUMBER, as_boolean
-from dagdispatch.graph.task import Task
-from dagdispatch.manifest.draft import Draft
-from dagdispatch.manifest.keys import TASK_KEYS
-from dagdispatch.manifest.kinds import BadValueError
-from dagdispatch.manifest.report import did_you_mean
+from dagdispatch.model.task import KEYS, Task, keys_with, spelling
+from dagdispatch.model.values import NUMBER, as_boolean
+from dagdispatch.phrases import printable, quoted
 
-_FIXED = frozenset({"shell", "category", "graph"})
-_FIELDS = _FIXED | {*DISPATCHER_KEYS, *WORKER_KEYS, *NAME_KEYS}
+_FIXED = keys_with(references="refused")
+_FIELDS = KEYS.keys() - keys_with(references="text")
 _FORMS = (
     "Use params.NAME, matrix.NAME, item, results.ID or env.NAME."
     f" For the text itself write {LITERAL_OPENING}."
@@ -60,7 +59,7 @@ class _Checker:
                 fields[field] = map_templates(fields[field], partial(self._text, task, field))
             except (BadValueError, ExpansionError) as error:
                 sound = False
-                message = f"has a fault in {TASK_KEYS[field].name}: {error}"
+                message = f"has a fault in {spelling(field)}: {error}"
                 self._draft.refuse(
                     task, field, "reference", message, getattr(error, "hint", _FORMS)
                 )

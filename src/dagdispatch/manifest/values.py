@@ -1,27 +1,73 @@
-"""Each kind of value: from what a file or a program gives to its stored form.
+"""Plain values: from what a file or a program gives to its stored form.
 
 Every function here takes its own result unchanged, so a checked graph can be checked again.
 """
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import SchemaValidator, ValidationError, core_schema
 
-from dagdispatch.graph.durations import in_seconds
-from dagdispatch.graph.errors import quoted
-from dagdispatch.graph.scalars import NUMBER, WORDS, as_boolean, read_scalar
-from dagdispatch.graph.settings import Rate
-from dagdispatch.manifest.kinds import BadValueError, Convert, checker, expected, number, read_by
-from dagdispatch.manifest.limits import MAX_DEPTH, MAX_NAME_LENGTH, MAX_SECONDS
+from dagdispatch.manifest.limits import MAX_DEPTH, MAX_NAME_LENGTH, MAX_NUMBER, MAX_SECONDS
 from dagdispatch.manifest.nodes import Bare
+from dagdispatch.model.errors import GraphError
+from dagdispatch.model.graph import Rate
+from dagdispatch.model.values import NUMBER, WORDS, as_boolean, in_seconds, read_scalar
+from dagdispatch.phrases import quoted
 
-COUNT = number(1, whole=True)
-_count = checker(COUNT)
-_span = checker(number(0, MAX_SECONDS))
+Convert = Callable[[Any], Any]
+
+_DIGITS = "Write digits only, with a point for decimals."
 _JSON_HINT = "Use text, finite numbers, booleans, None, lists and mappings with text keys."
+
+
+class BadValueError(GraphError, ValueError):
+    """Its message continues a sentence that starts with the key's name."""
+
+    def __init__(self, message: str, hint: str) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+def expected(what: str, value: Any, hint: str) -> BadValueError:
+    if isinstance(value, Mapping | list | tuple):
+        found = "a mapping" if isinstance(value, Mapping) else "a list"
+    elif isinstance(value, str):
+        found = quoted(value)
+    else:
+        found = "empty" if value is None else f"the {type(value).__name__} {quoted(value)}"
+    return BadValueError(f"must be {what}, not {found}", hint)
+
+
+def number(least: int, most: int = MAX_NUMBER, *, whole: bool = False) -> Convert:
+    """It uses pydantic's core, because `TypeAdapter` takes four times as long to import."""
+    step = 1 if whole else None
+    schema = core_schema.float_schema(ge=least, le=most, multiple_of=step, allow_inf_nan=False)
+    validate = SchemaValidator(schema).validate_python
+
+    def read(value: Any) -> float:
+        if isinstance(value, bool | bytes):
+            raise expected("a number", value, _DIGITS)
+        try:
+            found: float = validate(value)
+        except ValidationError as error:
+            fault = error.errors()[0]["type"]
+            if fault == "multiple_of":
+                raise expected("a whole number", value, "Write it without decimals.") from None
+            if not fault.endswith("_than_equal"):
+                raise expected("a number", value, _DIGITS) from None
+            bound = f"at least {least:,}" if float(value) < least else f"at most {most:,}"
+            message = f"must be {bound}, not {float(value):g}"
+            raise BadValueError(message, "Change it, or leave it out.") from None
+        return round(found) if whole or found.is_integer() else found
+
+    return read
+
+
+_count = number(1, whole=True)
+_span = number(0, MAX_SECONDS)
 
 
 def is_nothing(value: Any) -> bool:
@@ -133,5 +179,29 @@ def label_data(value: Any) -> Any:
     return data(value, labels=True)
 
 
-def mapping_of(kind: CoreSchema, key: Convert = name) -> CoreSchema:
-    return core_schema.dict_schema(read_by(key), kind)
+def list_of(convert: Convert) -> Convert:
+    """A list without repeats. One value stands for a list of one."""
+
+    def read(value: Any) -> list[Any]:
+        if not isinstance(value, (list, tuple)):
+            value = sorted(value, key=str) if isinstance(value, set | frozenset) else (value,)
+        found = [convert(each) for each in value if each is not None]
+        return list(dict.fromkeys(found)) if len(found) > 1 else found
+
+    return read
+
+
+def mapping_of(convert: Convert, convert_key: Convert = name) -> Convert:
+    def read(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            raise expected("a mapping", value, "Write {name: value}, with a space after the colon.")
+        found = {}
+        for given, each in value.items():
+            key = convert_key(given)
+            try:
+                found[key] = convert(each)
+            except BadValueError as error:
+                raise BadValueError(f"{quoted(key)} {error}", error.hint) from None
+        return found
+
+    return read

@@ -1,0 +1,1 @@
+"""Priorities, `plan` and the library's `get_ready`. It needs only the standard library."""

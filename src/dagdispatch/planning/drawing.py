@@ -1,24 +1,23 @@
 """A graph as Mermaid or DOT text. Ids and titles only ever appear as escaped labels."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from dagdispatch.errors import UsageError
-from dagdispatch.graph.errors import printable, quoted
-from dagdispatch.graph.task import Task
-from dagdispatch.readiness import states as task_states
+from dagdispatch.model.task import Task
+from dagdispatch.phrases import printable, quoted
 
 FORMATS: Final = ("mermaid", "dot")
 _COLOURS: Final = {
-    task_states.PENDING: "#ffffff",
-    task_states.QUEUED: "#fff3b0",
-    task_states.RUNNING: "#9ecbff",
-    task_states.SUCCESS: "#b7e4c7",
-    task_states.FAILED: "#ffadad",
-    task_states.SKIPPED: "#e9ecef",
-    task_states.BLOCKED: "#ffd6a5",
-    task_states.CANCELLED: "#ced4da",
+    "pending": "#ffffff",
+    "queued": "#fff3b0",
+    "running": "#9ecbff",
+    "success": "#b7e4c7",
+    "failed": "#ffadad",
+    "skipped": "#e9ecef",
+    "blocked": "#ffd6a5",
+    "cancelled": "#ced4da",
 }
 _MERMAID_SPECIAL: Final = re.compile(r"[^\w .,/=()\[\]+-]")
 
@@ -35,25 +34,6 @@ def as_json(tasks: Iterable[Task], states: Mapping[str, str]) -> dict[str, Any]:
     by_id = {task.id: task for task in tasks}
     nodes = {id: {"title": task.title, "state": states.get(id)} for id, task in by_id.items()}
     return {"tasks": nodes, "edges": list(_arrows(by_id))}
-
-
-def joined(tasks: Mapping[str, Task], groups: Mapping[str, str]) -> list[Task]:
-    """A run's tasks, with the members of each group between it and its dependencies.
-
-    `groups` gives the `forEach` or `graph` task of each member.
-    """
-    needed = {need for task in tasks.values() for need in task.depends_on}
-    lasts: dict[str, list[str]] = {}
-    for member, group in groups.items():
-        if member not in needed:
-            lasts.setdefault(group, []).append(member)
-
-    def entry(id: str) -> Sequence[str]:
-        while not tasks[id].depends_on and id in groups:
-            id = groups[id]
-        return tasks[id].depends_on
-
-    return [task.with_keys(depends_on=lasts.get(id) or entry(id)) for id, task in tasks.items()]
 
 
 def _mermaid(tasks: Mapping[str, Task], states: Mapping[str, str]) -> Iterator[str]:

@@ -1,23 +1,78 @@
 """What a run of a graph will do, worked out without running it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from dagdispatch.collector import collector_paused
-from dagdispatch.graph.dag import Graph
-from dagdispatch.planning.bottlenecks import Bottleneck, bottlenecks, critical_path
-from dagdispatch.planning.improvement import ranks_of
-from dagdispatch.planning.order import plain_ranks, ranks, resorted
-from dagdispatch.planning.progress import Progress, Shape, condition_of
+from dagdispatch.model.demand import RATE, Demand
+from dagdispatch.model.edges import dependents_of
+from dagdispatch.model.expansion import joined, when_is_per_item
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.records import Record, Row
+from dagdispatch.model.rules import RULES, Tally, decide
+from dagdispatch.model.states import SKIPPED, SUCCESS
+from dagdispatch.model.task import Task
+from dagdispatch.planning.priority import ranks, ranks_of, resorted
+from dagdispatch.planning.progress import Shape, condition_of
 from dagdispatch.planning.ready import eligibility
-from dagdispatch.planning.simulation import Simulated, lower_bound, simulate
-from dagdispatch.planning.unfolding import Unfolded, unfold
-from dagdispatch.planning.workload import SECOND, Workload
-from dagdispatch.readiness.demand import RATE
-from dagdispatch.readiness.rules import RUN
-from dagdispatch.readiness.states import FINISHED, PENDING, SKIPPED
+from dagdispatch.planning.rehearsal import Rehearsal
+from dagdispatch.planning.simulation import (
+    SECOND,
+    Simulated,
+    Workload,
+    demands_of,
+    duration_of,
+    lower_bound,
+    simulate,
+)
+
+CRITICAL_PATH: Final = "critical_path"
+_UNUSUAL: Final = frozenset({"finally_", "trigger", "completed"})
+_MOST_TRIED: Final = 8
+_MOST_STEPS: Final = 200_000
+
+
+class Bottleneck(NamedTuple):
+    kind: str
+    """`critical_path`, `slots`, `mutex`, `cap`, `budget`, `rate` or `maxParallel`."""
+    name: str
+    needs_seconds: float
+    """The least time that it allows, by itself."""
+    saves_seconds: float
+    """How much sooner the run would end without it. Nothing for the critical path."""
+
+
+def bottlenecks(
+    work: Workload, ranks: Sequence[int], makespan: float, unlimited: Simulated
+) -> list[Bottleneck]:
+    """The one that binds most comes first. Only the most loaded limits are tried."""
+    if makespan <= unlimited.makespan:
+        return [Bottleneck(CRITICAL_PATH, "", unlimited.makespan / SECOND, 0.0)]
+    loads = work.loads(unlimited.started)
+    tries = max(2, min(_MOST_TRIED, _MOST_STEPS // len(ranks)))
+    found = []
+    for limit in sorted(loads, key=lambda limit: (-loads[limit], limit))[:tries]:
+        lifted = work.without(*limit)
+        free = lifted.slots == inf and not lifted.contended
+        saving = max(0.0, makespan - (unlimited if free else simulate(lifted, ranks)).makespan)
+        found.append(Bottleneck(*limit, loads[limit] / SECOND, saving / SECOND))
+    found.sort(key=lambda bottleneck: -bottleneck.saves_seconds)
+    return [found[0], *(other for other in found[1:] if other.saves_seconds)]
+
+
+def critical_path(work: Workload, unlimited: Simulated, ids: Sequence[str]) -> list[str]:
+    """The chain of tasks that ends last when nothing but dependencies holds any back."""
+    shape, ends, path = work.shape, unlimited.ends, list[str]()
+    choices = [at for at in unlimited.started if ends[at] == unlimited.makespan]
+    choices = [at for at in choices if not shape.dependents[at]] or choices
+    while choices:
+        at = min(choices, key=lambda at: ids[at] if work.demands[at] else "\U0010ffff")
+        path += ids[at : at + 1] if work.demands[at] else ()
+        choices = [each for each in shape.dependencies[at] if ends[each] == unlimited.starts[at]]
+    return path[::-1]
 
 
 class Span(NamedTuple):
@@ -72,72 +127,147 @@ class Plan:
 @collector_paused()
 def make_plan(graph: Graph, workers: int | None = None) -> Plan:
     """Plan a checked graph for `workers` slots, or for as many as it can use."""
-    unfolded = unfold(graph)
-    flat, groups = unfolded.graph, unfolded.groups
-    tasks, ids = flat.tasks, flat.edges.ids
-    work = Workload.of(flat, workers, {})
-    if groups:
-        pairs = zip(ids, work.demands, strict=True)
-        work = work._replace(demands=[None if id in groups else need for id, need in pairs])
-    order = _ranks(graph, unfolded, work, workers)
-    actual, unlimited = simulate(work, order), simulate(work.unlimited(), order)
-    waves, start = _waves(work, order, ids), Progress(work.shape)
-    ready, passes = sorted(ids[at] for at in start.ready), eligibility(flat, None)
-    filtered = {id for id in ready if not passes(tasks[id])}
-    stuck = _deadlock(flat, work, actual)
+    top = ranks(graph, workers)
+    run = Rehearsal(graph, top, workers)
+    rows, records, ids = run.rows, run.records, [*run.rows]
+    groups = {id for id, record in records.items() if record.notes.members is not None}
+    flat, order = _flattened(graph, rows, groups, top)
+    tasks, ran = flat.tasks, set(run.started)
+
+    # What follows asks what else could have been, of the quick simulation.
+    steps, shape = _shapes(run, flat)
+    added = len(shape.dependencies) - len(ids)
+    order += range(len(ids), len(ids) + added)
+    own = [row.task for row in rows.values()]
+    limits = graph.settings.limits
+    demands = demands_of(own, limits) + [None] * added
+    whole = Workload(shape, [*map(duration_of, own), *[0] * added], demands, limits, workers or inf)
+    work = whole.only([id in ran for id in ids] + [False] * added)
+    whole = whole._replace(shape=steps).only([id not in groups for id in ids] + [False] * added)
+    unlimited, waves = simulate(work.unlimited(), order), _waves(whole, order, ids)
+
+    spans = [(id, records[id].started or 0, records[id].ended or 0) for id in run.started]
+    makespan, passes = max((end for _, _, end in spans), default=0), eligibility(flat, None)
+    filtered = {id for id in run.ready_first if not passes(rows[id].task)}
+    passed = (id for id in run.ended_first if records[id].state == SUCCESS and id not in groups)
+    ready = {id for id in passed if not rows[id].task.completed}.union(run.ready_first)
     return Plan(
         graph=flat,
         total=len(flat),
         order=flat.topo_sort(),
         waves=waves,
         max_parallelism=max(map(len, waves), default=0),
-        levels=_waves(work.unconstrained(), order, ids) if work.contended else waves,
-        critical_path=[ids[at] for at in critical_path(work, unlimited, ids) if work.demands[at]],
+        levels=_waves(whole.unconstrained(), order, ids) if whole.contended else waves,
+        critical_path=critical_path(work, unlimited, ids),
         critical_path_seconds=unlimited.makespan / SECOND,
-        ready=[id for id in ready if id not in filtered],
+        ready=sorted(ready - filtered),
         waiting={
-            id: _unmet(flat, start, at) for at, id in enumerate(ids) if start.states[at] == PENDING
+            id: sorted([need for need in task.depends_on if need not in run.ended_first])
+            for id, task in tasks.items()
+            if id not in ready and id not in run.ended_first
         },
-        mutexes=_lock_plan(flat, actual),
+        mutexes=_lock_plan([task for task in own if task.id not in groups], run.started),
         workers=workers,
-        makespan_seconds=actual.makespan / SECOND,
+        makespan_seconds=makespan / SECOND,
         lower_bound_seconds=lower_bound(work, unlimited) / SECOND,
-        bottlenecks=[] if stuck else bottlenecks(work, order, actual, unlimited),
-        timeline=[
-            Span(ids[at], actual.starts[at] / SECOND, actual.ends[at] / SECOND)
-            for at in actual.started
-            if work.demands[at]
-        ],
-        completed=[id for id, task in tasks.items() if task.completed],
-        skipped=[id for at, id in enumerate(ids) if actual.progress.states[at] == SKIPPED],
-        conditional=[id for id, t in tasks.items() if t.when and condition_of(t, flat) is None],
+        bottlenecks=[] if run.stuck else bottlenecks(work, order, makespan, unlimited),
+        timeline=[Span(id, start / SECOND, end / SECOND) for id, start, end in spans],
+        completed=[task.id for task in own if task.completed],
+        skipped=[id for id in ids if id in records and records[id].state == SKIPPED],
+        conditional=[task.id for task in own if _is_conditional(task, graph)],
         filtered=sorted(filtered),
-        cacheable=[id for id, task in tasks.items() if task.cache is not None],
-        external=[id for id, task in tasks.items() if task.external],
+        cacheable=[task.id for task in own if task.cache is not None and task.id not in groups],
+        external=[task.id for task in own if task.external and task.id not in groups],
         groups=sorted(groups),
-        open_ended=unfolded.open_ended,
-        deadlock=stuck,
+        open_ended=[task.id for task in own if task.expands and _is_open(records.get(task.id))],
+        deadlock=_deadlock(flat, work, run),
     )
 
 
-def _ranks(graph: Graph, unfolded: Unfolded, work: Workload, workers: int | None) -> list[int]:
-    """The ranks that a run would be submitted with. A group's members take its place."""
-    top = ranks(graph, workers)
-    if unfolded.groups:
-        inner, origins = plain_ranks(unfolded.graph, None, work.durations), unfolded.origins
-        top = ranks_of(sorted(range(len(inner)), key=lambda at: (top[origins[at]], inner[at])))
-    return resorted(unfolded.graph, top, graph.settings.sorter)
+def _is_conditional(task: Task, graph: Graph) -> bool:
+    return bool(task.when) and not when_is_per_item(task) and condition_of(task, graph) is None
+
+
+def _is_open(record: Record | None) -> bool:
+    return bool(
+        record and record.state == SUCCESS and record.notes.members is None and not record.notes.how
+    )
+
+
+def _flattened(
+    graph: Graph, rows: Mapping[str, Row], groups: set[str], top: list[int]
+) -> tuple[Graph, list[int]]:
+    """The run's tasks as one graph, in which a group follows its members, and their ranks."""
+    if groups:
+        needs, keys = joined(rows), dict[str, tuple[float, ...]]()
+        for id, row in rows.items():
+            rank = row.rank if row.group is None else keys[row.group][0]
+            keys[id] = rank, -row.task.weight, -row.path_ms
+        graph = Graph.of(
+            (row.task.with_keys(depends_on=needs[id]) for id, row in rows.items()), graph.settings
+        )
+        top = ranks_of(sorted(range(len(rows)), key=[*keys.values()].__getitem__))
+    return graph, resorted(graph, top[:], graph.settings.sorter)
+
+
+def _shapes(run: Rehearsal, flat: Graph) -> tuple[Shape, Shape]:
+    """What each task waits for: first all that it could, then given how tasks ended in the run.
+
+    After the tasks come steps of no length: a group starts, its `finally` tasks may, a rule holds.
+    """
+    rows, records, index = run.rows, run.records, flat.edges.index
+    skipped = {id for id, record in records.items() if record.state == SKIPPED}
+    plain = _UNUSUAL.isdisjoint
+    if not skipped and all(row.group is None and plain(row.task.__dict__) for row in rows.values()):
+        return (Shape(flat.edges.dependencies, flat.edges.dependents),) * 2
+    members: defaultdict[str | None, list[str]] = defaultdict(list)
+    for id, row in rows.items():
+        members[row.group].append(id)
+    every: list[list[int]] = [[] for _ in rows]
+    enough: dict[int, list[int]] = {}
+    start_of: dict[str | None, list[int]] = {None: []}
+    last_stage: dict[str | None, int] = {}
+    for id, row in rows.items():
+        at, needs = index[id], row.needs
+        if id in members:
+            every[at], at = [index[member] for member in members[id]], len(every)
+            start_of[id] = [at]
+            every.append([])
+        every[at] = [index[need] for need in needs] or start_of[row.group][:]
+        if row.task.completed:
+            enough[at] = start_of[row.group]
+            continue
+        if len(needs) > 1 and row.task.trigger in RULES:
+            alone = (n for n in needs if _decides_alone(row.task.trigger, n in skipped, len(needs)))
+            if first := [index[need] for need in alone]:
+                enough[len(every)] = first
+                every.append(every[at])
+                every[at] = [len(every) - 1]
+        if row.task.finally_:
+            if row.group not in last_stage:
+                last_stage[row.group] = len(every)
+                every.append([index[t] for t in members[row.group] if not rows[t].task.finally_])
+            every[at].append(last_stage[row.group])
+    actual = [enough.get(at, needs) for at, needs in enumerate(every)]
+    triggers = dict.fromkeys(enough, "one_success")
+    return Shape(every, dependents_of(every)), Shape(
+        actual, dependents_of(actual), triggers=triggers
+    )
+
+
+def _decides_alone(trigger: str, skipped: bool, dependencies: int) -> bool:
+    tally = Tally(skipped=1) if skipped else Tally(success=1)
+    return decide(trigger, RULES[trigger], tally, dependencies - 1) is not None
 
 
 def _waves(work: Workload, order: Sequence[int], ids: Sequence[str]) -> list[list[str]]:
     """What starts together if every task runs, each takes one step, and slots are no limit."""
     steps = work._replace(
-        shape=Shape(work.shape.dependencies, work.shape.dependents, work.shape.finals),
         durations=[1.0 if demand else 0.0 for demand in work.demands],
         limits=replace(work.limits, rates={}),
         slots=inf,
     )
-    schedule = simulate(steps, order)
+    schedule = simulate(steps if steps.contended else steps.unlimited(), order)
     waves: list[list[str]] = [[] for _ in range(int(schedule.makespan))]
     for at in schedule.started:
         if work.demands[at]:
@@ -145,38 +275,30 @@ def _waves(work: Workload, order: Sequence[int], ids: Sequence[str]) -> list[lis
     return [sorted(wave) for wave in waves]
 
 
-def _lock_plan(graph: Graph, schedule: Simulated) -> dict[str, list[str]]:
+def _lock_plan(tasks: Iterable[Task], started: Sequence[str]) -> dict[str, list[str]]:
     """The holders of each mutex in turn, after those that will not run."""
-    turns = {at: turn for turn, at in enumerate(schedule.started)}
-    holding = [(turns.get(at, -1), t.id) for at, t in enumerate(graph.tasks.values()) if t.mutex]
-    holders: dict[str, list[str]] = {}
-    for _, id in sorted(holding):
-        for name in graph[id].mutex:
-            holders.setdefault(name, []).append(id)
-    return dict(sorted(holders.items()))
+    holders: defaultdict[str, list[str]] = defaultdict(list)
+    for task in tasks:
+        for name in task.mutex:
+            holders[name].append(task.id)
+    turns = {id: turn for turn, id in enumerate(started)} if holders else {}
+    return {n: sorted(holders[n], key=lambda id: (turns.get(id, -1), id)) for n in sorted(holders)}
 
 
-def _unmet(graph: Graph, progress: Progress, task: int) -> list[str]:
-    ids, needs = graph.edges.ids, graph.edges.dependencies[task]
-    return sorted([ids[at] for at in needs if progress.states[at] not in FINISHED])
-
-
-def _deadlock(graph: Graph, work: Workload, schedule: Simulated) -> dict[str, str]:
+def _deadlock(flat: Graph, work: Workload, run: Rehearsal) -> dict[str, str]:
     """What each task that can never start needs, the root causes first."""
-    progress, ids = schedule.progress, graph.edges.ids
-    if not progress.unfinished:
+    if not run.stuck:
         return {}
     needs = {
-        ids[at]: ", ".join(
+        id: ", ".join(
             f"{amount:g} of {kind} {name}, which has {work.size(kind, name):g}"
-            for kind, name, amount in demand.amounts()
+            for kind, name, amount in Demand.of(flat[id]).amounts()
             if kind != RATE and amount > work.size(kind, name)
         )
-        for at, demand in enumerate(work.demands)
-        if demand and progress.states[at] == RUN
+        for id in run.stuck
     }
-    for at, id in enumerate(ids):
-        if progress.states[at] == PENDING:
-            unmet = _unmet(graph, progress, at) or ["the other tasks"]
-            needs[id] = ", ".join(f"{other} (cannot start)" for other in unmet)
+    left = {id for id in flat if id not in run.records or run.records[id].ended is None}
+    for id in [id for id in flat if id in left and id not in needs]:
+        unmet = sorted(left.intersection(flat[id].depends_on)) or ["the other tasks"]
+        needs[id] = ", ".join(f"{other} (cannot start)" for other in unmet)
     return needs

@@ -1,28 +1,26 @@
-"""Which tasks may run, given how others ended. Tasks are numbered as in `Edges`."""
+"""Which tasks of a graph with no expansions may run, given how others ended.
+
+It is several times quicker than the engine, for the library and for trying orders, and a property
+test holds it to the engine. Tasks are numbered as in `Edges`.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Self
 
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.errors import ExpansionError
-from dagdispatch.graph.expansion import lookup_for
-from dagdispatch.graph.references import holds
-from dagdispatch.graph.task import Task
-from dagdispatch.readiness import plugins
-from dagdispatch.readiness.rules import RUN, TALLY_COLUMN, Tally, decide
-from dagdispatch.readiness.states import (
-    FAILED,
-    FINISHED,
-    PENDING,
-    SKIPPED,
-    SUCCESS,
-)
+from dagdispatch.model import plugins
+from dagdispatch.model.errors import ExpansionError, UnknownResultError
+from dagdispatch.model.expansion import lookup_for
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.references import holds
+from dagdispatch.model.rules import RUN, TALLY_COLUMN, Tally, decide
+from dagdispatch.model.states import FAILED, FINISHED, PENDING, SKIPPED, SUCCESS
+from dagdispatch.model.task import Task
 
 
 def no_result(id: str) -> None:
     """Stands for the results of a run that has not begun."""
-    raise ExpansionError(f"the result of {id} is not known before a run")
+    raise UnknownResultError(f"the result of {id} is not known before a run")
 
 
 def condition_of(task: Task, graph: Graph) -> bool | None:

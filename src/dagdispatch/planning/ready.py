@@ -1,16 +1,18 @@
 """What to start next, as pure functions of a graph and the states of its tasks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import islice
 
+from dagdispatch.admission.admission import Admission, Allocation
+from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.errors import UsageError
-from dagdispatch.graph.dag import Graph
-from dagdispatch.planning.gate import Amounts, Gate, States
-from dagdispatch.planning.order import plain_ranks, resorted
-from dagdispatch.planning.progress import Progress, Shape
-from dagdispatch.planning.workload import durations
-from dagdispatch.readiness import plugins
-from dagdispatch.readiness.rules import RUN
-from dagdispatch.readiness.states import (
+from dagdispatch.model import plugins
+from dagdispatch.model.demand import BUDGET, CAP, MUTEX, PARALLEL, Demand, Obstacle
+from dagdispatch.model.errors import UnknownTaskError
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.rules import RUN
+from dagdispatch.model.states import (
     BLOCKED,
     FAILED,
     FINISHED,
@@ -18,10 +20,72 @@ from dagdispatch.readiness.states import (
     PENDING,
     SKIPPED,
     SUCCESS,
+    TASK_STATES,
 )
+from dagdispatch.model.task import Task
+from dagdispatch.phrases import quoted
+from dagdispatch.planning.priority import plain_ranks, resorted
+from dagdispatch.planning.progress import Progress, Shape
+from dagdispatch.planning.simulation import durations
 
+States = Mapping[str, str]
+Amounts = Mapping[str, float] | None
 SorterChoice = str | plugins.Sorter | None
 FilterChoice = str | plugins.Filter | Iterable[str | plugins.Filter] | None
+
+
+class Gate:
+    """Admission for one graph that has no workers and no clock, so no slots and no rates."""
+
+    def __init__(self, graph: Graph, state: States, caps: Amounts, budgets: Amounts) -> None:
+        self._admission: Admission[str] = Admission()
+        self._queues: RunQueues[str] = RunQueues(replace(graph.settings.limits, rates={}))
+        self._admission.set_ceilings(
+            {(CAP, name): size for name, size in (caps or {}).items()}
+            | {(BUDGET, name): size for name, size in (budgets or {}).items()}
+        )
+        self._holders: dict[str, str] = {}
+        check_states(graph, state)
+        tasks = graph.tasks
+        for id, now in state.items():
+            if now in IN_FLIGHT:
+                self._admission.hold(self._queues, Demand.of(tasks[id]))
+                self._holders.update(dict.fromkeys(tasks[id].mutex, id))
+
+    def offer(self, task: Task, rank: int) -> None:
+        self._admission.offer(self._queues, Demand.of(task, "any"), task.id, rank, 0)
+
+    def admit(self, limit: int | None) -> list[Allocation[str]]:
+        return list(islice(self._admission.admit(), None if limit is None else max(limit, 0)))
+
+    def release(self, allocation: Allocation[str]) -> None:
+        self._admission.release(allocation)
+
+    def lack(self, task: Task) -> str:
+        """What keeps a ready task from starting, or nothing."""
+        obstacles = self._admission.obstacles(self._queues, Demand.of(task))
+        return "; ".join(map(self._describe, obstacles))
+
+    def _describe(self, obstacle: Obstacle) -> str:
+        kind, name, used, limit, _ = obstacle
+        if kind == MUTEX:
+            return f"Mutex locked: {name} (held by {self._holders[name]})"
+        subject = kind if kind == PARALLEL else f"{kind} {name}"
+        return f"No room in {subject} ({used:g} of {limit:g} in use)"
+
+
+def check_states(graph: Graph, state: States) -> None:
+    if not isinstance(state, Mapping):
+        raise UsageError('The state maps each id to its state, as in {"a": "success"}.')
+    tasks = graph.tasks
+    for id, now in state.items():
+        if id not in tasks:
+            raise UnknownTaskError(id, "The state names it.")
+        if now not in TASK_STATES:
+            raise UsageError(
+                f"task {quoted(id)} has the state {quoted(now)}; "
+                f"use one of {', '.join(TASK_STATES)}"
+            )
 
 
 def get_ready(
@@ -50,7 +114,7 @@ def get_ready(
     for at in ready:
         if passes(tasks[at]):
             gate.offer(tasks[at], order[at])
-    return [grant.items[0] for grant in gate.admit(limit)]
+    return [allocation.items[0] for allocation in gate.admit(limit)]
 
 
 def what_blocks(

@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from dagdispatch.errors import RefusedError
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.errors import quoted
-from dagdispatch.planning.gate import check_states
-from dagdispatch.planning.progress import Progress
-from dagdispatch.planning.ready import progress_of
-from dagdispatch.readiness.rules import RUN
-from dagdispatch.readiness.states import (
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.rules import RUN
+from dagdispatch.model.states import (
     CANCELLED,
     FAILED,
     FINISHED,
@@ -21,6 +17,9 @@ from dagdispatch.readiness.states import (
     SKIPPED,
     SUCCESS,
 )
+from dagdispatch.phrases import quoted
+from dagdispatch.planning.progress import Progress
+from dagdispatch.planning.ready import check_states, progress_of
 
 
 def public_states(graph: Graph, progress: Progress) -> dict[str, str]:

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 
+from dagdispatch.admission.admission import Allocation
 from dagdispatch.errors import UsageError
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.errors import UnknownTaskError, quoted
-from dagdispatch.graph.settings import Limits
-from dagdispatch.phrases import DEADLOCK
-from dagdispatch.planning.gate import Amounts, Gate
+from dagdispatch.model.errors import UnknownTaskError
+from dagdispatch.model.graph import Graph, Limits
+from dagdispatch.model.states import FAILED, RUNNING, SKIPPED, SUCCESS
+from dagdispatch.phrases import DEADLOCK, quoted
 from dagdispatch.planning.progress import Progress, Shape
-from dagdispatch.planning.ready import SorterChoice, library_ranks
+from dagdispatch.planning.ready import Amounts, Gate, SorterChoice, library_ranks
 from dagdispatch.planning.state import public_states
-from dagdispatch.readiness.admission import Grant
-from dagdispatch.readiness.states import FAILED, RUNNING, SKIPPED, SUCCESS
 
 
 class Traversal:
@@ -33,7 +31,7 @@ class Traversal:
         self._sorter = sorter
         self._gate = Gate(self._graph, {}, caps, budgets)
         self._gated = bool(caps or budgets) or self._graph.settings.limits != Limits()
-        self._grants: dict[str, Grant[str]] = {}
+        self._allocations: dict[str, Allocation[str]] = {}
         self._at_gate = 0
         self._prepared: Progress | None = None
 
@@ -89,14 +87,14 @@ class Traversal:
     def _through_gate(self, ready: list[int], limit: int | None) -> list[int]:
         for task in ready:
             self._gate.offer(self._tasks[task], self._ranks[task])
-        grants = {grant.items[0]: grant for grant in self._gate.admit(limit)}
-        self._grants.update(grants)
-        self._at_gate += len(ready) - len(grants)
-        if self._at_gate and not self._grants and (limit is None or limit > 0):
+        allocations = {allocation.items[0]: allocation for allocation in self._gate.admit(limit)}
+        self._allocations.update(allocations)
+        self._at_gate += len(ready) - len(allocations)
+        if self._at_gate and not self._allocations and (limit is None or limit > 0):
             raise UsageError(
                 f"{DEADLOCK}. Every ready task needs more than its cap or budget allows."
             )
-        return [self._index[id] for id in grants]
+        return [self._index[id] for id in allocations]
 
     def _finish(self, ids: Iterable[str], state: str) -> None:
         progress = self._progress()
@@ -106,6 +104,6 @@ class Traversal:
                 raise UnknownTaskError(id)
             if progress.states[task] != RUNNING:
                 raise UsageError(f"task {quoted(id)} was not handed out, or has already ended")
-            if id in self._grants:
-                self._gate.release(self._grants.pop(id))
+            if id in self._allocations:
+                self._gate.release(self._allocations.pop(id))
             progress.finish(task, state)

@@ -7,11 +7,15 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from dagdispatch.model.states import SUCCESS, Detail
+from dagdispatch.model.task import Task, keys_with
 from dagdispatch.phrases import some
-from dagdispatch.readiness.states import SUCCESS, Detail
+from dagdispatch.state.messages import Attempt
+from dagdispatch.worker.calls import load
 from dagdispatch.worker.endings import Ending, TaskError, one_line
-from dagdispatch.worker.job import Job
+from dagdispatch.worker.job import RunningJob
 
+_WORK = keys_with(affects="work")
 _MOST_NAMED = 1000
 """Beyond this many parts of one kind, a miss says only that one of them changed."""
 _MOST_SHOWN = 3
@@ -42,7 +46,7 @@ def _content(path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def named(kind: str, values: Mapping[str, Any]) -> dict[str, str]:
+def _named(kind: str, values: Mapping[str, Any]) -> dict[str, str]:
     """Parts of a key, each under the name by which a miss tells of it."""
     if len(values) > _MOST_NAMED:
         return {f"some {kind}": _digest(values)}
@@ -58,17 +62,42 @@ def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     return some(changes, most=_MOST_SHOWN)
 
 
-class CachedTask:
+def reuse_or(
+    execute: Callable[[], Ending], job: RunningJob, attempt: Attempt, task: Task
+) -> Ending:
+    """`task` has its references expanded."""
+    keys = _WORK - {"env", "matrix", "run" if task.call else "args"}
+    definition = {name: getattr(task, name) for name in (*sorted(keys), "cache")}
+    dependencies = {
+        name: [given.state, given.result, given.cache_key]
+        for name, given in job.inputs(attempt, task).items()
+    }
+    parts = {
+        **_named("key", definition | {"item": task.scope.get("item")}),
+        **_named("the module of", {task.call: load(task.call).code} if task.call else {}),
+        **_named("variable", task.env),
+        **_named("parameter", job.lookup(task).params),
+        **_named("matrix value", task.matrix),
+        **_named("dependency", dependencies),
+    }
+    return _CachedTask(job, task.id, task.cache or {}, parts).reuse_or(execute)
+
+
+class _CachedTask:
     """One task's dealings with the cache. Paths are relative to the task's directory."""
 
     def __init__(
-        self, job: Job, task_id: str, files: Mapping[str, Sequence[str]], parts: dict[str, str]
+        self,
+        job: RunningJob,
+        task_id: str,
+        files: Mapping[str, Sequence[str]],
+        parts: dict[str, str],
     ) -> None:
         self._job = job
         self._id = task_id
         self._files = files
         self._inputs = self._read_inputs()
-        self._parts = parts | named("input", self._inputs)
+        self._parts = parts | _named("input", self._inputs)
         self._key = _digest([task_id, self._parts])
 
     def reuse_or(self, execute: Callable[[], Ending]) -> Ending:
@@ -125,4 +154,4 @@ class CachedTask:
             for pattern in self._files["outputs"]
             if _matches(pattern)
         }
-        return named("output", found)
+        return _named("output", found)

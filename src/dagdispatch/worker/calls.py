@@ -15,8 +15,8 @@ from pathlib import Path
 from types import CoroutineType, FrameType
 from typing import Any, NamedTuple
 
-from dagdispatch.graph.errors import ExpansionError
-from dagdispatch.readiness.states import FAILED, FATAL, SKIPPED, Detail
+from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.states import FAILED, FATAL, SKIPPED, Detail
 from dagdispatch.worker.current import Fail, Skip
 from dagdispatch.worker.endings import Ending, TaskError, exited, returned
 from dagdispatch.worker.wire import write_all

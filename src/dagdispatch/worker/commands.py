@@ -9,15 +9,14 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
-from dagdispatch.graph.references import as_text
-from dagdispatch.graph.task import Task
-from dagdispatch.worker import leftovers, tethers
+from dagdispatch.model.references import as_text
+from dagdispatch.model.task import Task
+from dagdispatch.worker import leftovers, process_tree
 from dagdispatch.worker.current import Context
-from dagdispatch.worker.endings import MAX_RESULT, Ending, TaskError, exited, wrote
+from dagdispatch.worker.endings import MAX_RESULT, PLAIN_SUCCESS, Ending, TaskError, exited, wrote
 from dagdispatch.worker.folders import make_private
-from dagdispatch.worker.keeper import ENDING_SIGNALS
+from dagdispatch.worker.fork_server import ENDING_SIGNALS
 from dagdispatch.worker.wire import write_all
 
 _SHELLS = {"bash": ["bash", "-eo", "pipefail"], "sh": ["sh", "-e"]}
@@ -52,7 +51,9 @@ class Commands:
         self._script = f"{prefix}-script"
         self._take_output()
 
-    def run(self, task: Task, action: Any, context: Context) -> Ending:
+    def run(self, task: Task, context: Context) -> Ending:
+        if not (action := task.run):
+            return PLAIN_SUCCESS
         if isinstance(action, str):
             arguments = self._shell_line(action, task.shell or "bash")
         else:
@@ -114,7 +115,7 @@ def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int) 
         if getattr(error, "errno", None) == errno.E2BIG:
             reason = "an argument, parameter or item is too long; pass large values in a file"
         raise TaskError(f"cannot run {arguments[0]!r}: {reason}") from None
-    tethers.tie(lifeline, pid)
+    process_tree.tie(lifeline, pid)
     while (ended := os.wait())[0] != pid:  # The others are orphans that came to this process.
         pass
     os.set_blocking(1, True)  # Some programs leave it non-blocking, for every later one.

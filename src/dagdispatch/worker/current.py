@@ -11,9 +11,9 @@ from dagdispatch.errors import DagDispatchError, UsageError
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from dagdispatch.graph.task import Task
-    from dagdispatch.store.messages import Step
-    from dagdispatch.worker.job import Job
+    from dagdispatch.model.task import Task
+    from dagdispatch.state.messages import Attempt
+    from dagdispatch.worker.job import RunningJob
 
 
 class Skip(DagDispatchError):
@@ -27,9 +27,9 @@ class Fail(DagDispatchError):
 class Context:
     """One attempt, as its code sees it."""
 
-    def __init__(self, job: Job, step: Step, task: Task) -> None:
+    def __init__(self, job: RunningJob, attempt: Attempt, task: Task) -> None:
         self.job = job
-        self._step = step
+        self._attempt = attempt
         self._task = task
 
     @property
@@ -38,12 +38,12 @@ class Context:
 
     @property
     def task_id(self) -> str:
-        return self._step.task
+        return self._attempt.task
 
     @property
     def attempt(self) -> int:
         """1 for the first."""
-        return self._step.attempt
+        return self._attempt.number
 
     @property
     def fence(self) -> int:
@@ -67,12 +67,13 @@ class Context:
     def inputs(self) -> dict[str, dict[str, Any]]:
         """The `state`, `result` and `error` of each dependency, by id."""
         return {
-            name: given.as_json() for name, given in self.job.inputs(self._step, self._task).items()
+            name: given.as_json()
+            for name, given in self.job.inputs(self._attempt, self._task).items()
         }
 
     @property
     def run_dir(self) -> Path:
-        """A folder for the run's files. Each instance of a child graph has its own."""
+        """A folder for the run's files. Each item or instance of a child graph has its own."""
         return Path(self.job.run_dir(self._task))
 
     @property

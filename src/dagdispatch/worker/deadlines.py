@@ -8,7 +8,7 @@ from dagdispatch.worker.wire import scratch_file
 
 
 class Deadlines:
-    """The supervisor moves the deadlines, a slot's process raises its flag, the keeper kills."""
+    """The supervisor sets deadlines, a slot's process raises its flag, the fork server kills."""
 
     def __init__(self, slots: int, descriptor: int | None = None) -> None:
         self.descriptor = scratch_file() if descriptor is None else descriptor
@@ -36,7 +36,7 @@ class Deadlines:
         return self._latest > monotonic()
 
     def guard(self, index: int) -> bool:
-        """Put the slot under the keeper's watch, unless it is too late to start."""
+        """Put the slot under the fork server's watch, unless it is too late to start."""
         in_time = self._until[index] > monotonic()
         self._guarded[index] = in_time
         return in_time

@@ -5,7 +5,7 @@ import signal
 from typing import Any
 
 from dagdispatch.errors import DagDispatchError
-from dagdispatch.readiness.states import FAILED, SUCCESS, Detail
+from dagdispatch.model.states import FAILED, SUCCESS, Detail
 
 Ending = tuple[str, Detail | None]
 

@@ -5,13 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Final
 
-from dagdispatch.store.server import Server
+from dagdispatch.model.task import SET_FOR_EACH_TASK, Task
+from dagdispatch.state.server import Server
 from dagdispatch.worker.endings import TaskError
 
 _SERVER_URLS: Final = ("DAGDISPATCH_REDIS_URL", "RQ_REDIS_URL")
-_OF_AN_OUTER_TASK: Final = re.compile(
-    "DAGDISPATCH_(PARAM_.*|MATRIX_.*|ITEM|RUN_ID|TASK_ID|ATTEMPT|FENCE|INPUTS|OUTPUT|(RUN|ROOT)_DIR)"
-)
 
 
 def _has_password(url: str) -> bool:
@@ -28,7 +26,7 @@ def task_environment(worker: Mapping[str, str], server: Server) -> dict[str, str
         name: value
         for name, value in worker.items()
         if not (
-            _OF_AN_OUTER_TASK.fullmatch(name) or (name in _SERVER_URLS and _has_password(value))
+            SET_FOR_EACH_TASK.fullmatch(name) or (name in _SERVER_URLS and _has_password(value))
         )
     }
     kept["DAGDISPATCH_NAMESPACE"] = server.namespace
@@ -74,8 +72,9 @@ class Environment:
                 os.environ[name] = value
         self.declared = declared
 
-    def checked(self, env: Mapping[str, str], cwd: str | None) -> Mapping[str, str]:
-        """What a task with this `env` and `cwd` declares."""
+    def checked(self, task: Task) -> Mapping[str, str]:
+        """The variables that a task declares."""
+        env, cwd = task.env, task.cwd
         for name, value in env.items():
             if re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):
                 raise TaskError(f"cannot set the variable {name!r}: its value is not plain text")

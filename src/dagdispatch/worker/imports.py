@@ -58,9 +58,9 @@ class Imports:
         self.packages: set[str] = set()
         """The top packages that calls name. They count as the project's wherever they are."""
         self.importing = False
-        self._files: dict[str, tuple[int, ...] | None] = {}
+        self.files: dict[str, tuple[int, ...] | None] = {}
         self._opened: list[str] = []
-        self._read_on_import: set[str] = set()
+        self.read_on_import: set[str] = set()
         self._read_by_calls: set[str] = set()
         self._read_all = self._native = False
         self._watch_variables()
@@ -69,7 +69,7 @@ class Imports:
         """Whether a module may have kept the value of one of these variables."""
         return any(
             self._read_all
-            or name in self._read_on_import
+            or name in self.read_on_import
             or READ_AT_START.fullmatch(name)
             or _READ_BY_C.fullmatch(name)
             # What compiled code reads cannot be seen, so assume that it reads what no Python does.
@@ -78,7 +78,7 @@ class Imports:
         )
 
     def have_changed(self) -> bool:
-        changed = [path for path, stamp in self._files.items() if _stamp(path) != stamp]
+        changed = [path for path, stamp in self.files.items() if _stamp(path) != stamp]
         for path in changed:
             # Python would trust this after an edit that kept the file's size and its second.
             if path.endswith(".py"):
@@ -113,13 +113,13 @@ class Imports:
             for file in files:
                 stamp = _stamp(file)
                 unsure = stamp and began <= stamp[0] / 1e9 <= time.time()
-                self._files.setdefault(file, () if unsure else stamp)
+                self.files.setdefault(file, () if unsure else stamp)
 
     def _watch_variables(self) -> None:
         get, names = _Variables.__getitem__, _Variables.__iter__
 
         def noted_get(variables: Any, name: Any) -> Any:
-            read = self._read_on_import if self.importing else self._read_by_calls
+            read = self.read_on_import if self.importing else self._read_by_calls
             read.add(os.fsdecode(name))
             return get(variables, name)
 

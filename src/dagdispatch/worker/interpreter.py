@@ -30,25 +30,39 @@ from dagdispatch.worker import calls, current, leftovers
 from dagdispatch.worker.endings import Ending, exit_code
 from dagdispatch.worker.environment import Environment
 from dagdispatch.worker.imports import Imports, prefer_own_modules
-from dagdispatch.worker.process_state import ProcessState
+from dagdispatch.worker.process_state import UNCONFIGURED, ProcessState
 
 _SLOW: Final = 0.0005
 """A call that took longer gets the whole check, which also finds what compiled code changed."""
 _AFFECT_IMPORTS: Final = ("environment", "directory", "path")
 _BOOTSTRAP: Final[Any] = vars(importlib)["_bootstrap"]
+_EXECUTOR_EXITS: Final[list[Any]] = vars(threading)["_threading_atexits"]
 _flush_c_streams: Final = ctypes.PyDLL(None).fflush
 
 
+class _TooLate(BaseException):
+    """A call's module has changed what modules of earlier calls rest on."""
+
+
 def _is_pooled(thread: threading.Thread) -> bool:
-    """It belongs to an executor or to compiled code, and so never ends by itself."""
+    """It belongs to an executor, to tqdm or to compiled code, and so never ends by itself."""
     origin = getattr(getattr(thread, "_target", None), "__module__", None) or thread.__module__
-    return origin.startswith("concurrent.futures") or type(thread).__name__ == "_DummyThread"
+    return (
+        origin.startswith(("concurrent.futures", "tqdm."))
+        or type(thread).__name__ == "_DummyThread"
+    )
+
+
+def _stop_executors() -> None:
+    while _EXECUTOR_EXITS:
+        _EXECUTOR_EXITS.pop()()
 
 
 class Interpreter:
     def __init__(self, environment: Environment, folder: str, cwd: str | None) -> None:
         """`folder` is that of the calls' graph file, from the worker's."""
-        self.spent = False
+        self.spent = self.stopped = False
+        self._used = False
         self._environment = environment
         self._place = folder, cwd
         self._pid = os.getpid()
@@ -56,6 +70,8 @@ class Interpreter:
         """The one that is running."""
         self._only: str | None = None
         """The module or function for which an import changed the process."""
+        self._moved = False
+        """An import changed its folder."""
         self._modules: list[str] = []
         self._files: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
         self._has_opened_files = False
@@ -99,19 +115,22 @@ class Interpreter:
                 return False
             self._environment.declare(env)
             self._state.expect({"environment": self._state.parts["environment"].read()})
-        if cwd:  # An earlier task may have removed it, or made it anew.
+        if cwd and not self._moved:  # An earlier task may have removed it, or made it anew.
             self._environment.enter(cwd)
         return True
 
     def is_stale(self) -> bool:
         return self._imports.have_changed()
 
-    def run(self, call: str, work: Callable[[], Ending]) -> Ending:
-        """Do `work`, which makes `call`, and end it as a program would."""
+    def run(self, call: str, work: Callable[[], Ending]) -> Ending | None:
+        """Do `work`, which makes `call`, and end it as a program would. None: do it elsewhere."""
         began, self._call = time.monotonic(), call
         try:
             try:
                 ending = copy_context().run(work)
+            except _TooLate:
+                self.spent, self._call = True, None
+                return None
             except BaseException as error:
                 ending = self._raised(error)
             thorough = self._state.touched or time.monotonic() - began > _SLOW
@@ -123,6 +142,7 @@ class Interpreter:
             self._call = None
         except calls.Stopped as error:
             ending, self._call = self._raised(error), None
+        self._used = True
         try:
             self._flush()
             if self._set_on_import:
@@ -142,8 +162,7 @@ class Interpreter:
 
     def end(self) -> None:
         """What Python does at exit, for all that calls have made. The worker's own is left."""
-        for stop_executors in reversed(vars(threading)["_threading_atexits"]):
-            stop_executors()
+        _stop_executors()
         atexit._run_exitfuncs()
         with suppress(Exception):
             self._flush()
@@ -162,6 +181,12 @@ class Interpreter:
         while True:
             left = [t for t in threading.enumerate() if not (t in self._residents or _is_pooled(t))]
             if awaited := [thread for thread in left if not thread.daemon]:
+                if any(
+                    not getattr(each, "func", each).__module__.startswith("concurrent.")
+                    for each in _EXECUTOR_EXITS
+                ):
+                    self.spent = True  # Such a library, as joblib, ends its threads only at exit.
+                    _stop_executors()
                 awaited[0].join()
             elif self._futures:
                 wait([*self._futures], timeout=0.05)
@@ -212,7 +237,7 @@ class Interpreter:
         signal.signal(number, signal.SIG_DFL)
         if not self._call:
             signal.raise_signal(number)
-        self.spent = True
+        self.spent = self.stopped = True
         calls.show_stop(frame)
         raise calls.Stopped
 
@@ -244,6 +269,7 @@ class Interpreter:
             self._imports.packages.add(name.partition(".")[0])
         before, threads, context = self._state.read(), set(threading.enumerate()), copy_context()
         _BOOTSTRAP._find_and_load, loaded = self._find_and_load, False
+        read, files = {*self._imports.read_on_import}, len(self._imports.files)
         try:
             with self._imports.watching() as new:
                 found = self._find_and_load(name, *args)
@@ -258,20 +284,41 @@ class Interpreter:
                 for variable, value in copy_context().items()
                 if variable not in context or context[variable] is not value
             }
-            if self._keep_effects(before, foreign=bool(new)):
+            if changed := self._keep_effects(before, new):
                 self._only = module if named else self._call
-                self.spent = self.spent or not loaded
+                self._moved |= "directory" in changed
+                # The next call of a function might not import the project's module.
+                self.spent |= not loaded or (not named and len(self._imports.files) > files)
+                now = self._state.parts["environment"].read()
+                variables = {
+                    os.fsdecode(key) for key, _ in now.items() ^ before["environment"].items()
+                }
+                self._imports.read_on_import |= variables
+                if (
+                    named
+                    and self._used
+                    and (variables & read or (files and changed & {"path", "directory"}))
+                ):
+                    raise _TooLate
 
-    def _keep_effects(self, before: Mapping[str, Any], *, foreign: bool) -> bool:
-        """Let what an import did stay. Tell whether other modules' calls would notice it."""
-        state, noticeable = self._state, False
+    def _keep_effects(self, before: Mapping[str, Any], new: list[str]) -> set[str]:
+        """Let what an import did stay. Give the parts that other modules' calls would notice."""
+        state, noticeable = self._state, set()
         changed_by_call = {name for name in before if before[name] != state.expected[name]}
-        if foreign and not changed_by_call.isdisjoint(_AFFECT_IMPORTS):
+        if new and not changed_by_call.isdisjoint(_AFFECT_IMPORTS):
             self.spent = True  # The next call might have found or made another module.
         for name, value in state.read().items():
             if value != before[name]:
                 harmless = state.parts[name].harmless
-                noticeable |= not harmless
+                if name == "loggers":  # A package may set up its own.
+                    own = {module.partition(".")[0] for module in new}
+                    changed = (each for each in value if value[each] != before[name].get(each))
+                    harmless = all(
+                        each.name.partition(".")[0] in own or value[each][:3] == UNCONFIGURED[:3]
+                        for each in changed
+                    )
+                if not harmless:
+                    noticeable.add(name)
                 if name not in changed_by_call:
                     state.expect({name: value})
                 elif not harmless:

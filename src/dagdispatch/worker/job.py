@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
-from dagdispatch.graph.expansion import lookup_for
-from dagdispatch.graph.references import OPENING, Lookup
-from dagdispatch.graph.task import Task
-from dagdispatch.readiness.states import SUCCESS
-from dagdispatch.store.cache import Cache
-from dagdispatch.store.inputs import Input, Reader
-from dagdispatch.store.messages import Assignment, RunContext, Step, decode_context
-from dagdispatch.store.server import Server
+from dagdispatch.model.expansion import lookup_for
+from dagdispatch.model.references import OPENING, WORKER_KEYS, Lookup, as_text, expand
+from dagdispatch.model.states import SUCCESS
+from dagdispatch.model.task import Task
+from dagdispatch.state.cache import Cache
+from dagdispatch.state.inputs import Input, Reader
+from dagdispatch.state.messages import Attempt, JobPayload, RunContext, decode_context
+from dagdispatch.state.server import Server
 from dagdispatch.worker.folders import RunFolders, instance_folder
 
 T = TypeVar("T")
@@ -35,18 +35,18 @@ class Setup(NamedTuple):
     imports: Sequence[str] = ()
 
 
-class Job:
+class RunningJob:
     def __init__(
-        self, assignment: Assignment, raw: bytes, setup: Setup, reader: Reader, cache: Cache
+        self, payload: JobPayload, raw: bytes, setup: Setup, reader: Reader, cache: Cache
     ) -> None:
         self.has_references = _OPENING in raw
-        self.run = assignment.run
-        self.fence = assignment.fence
-        self.guarded = assignment.guarded
-        self.steps = assignment.steps
+        self.run = payload.run
+        self.fence = payload.fence
+        self.guarded = payload.guarded
+        self.attempts = payload.attempts
         self.reader = reader
         self.cache = cache
-        self._context = assignment.context
+        self._context = payload.context
         self._setup = setup
 
     @property
@@ -65,9 +65,17 @@ class Job:
     def lookup(self, task: Task, env: Mapping[str, str] | None = None) -> Lookup:
         return lookup_for(task, self.context.params, self._result, env)
 
-    def inputs(self, step: Step, task: Task) -> dict[str, Input]:
+    def expanded(self, task: Task) -> Task:
+        """With its references given their values. A shell script holds none."""
+        lookup = self.lookup(task, self._setup.variables)
+        given = vars(task).keys() & WORKER_KEYS - ({"run"} if isinstance(task.run, str) else set())
+        keys = {name: expand(getattr(task, name), lookup) for name in given}
+        env = {name: as_text(value) for name, value in keys.pop("env", {}).items()}
+        return task.with_keys(**keys, env=env)
+
+    def inputs(self, attempt: Attempt, task: Task) -> dict[str, Input]:
         """The task's dependencies, by the ids that its own graph gives them."""
-        if step.plain_inputs or not task.depends_on:
+        if attempt.plain_inputs or not task.depends_on:
             found = dict.fromkeys(task.depends_on, _PLAIN_INPUT)
         else:
             found = self.ask(self.reader.inputs, self.run, task.depends_on)

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Final
 
 import psutil
@@ -41,6 +42,13 @@ def _pipes(pid: int) -> Iterator[tuple[int, int, bool]]:
                 if stat.S_ISFIFO(entry.stat().st_mode):
                     writes = entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR
                     yield int(entry.name), entry.stat().st_ino, bool(writes)
+
+
+def _fed_in_the_background(pid: int, descriptor: int) -> bool:
+    """As in `server <<EOF &`. A shell has what it starts with `&` ignore SIGINT and SIGQUIT."""
+    ignored = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigIgn:")[2][:17] or b"0"
+    unnamed = os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("pipe:")
+    return unnamed and int(ignored, 16) & 0b110 == 0b110
 
 
 def close_pipes(but: Collection[int]) -> None:
@@ -84,7 +92,7 @@ class _Family:
         for descriptor, inode, writes in _pipes(pid):
             if writes:
                 self._writers[inode].add(pid)
-            elif inode not in inherited:
+            elif inode not in inherited and not _fed_in_the_background(pid, descriptor):
                 self._reads[pid].add(inode)
                 if descriptor == 0:
                     self.given.add((pid, inode))

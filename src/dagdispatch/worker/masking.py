@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Final
 from urllib.parse import quote, quote_plus, unquote
 
-from dagdispatch.graph.references import WORKER_KEYS, Reference, task_references
-from dagdispatch.store.messages import Step, decode_row
+from dagdispatch.model.references import WORKER_KEYS, Reference, task_references
+from dagdispatch.state.codec import decode_task
+from dagdispatch.state.messages import Attempt
 
 SHORTEST: Final = 6
 """A shorter value is left, since it would match ordinary text."""
@@ -50,10 +51,10 @@ class Secrets:
                 self._hide(unquote(found[1] or found[2]), f"[the password in {name}]")
                 self._hide(found[1] or found[2], f"[the password in {name}]")
 
-    def learn(self, step: Step) -> None:
+    def learn(self, attempt: Attempt) -> None:
         """Hide the variables that a task is given, from now on: a module may keep them."""
-        if _READS_A_VARIABLE.search(step.row):
-            for root, path in task_references(decode_row(step.row).task, WORKER_KEYS):
+        if _READS_A_VARIABLE.search(attempt.row):
+            for root, path in task_references(decode_task(attempt.row), WORKER_KEYS):
                 if root == "env":
                     self._hide_variable(str(path[0]))
 

@@ -21,6 +21,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial, wraps
 from operator import attrgetter, call
+from types import ModuleType
 from typing import Any, Final, NamedTuple
 
 from dagdispatch.worker.environment import replace_environment
@@ -30,7 +31,7 @@ _SIGNALS: Final = sorted(signal.valid_signals())
 _handler_of: Final = sys.modules["_signal"].getsignal
 """`signal.getsignal` takes twenty times as long, to make an enum."""
 _TIMERS: Final = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
-_UNCONFIGURED: Final[tuple[Any, ...]] = (logging.NOTSET, True, False, [], [])
+UNCONFIGURED: Final[tuple[Any, ...]] = (logging.NOTSET, True, False, [], [])
 _STREAMS: Final = [f"__std{n}__.{key}" for n in ("out", "err") for key in ("encoding", "errors")]
 _COSTLY_TO_READ: Final[Mapping[object, str]] = {
     os: "chdir fchdir umask putenv unsetenv nice setpriority sched_setaffinity dup2 set_blocking"
@@ -123,12 +124,12 @@ def _configure(logger: logging.Logger, configuration: tuple[Any, ...]) -> None:
 def _named_loggers() -> dict[logging.Logger, tuple[Any, ...]]:
     known = [*logging.root.manager.loggerDict.values()]
     found = ((each, _configuration(each)) for each in known if isinstance(each, logging.Logger))
-    return {logger: settings for logger, settings in found if settings != _UNCONFIGURED}
+    return {logger: settings for logger, settings in found if settings != UNCONFIGURED}
 
 
 def _set_named_loggers(configurations: Mapping[logging.Logger, tuple[Any, ...]]) -> None:
     for logger in {*_named_loggers(), *configurations}:
-        _configure(logger, configurations.get(logger, _UNCONFIGURED))
+        _configure(logger, configurations.get(logger, UNCONFIGURED))
 
 
 def _arithmetic() -> dict[str, Any]:
@@ -166,7 +167,7 @@ def _parts() -> dict[str, Part]:
         "root logger": Part(
             partial(_configuration, logging.root), partial(_configure, logging.root)
         ),
-        "loggers": Part(_named_loggers, _set_named_loggers, harmless=True),
+        "loggers": Part(_named_loggers, _set_named_loggers),
         "disabled logs": Part(lambda: logging.root.manager.disable, logging.disable),
         "start method": Part(_start_method, _set_start_method),
         "errors": Part(lambda: [f for f in warnings.filters if f[0] == "error"], lambda _: None),
@@ -246,6 +247,8 @@ class ProcessState:
                     also(*args)
                 return function(*args, **keywords)
 
+            if isinstance(owner, ModuleType):
+                noted.__module__ = owner.__name__  # So that it can be pickled.
             setattr(owner, name, noted)
 
         for owner, names in _COSTLY_TO_READ.items():

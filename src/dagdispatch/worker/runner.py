@@ -1,40 +1,127 @@
-"""The loop of a slot's process: take a job, run its steps, say how they ended."""
+"""A slot's process: it takes a job, runs each attempt, and says how they ended."""
 
 import faulthandler
 import os
 import pickle
 import select
+import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property, partial
 from time import monotonic
 from typing import BinaryIO, NoReturn
 
-from dagdispatch.readiness.states import SUCCESS
-from dagdispatch.store.cache import Cache
-from dagdispatch.store.inputs import Reader
-from dagdispatch.store.messages import decode_assignment, encode
-from dagdispatch.worker import leftovers, tethers, wire
-from dagdispatch.worker.attempt import Attempts
+from dagdispatch.model.states import SUCCESS
+from dagdispatch.state.cache import Cache
+from dagdispatch.state.codec import decode_task, encode
+from dagdispatch.state.inputs import Reader
+from dagdispatch.state.messages import Attempt, decode_payload
+from dagdispatch.worker import cache, current, leftovers, process_tree, wire
+from dagdispatch.worker.calls import raised, run_call
+from dagdispatch.worker.commands import Commands
+from dagdispatch.worker.current import Context
 from dagdispatch.worker.deadlines import Deadlines
-from dagdispatch.worker.endings import TaskError, bounded
-from dagdispatch.worker.job import Job, Setup
+from dagdispatch.worker.endings import Ending, TaskError, bounded
+from dagdispatch.worker.environment import Environment, task_environment
+from dagdispatch.worker.imports import READ_AT_START
+from dagdispatch.worker.interpreter import Interpreter
+from dagdispatch.worker.job import RunningJob, Setup
 
 _RESUME = "import pickle, sys; file = open({}, 'rb'); sys.path += pickle.load(file); " + (
     "import dagdispatch.worker.runner as runner; runner.resume(file)"
 )
 
 
+class Attempts:
+    """Runs attempts in one process: either commands, or calls that can share an interpreter."""
+
+    def __init__(self, setup: Setup, prefix: str, lifeline: int) -> None:
+        """Its files' paths start with `prefix`."""
+        self.spent = False
+        """The process must end."""
+        self.interpreter: Interpreter | None = None
+        self._setup = setup
+        self._files = prefix, lifeline
+        self._base = task_environment(setup.variables, setup.server)
+        self._environment = Environment(self._base)
+        self._failure: Ending | None = None
+
+    def needs_new_python(self, job: RunningJob) -> Mapping[str, str] | None:
+        """The environment to start one with, if the job's first task is a call that needs it."""
+        try:
+            task = decode_task(job.attempts[0].row)
+            env = self._environment.checked(job.expanded(task)) if task.call else {}
+        except Exception:  # The attempt itself will fail with it.
+            return None
+        changes = self._environment.changes(env)
+        return {**self._base, **env} if any(map(READ_AT_START.fullmatch, changes)) else None
+
+    def prepare(self, job: RunningJob) -> None:
+        """Become the kind of process that the job's first task needs; with none, one for calls."""
+        task = decode_task(job.attempts[0].row) if job.attempts else None
+        if task and not task.call:
+            signal.signal(signal.SIGTERM, process_tree.end_last)
+            return
+        folder, cwd = (task.scope.get("folder", ""), task.cwd) if task else ("", None)
+        self.interpreter = Interpreter(self._environment, folder, cwd)
+        try:
+            env = self._environment.checked(job.expanded(task)) if task else {}
+            self.interpreter.prepare(env, self._setup.import_path, self._setup.imports)
+        except BaseException as error:
+            self.refuse(error)
+
+    def refuse(self, error: BaseException) -> None:
+        """The process could not be prepared, so the task that it was for fails."""
+        self._failure, self.spent = raised(error), True
+
+    def is_stale(self) -> bool:
+        return self.spent or bool(self.interpreter and self.interpreter.is_stale())
+
+    def run(self, job: RunningJob, attempt: Attempt) -> Ending | None:
+        """None if the task needs another process."""
+        if self._failure:
+            return self._failure
+        task, interpreter = decode_task(attempt.row), self.interpreter
+        if (task.call is None) != (interpreter is None):
+            return None
+        try:
+            if job.has_references:
+                task = job.expanded(task)
+            context = current.running = Context(job, attempt, task)
+            env = self._environment.checked(task) if task.env or task.cwd else task.env
+            if interpreter and task.call:
+                if not interpreter.serves(task.call, task.scope.get("folder", ""), task.cwd, env):
+                    return None
+                work = partial(run_call, task.call, task.args)
+            else:
+                self._environment.declare(env)
+                self._environment.enter(task.cwd)
+                work = partial(self._commands.run, task, context)
+            if task.cache is not None:
+                work = partial(cache.reuse_or, work, job, attempt, task)
+            ending = interpreter.run(task.call, work) if interpreter and task.call else work()
+        except Exception as error:
+            ending = raised(error)
+        current.running = None
+        self.spent = interpreter.spent if interpreter else leftovers.has_children()
+        return ending
+
+    @cached_property
+    def _commands(self) -> Commands:
+        return Commands(*self._files)
+
+
 def start(setup: Setup, deadlines: Deadlines, index: int, ends: wire.Ends) -> NoReturn:
-    """Begin in a process that the keeper has just forked."""
+    """Begin in a process that the fork server has just forked."""
     nothing = os.open(os.devnull, os.O_RDONLY)
     for source, target in ((nothing, 0), (ends.feed, 1), (ends.feed, 2)):
         os.dup2(source, target)
     os.close(nothing)
-    tethers.adopt_orphans()
+    process_tree.adopt_orphans()
     for lifeline in ends.lifelines:
-        tethers.arm(lifeline)
-    tethers.tie(ends.own_lifeline, os.getpid())
+        process_tree.arm(lifeline)
+    process_tree.tie(ends.own_lifeline, os.getpid())
     Runner(setup, deadlines, index, ends).serve()
 
 
@@ -85,7 +172,7 @@ class Runner:
             first = self._job(prepare_for)
             attempts.prepare(first)
             wire.write_all(done, wire.READY + b"\n")
-            just_prepared = bool(first.steps)
+            just_prepared = bool(first.attempts)
             while (offer := wire.read_job(jobs))[1]:
                 if not just_prepared and attempts.is_stale():
                     wire.write_all(done, wire.STALE + b"\n")
@@ -98,15 +185,15 @@ class Runner:
         self._end_program()
         self._exit(wire.NOT_STARTED)
 
-    def _job(self, raw: bytes) -> Job:
-        return Job(decode_assignment(raw), raw, self._setup, self._reader, self._cache)
+    def _job(self, raw: bytes) -> RunningJob:
+        return RunningJob(decode_payload(raw), raw, self._setup, self._reader, self._cache)
 
-    def _run(self, job: Job, clock_offset: float) -> bytes:
-        """Give the record of the last step that ran, or say that none did."""
+    def _run(self, job: RunningJob, clock_offset: float) -> bytes:
+        """Give the record of the last attempt that ran, or say that none did."""
         if job.guarded and not self._deadlines.guard(self._index):
             return wire.NOT_STARTED
         attempts, ends, record = self._attempts, self._ends, b""
-        for step in job.steps:
+        for attempt in job.attempts:
             if record:
                 wire.write_all(ends.journal, record + b"\n")
                 try:
@@ -114,14 +201,15 @@ class Runner:
                 except BlockingIOError:
                     break
             started = monotonic() + clock_offset
-            if (ended := attempts.run(job, step)) is None:
-                record = wire.PASSED
-                break
+            ended = attempts.run(job, attempt)
             if attempts.spent:
                 self._end_program()
+            if ended is None:
+                record = wire.PASSED
+                break
             ending, detail = ended
             outcome = (
-                step.task,
+                attempt.task,
                 ending,
                 started,
                 monotonic() + clock_offset,
@@ -147,6 +235,8 @@ class Runner:
     def _exit(self, answer: bytes) -> NoReturn:
         with suppress(BrokenPipeError):
             wire.write_all(self._ends.done, wire.RETIRING + answer + b"\n")
+        if self._attempts.interpreter and self._attempts.interpreter.stopped:
+            process_tree.end_last()
         os._exit(wire.RETIRED)
 
     def _start_python(self, env: Mapping[str, str], raw: bytes) -> NoReturn:

@@ -10,13 +10,13 @@ from rq.job import Job
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError, UsageError
-from dagdispatch.readiness.states import FATAL, LOST, Detail, Outcome
-from dagdispatch.store.link import WorkerLink
-from dagdispatch.store.messages import Report
-from dagdispatch.store.rq_format import address_in
-from dagdispatch.store.server import Server
-from dagdispatch.worker.crew import Crew
+from dagdispatch.model.states import FATAL, LOST, Detail, Outcome
+from dagdispatch.state.messages import Report
+from dagdispatch.state.rq import address_in
+from dagdispatch.state.server import Server
+from dagdispatch.state.worker_link import WorkerLink
 from dagdispatch.worker.endings import one_line
+from dagdispatch.worker.supervisor import Supervisor
 
 _PARENT_CHECK = 0.1
 
@@ -34,19 +34,21 @@ def perform(address: str) -> None:
         raise UsageError("only an RQ worker can perform a job")
     clocks = Clocks.from_env()
     server, link, name = _connect(job, address, clocks)
-    crew = Crew(server, link, name, 1, clocks, os.environ.get("DAGDISPATCH_SHARED_DIR"))
+    supervisor = Supervisor(server, link, name, 1, clocks, os.environ.get("DAGDISPATCH_SHARED_DIR"))
 
     def watch_parent() -> None:
-        while not crew.closed.wait(_PARENT_CHECK):
+        while not supervisor.closed.wait(_PARENT_CHECK):
             if os.getppid() != parent:
-                crew.errands.put(lambda: crew.halt(LOST, Detail(error="its rq worker died")))
+                supervisor.callbacks.put(
+                    lambda: supervisor.halt(LOST, Detail(error="its rq worker died"))
+                )
                 return
 
     # RQ sets this only when it runs the job in a child. A SimpleWorker's parent is a mere shell.
     if os.environ.get("RQ_JOB_ID") == job.id:
-        crew.start(watch_parent)
-    crew.run(lambda slot: slot.serve_one(address))
-    crew.sweep()
+        supervisor.start(watch_parent)
+    supervisor.run(lambda slot: slot.serve_one(address))
+    supervisor.sweep()
 
 
 def failed(job: Job, _connection: Any, kind: type, error: BaseException, _traceback: Any) -> None:
@@ -62,8 +64,10 @@ def failed(job: Job, _connection: Any, kind: type, error: BaseException, _traceb
     try:
         slot = link.slot(0)
         if claim := slot.claim(address):
-            assignment, now = claim[0], link.now()
-            outcomes = [Outcome(step.task, FATAL, now, now, detail) for step in assignment.steps]
-            slot.send(Report(assignment.run, assignment.token, name, [] if passing else outcomes))
+            payload, now = claim[0], link.now()
+            outcomes = [
+                Outcome(attempt.task, FATAL, now, now, detail) for attempt in payload.attempts
+            ]
+            slot.send(Report(payload.run, payload.token, name, [] if passing else outcomes))
     finally:
         link.leave()

@@ -1,144 +1,189 @@
-"""`dagdispatch worker`: a crew that serves queues until it is told to drain."""
+"""A worker's fork server, slots and heartbeat. Our own worker and a stock RQ worker share it."""
 
-import importlib
-import json
+import logging
 import os
-import secrets
-import signal
-import socket
-import sys
+import queue
+import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
+from time import monotonic, sleep
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.errors import UsageError
-from dagdispatch.store.link import WorkerLink
-from dagdispatch.store.server import Server
-from dagdispatch.worker.crew import Crew, Errand, log, usable_cpus
-from dagdispatch.worker.folders import SWEEP_PAUSE
-from dagdispatch.worker.imports import prefer_own_modules
+from dagdispatch.errors import ServerError
+from dagdispatch.model.states import STOPPED, Detail
+from dagdispatch.state.inputs import Reader
+from dagdispatch.state.server import Server
+from dagdispatch.state.worker_link import WorkerLink
+from dagdispatch.worker import runner
+from dagdispatch.worker.deadlines import Deadlines
+from dagdispatch.worker.folders import RunFolders
+from dagdispatch.worker.fork_server import ForkServer
+from dagdispatch.worker.job import Setup
 from dagdispatch.worker.masking import Secrets
-from dagdispatch.worker.slot import Slot
-from dagdispatch.worker.wire import write_all
+from dagdispatch.worker.processes import WorkerError, processes_per_slot
+from dagdispatch.worker.slot import Slot, SlotContext
+
+log = logging.getLogger("dagdispatch.worker")
+
+Callback = Callable[[], object]
 
 
-def _try_imports(modules: Sequence[str]) -> None:
-    """Refuse modules that cannot be imported, and take over the variables that they set.
-
-    They are imported in a child. Threads that they started here would be missing in the slots.
-    """
-    reader, writer = os.pipe()
-    if not (child := os.fork()):
-        try:
-            sys.path.insert(0, os.getcwd())
-            prefer_own_modules([os.getcwd()])
-            problem = None
-            try:
-                for name in modules:
-                    importlib.import_module(name)
-            except BaseException as error:
-                problem = f"cannot import {name!r}: {type(error).__name__}: {error}"
-            write_all(writer, json.dumps([problem, dict(os.environ)]).encode() + b"\n")
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with open(reader, "rb") as lines:
-        problem, variables = json.loads(lines.readline() or '["an --import crashed Python", {}]')
-    os.waitpid(child, 0)
-    if problem:
-        raise UsageError(Secrets(os.environ, []).mask(problem))
-    os.environ.update(variables)
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Worker:
+class Supervisor:
+    """Its methods run in the thread that calls `run`. Other threads send it `callbacks`."""
+
     def __init__(
         self,
         server: Server,
-        slots: int | None = None,
-        queues: Sequence[str] = ("default",),
+        link: WorkerLink,
+        name: str,
+        size: int,
+        clocks: Clocks,
+        shared_dir: str | os.PathLike[str] | None,
         imports: Sequence[str] = (),
-        shared_dir: str | os.PathLike[str] | None = None,
-        name: str | None = None,
         import_path: Sequence[str] = (),
     ) -> None:
-        self.slots = usable_cpus() if slots is None else slots
-        self.queues = list(dict.fromkeys(queues))
-        # A lease goes by name, so a worker that restarts must not take its forerunner's.
-        self.name = f"{name or f'{socket.gethostname()}-{os.getpid()}'}-{secrets.token_hex(3)}"
-        if self.slots < 1:
-            raise UsageError(f"a worker needs at least one slot, not {self.slots}")
-        if not self.queues or any(not queue or "," in queue for queue in self.queues):
-            raise UsageError("a queue needs a name without commas; repeat -q for several queues")
-        self._server = server
-        self._imports = imports
-        self._import_path = import_path
-        self._shared_dir = shared_dir
-        self._crew: Crew | None = None
-        self._drain_asked = False
-        self._signalled = False
+        self.callbacks: queue.SimpleQueue[Callback] = queue.SimpleQueue()
+        """Safe to fill from a signal handler."""
+        kept = processes_per_slot(size)
+        self._folders = RunFolders(shared_dir, str(server))
+        self.closed = threading.Event()
+        scratch, path = tempfile.mkdtemp(prefix="dagdispatch-slots-"), [*import_path, os.getcwd()]
+        setup = Setup(server, clocks, self._folders, scratch, dict(os.environ), path, imports)
+        deadlines = Deadlines(size)
 
-    def run(self, started: Errand = lambda: None, drained: Errand = lambda: None) -> None:
-        """Serve until drained. Call it in the main thread, before any other thread starts.
-
-        `started` is called once threads may start, and `drained` once the slots have finished.
-        """
-        clocks = Clocks.from_env()
-        self._server.check()
-        if self._imports:
-            _try_imports(self._imports)
-        link = WorkerLink(self._server, self.name, self.queues, clocks)
-        crew = self._crew = Crew(
-            self._server,
-            link,
-            self.name,
-            self.slots,
-            clocks,
-            self._shared_dir,
-            self._imports,
-            self._import_path,
+        fork_server = ForkServer(
+            partial(runner.start, setup, deadlines), deadlines, clocks, scratch
         )
-        previous = {
-            number: signal.signal(number, lambda *_: crew.errands.put(lambda: self._obey(crew)))
-            for number in (signal.SIGTERM, signal.SIGINT)
-        }
+        secrets = Secrets(setup.variables, server.passwords)
+        self._context = SlotContext(name, link, clocks, fork_server, deadlines, secrets, kept)
+        self._warm = bool(imports)
+        self._size = size
+        self._slots: list[Slot] = []
+        self._serving = 0
+        self._beating = threading.Lock()
+        """Keeps a heartbeat from bringing the lease back after the worker has left."""
+
+    def run(
+        self,
+        serve: Callable[[Slot], None],
+        ready: Callback = lambda: None,
+        drained: Callback = lambda: None,
+    ) -> None:
+        """Give each slot a thread that runs `serve`, and return when all are through."""
         try:
-            crew.run(Slot.serve, lambda: self._ready(crew, started), drained)
+            self._slots += (Slot(self._context, index) for index in range(self._size))
+            if self._warm:
+                with ThreadPoolExecutor(usable_cpus()) as threads:
+                    [*threads.map(lambda slot: slot.processes.warm_up(), self._slots)]
+            self._beat()
+            self.start(self._keep_beating)
+            self.start(self._watch_fork_server)
+            self._serving = self._size
+            for slot in self._slots:
+                self.start(serve, slot, then=self._count_out)
+            ready()
+            while self._serving:
+                self.callbacks.get()()
+            drained()
         finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-        log.info("worker %s has stopped", self.name)
+            self._close()
+
+    def start(self, work: Callable[..., None], *args: object, then: Callback | None = None) -> None:
+        """Run `work` in a thread. If it raises, so does `run`."""
+
+        def main() -> None:
+            try:
+                work(*args)
+            except BaseException as error:
+                self.callbacks.put(_raiser(error))
+            if then:
+                self.callbacks.put(then)
+
+        threading.Thread(target=main, name=work.__name__, daemon=True).start()
 
     def drain(self) -> None:
-        """From any thread: let running tasks finish, then have `run` return."""
-        self._drain_asked = True
-        if crew := self._crew:
-            crew.errands.put(crew.drain)
+        if not self._context.draining.is_set():
+            self._context.draining.set()
+            log.info("draining: running tasks finish, and no more start")
+            self.start(self._context.persist, self._context.link.interrupt)
 
-    def alive(self) -> bool:
-        """From any thread: whether the main loop still runs errands."""
-        answered = threading.Event()
-        if crew := self._crew:
-            crew.errands.put(answered.set)
-        return answered.wait(5)
+    def halt(self, ending: str = STOPPED, detail: Detail | None = None) -> None:
+        self.drain()
+        self._context.halting.set()
+        for slot in self._slots:
+            slot.stop(slot.token, ending, detail)
 
-    def _ready(self, crew: Crew, started: Errand) -> None:
-        started()
-        queues = ", ".join(self.queues)
-        log.info("worker %s: %d slots for %s on %s", self.name, self.slots, queues, self._server)
-        crew.start(self._keep_sweeping, crew)
-        if self._drain_asked:
-            crew.drain()
+    def sweep(self) -> None:
+        """From any thread: remove the folders of runs that are gone."""
+        server = self._context.link.server
+        with suppress(ServerError, OSError), closing(server.channel()) as channel:
+            self._folders.sweep(Reader(server, channel).run_exists)
 
-    def _obey(self, crew: Crew) -> None:
-        if self._signalled:
-            log.info("stopping the running tasks and handing them back")
-            crew.halt()
-        else:
-            self._signalled = True
-            crew.drain()
-            log.info("a second signal stops the running tasks")
+    def _count_out(self) -> None:
+        self._serving -= 1
 
-    def _keep_sweeping(self, crew: Crew) -> None:
-        while not crew.closed.is_set():
-            crew.sweep()
-            crew.closed.wait(SWEEP_PAUSE)
+    def _beat(self) -> None:
+        shared = self._context
+        with self._beating:
+            if self.closed.is_set():
+                return
+            sent = monotonic()
+            pulse = shared.link.heartbeat(0 if shared.draining.is_set() else self._size)
+        tokens = [slot.token for slot in self._slots]
+        revoked = {index for index, token in enumerate(tokens) if token in pulse.stop}
+        shared.deadlines.renew(sent + shared.clocks.cutoff, revoked)
+        for index in revoked:
+            self._slots[index].stop(tokens[index], STOPPED)
+        if pulse.shutdown:
+            self.callbacks.put(self.drain)
+
+    def _keep_beating(self) -> None:
+        shared, away = self._context, False
+        while not self.closed.is_set():
+            try:
+                if not away:
+                    shared.link.wait(shared.clocks.heartbeat)
+                self._beat()
+            except ServerError as error:
+                if not away and not self.closed.is_set():
+                    log.warning("%s (trying again until it answers)", error)
+                away = True
+                sleep(shared.clocks.reconnect)
+            else:
+                if away:
+                    log.info("the server answers again")
+                away = False
+
+    def _watch_fork_server(self) -> None:
+        self._context.fork_server.wait()
+        raise WorkerError("the worker's fork server died, so the worker has killed its tasks")
+
+    def _close(self) -> None:
+        shared = self._context
+        self.closed.set()
+        shared.draining.set()
+        shared.halting.set()
+        if not shared.fork_server.close():
+            for slot in self._slots:
+                slot.kill()
+        if not self._serving:
+            os.close(shared.deadlines.descriptor)
+            for slot in self._slots:
+                slot.close()
+        # Only now is nothing running, so what this worker still holds may go to others.
+        with self._beating:
+            shared.persist(shared.link.leave)
+
+
+def _raiser(error: BaseException) -> Callback:
+    def callback() -> None:
+        raise error
+
+    return callback

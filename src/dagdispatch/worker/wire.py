@@ -1,4 +1,4 @@
-"""What the supervisor, the keeper and a slot's process say to each other."""
+"""What the supervisor, the fork server and a slot's process say to each other."""
 
 import mmap
 import os
@@ -8,24 +8,24 @@ from typing import BinaryIO, NamedTuple
 
 from msgspec import json
 
-from dagdispatch.readiness.states import Outcome
+from dagdispatch.model.states import Outcome
 
 JOB_HEADER = struct.Struct("dI")
-"""Before a raw assignment: the server's clock minus the monotonic one, and the length."""
+"""Before a raw payload: the server's clock minus the monotonic one, and the length."""
 PID = struct.Struct("i")
-FATE = struct.Struct("i?")
+STATUS = struct.Struct("i?")
 """A slot's exit code (minus the signal, if one killed it), and whether it was cut off."""
 PIPE_READ = 16 * mmap.PAGESIZE
 """What a pipe holds."""
 LARGEST_PIPE = 1 << 20
 
-# What a slot's process answers to a job, as one line, if not the record of its last step.
+# What a slot's process answers to a job, as one line, if not the record of its last attempt.
 NOT_STARTED = b"late"
 """The worker's lease may have ended."""
 READY = b"ready"
 """It was new, and has prepared for this job. Offer the job again."""
 PASSED = b"passed"
-"""The next step needs another process."""
+"""The next attempt needs another process."""
 STALE = b"stale"
 """Code that it has loaded has changed."""
 NOT_RUN = (NOT_STARTED, READY, PASSED, STALE)
@@ -34,9 +34,9 @@ RETIRING = b"!"
 RETIRED = 0
 """The exit code that follows."""
 
-StepRecord = tuple[Outcome, bytes]
-"""A finished step and its last output, as one line of JSON."""
-decode_records = json.Decoder(StepRecord).decode_lines
+AttemptRecord = tuple[Outcome, bytes]
+"""A finished attempt and its last output, as one line of JSON."""
+decode_records = json.Decoder(AttemptRecord).decode_lines
 
 
 class Ends(NamedTuple):
@@ -48,16 +48,16 @@ class Ends(NamedTuple):
     output: int
     """Read by both sides, without blocking."""
     permits: int
-    """One byte for each step of a batch after the first. Whoever reads it decides the step."""
+    """One byte for each attempt of a batch but the first. Whoever reads it decides the attempt."""
     journal: int
-    """A file with the records of a batch, so that a step wakes nobody and survives a crash."""
-    fate: int
-    """Carries PID once the process is ready, and FATE once its whole tree is gone."""
+    """A file with the records of a batch, so that an attempt wakes nobody and survives a crash."""
+    status: int
+    """Carries PID once the process is ready, and STATUS once its whole tree is gone."""
     feed: int
     """The writing end of `output` for the slot's process, and of `permits` for the supervisor."""
     own_lifeline: int
     command_lifeline: int
-    """Pipes that carry nothing; the keeper has the supervisor's ends too. See `tethers`."""
+    """Pipes that carry nothing; the fork server has the supervisor's ends too. See `tethers`."""
 
     @property
     def lifelines(self) -> tuple[int, int]:
@@ -65,8 +65,8 @@ class Ends(NamedTuple):
 
     @property
     def open(self) -> list[int]:
-        """Those that a slot's process has. Only the keeper writes `fate`."""
-        return [descriptor for descriptor in self if descriptor != self.fate]
+        """Those that a slot's process has. Only the fork server writes `status`."""
+        return [descriptor for descriptor in self if descriptor != self.status]
 
 
 def write_all(descriptor: int, data: bytes) -> None:

@@ -1,1 +1,1 @@
-"""Drives the real engine through seeded random histories, against a model of the store."""
+"""Drives the real leader through seeded random histories, on a server in memory."""

@@ -1,9 +1,8 @@
 """Small random graphs that use every feature."""
 
-from dagdispatch.graph.dag import Graph
-from dagdispatch.graph.settings import Limits, Rate, Settings
-from dagdispatch.graph.task import Task
-from dagdispatch.readiness.rules import RULES
+from dagdispatch.model.graph import Graph, Limits, Rate, Settings
+from dagdispatch.model.rules import RULES
+from dagdispatch.model.task import Task
 
 CAP, BUDGET, RATE = 2, 8, Rate(2, 1.5)
 EARLY = ("one_success", "one_failed", "one_done")

@@ -5,8 +5,8 @@ from collections import Counter
 from functools import cache
 from itertools import combinations_with_replacement
 
-from dagdispatch.readiness.rules import RULES, Tally
-from dagdispatch.readiness.states import FINISHED, IN_FLIGHT
+from dagdispatch.model.rules import RULES, Tally
+from dagdispatch.model.states import FINISHED, IN_FLIGHT
 from tests.support.simulation.graphs import BUDGET, CAP, EARLY
 
 
@@ -46,60 +46,58 @@ class Judge:
         self.seen = Counter()
         """How often each kind of thing happened, to show what the histories cover."""
 
-    def ran(self, ticket, task, attempt):
-        earlier = self.attempts.get((ticket.run, task), 0)
+    def ran(self, job, task, attempt):
+        earlier = self.attempts.get((job.run, task), 0)
         assert attempt > earlier, "an attempt's number is used again"
-        self.attempts[ticket.run, task] = attempt
+        self.attempts[job.run, task] = attempt
 
-    def before_commit(self, decisions):
-        self._check_results(decisions)
-        for run, changes in decisions.runs.items():
-            stored = self.store.runs[run.id]
-            states = dict(changes.before)
-            for _, task, state, _, text in changes.events:
+    def before_commit(self, changes):
+        self._check_results(changes)
+        for run, own in changes.runs.items():
+            stored = self.store.runs[run]
+            states = dict(own.before)
+            for _, task, state, _, text in own.events:
                 if task:
                     steered = text in ("reset", "marked")
                     assert states[task] not in FINISHED or steered, "a finished task changed"
                     states[task] = state
                 self.seen[text if text in ("reset", "marked", "worker lost") else state] += 1
-            self.seen["dropped"] += len(changes.dropped)
+            self.seen["dropped"] += len(own.dropped)
             # New members count on from the attempts of the last ones, if those are still known.
-            for task in changes.dropped:
+            for task in own.dropped:
                 if not stored.record(task).attempts:
-                    self.attempts.pop((run.id, task), None)
-        for job in decisions.opened.values():
-            self.seen["batch"] += len(job.tasks) > 1
-            for task in job.tasks:
-                notes = job.run.nodes[task].notes
-                assert not ("alone" in notes and job.ticket.quick), "a lost task is batched again"
+                    self.attempts.pop((run, task), None)
+        self.seen["batch"] += sum(len(new.job.tasks) > 1 for new in changes.opened)
 
-    def _check_results(self, decisions):
-        for changes in decisions.runs.values():
-            for task, result in changes.results.items():
+    def _check_results(self, changes):
+        for own in changes.runs.values():
+            for task, result in own.results.items():
                 if token := result and json.loads(result).get("token"):
-                    ticket = self.store.tickets.get(token)
-                    assert ticket, "a late result was accepted"
-                    assert task in ticket.tasks, "a late result was accepted"
+                    job = self.store.jobs.get(token)
+                    assert job, "a late result was accepted"
+                    assert task in job.tasks, "a late result was accepted"
 
-    def after_commit(self, decisions, now):
-        if decisions.moves or decisions.closed or decisions.amended:
+    def after_commit(self, changes, now):
+        if changes.moves or changes.closed or changes.amended:
             self._check_jobs()
-        for job in decisions.opened.values():
+        for job, attempts, _, _ in changes.opened:
             for task in job.tasks:
-                self._check_start(self.store.runs[job.run.id], task, now, job.worker)
-        for run, changes in decisions.runs.items():
-            stored = self.store.runs[run.id]
+                run = self.store.runs[job.run]
+                assert not (run.notes(task).alone and job.quick), "a lost task is batched again"
+                self._check_start(run, task, now, not attempts)
+        for run, own in changes.runs.items():
+            stored = self.store.runs[run]
             states = [record.state for record in stored.records.values()]
-            recount = {state: states.count(state) for state in run.counts}
+            recount = {state: states.count(state) for state in own.counts.states}
             recount["pending"] += len(stored.tasks) - len(states)
-            assert run.counts == recount, "the counts differ from a recount"
-            if changes.header and stored.header.ended is not None:
+            assert own.counts.states == recount, "the counts differ from a recount"
+            if own.header and stored.header.ended is not None:
                 self._check_ending(stored)
 
     def _check_jobs(self):
         store = self.store
-        tickets = store.tickets.values()
-        with_job = sorted((ticket.run, task) for ticket in tickets for task in ticket.tasks)
+        jobs = store.jobs.values()
+        with_job = sorted((job.run, task) for job in jobs for task in job.tasks)
         in_flight = sorted(
             (name, task)
             for name, run in store.runs.items()
@@ -118,8 +116,8 @@ class Judge:
     def _check_start(run, task, now, claimer):
         definition, notes = run.tasks[task], run.notes(task)
         assert may_start(run, task), f"{task} starts early"
-        assert notes.get("retry_at", 0) <= now, "a retry does not wait for its delay"
-        assert notes.get("failures", 0) <= definition.retries, "too many retries"
+        assert notes.retry_at <= now + 1e-6, "a retry does not wait for its delay"
+        assert notes.failures <= definition.retries, "too many retries"
         assert bool(claimer) == definition.external, "the wrong party has a task"
         if not claimer:  # A claim may be followed by a cancel or a pause within one commit.
             assert not run.halts(task), "a task starts in a stopped run"
@@ -133,7 +131,7 @@ class Judge:
             limited = task.mutex or task.category or task.resources or task.external
             if run.state(task.id) == "pending" and task.queue in free_queues and not limited:
                 notes = run.notes(task.id)
-                if "members" not in notes and notes.get("retry_at", 0) <= now:
+                if notes.members is None and notes.retry_at <= now:
                     assert not may_start(run, task.id), f"{task.id} waits beside a free slot"
 
     def _check_ending(self, run):
@@ -141,10 +139,10 @@ class Judge:
         assert run.header.state == (run.header.stopping or _outcome(run, None)), "a false outcome"
         for task in run.tasks:
             notes = run.notes(task)
-            assert (task in run.results) == ("has_result" in notes), "a stray or missing result"
+            assert (task in run.results) == notes.has_result, "a stray or missing result"
             if owner := run.groups[task]:
-                assert "members" in run.notes(owner), "a member is an orphan"
-            if "how" not in notes and run.state(task) != "cancelled":
+                assert run.notes(owner).members is not None, "a member is an orphan"
+            if not notes.how and run.state(task) != "cancelled":
                 _check_follows_from_its_inputs(run, task)
 
 
@@ -163,7 +161,7 @@ def _check_follows_from_its_inputs(run, task):
     (verdict,) = verdicts(run, task)
     assert verdict in ("run", record.state), f"{task} is {record.state} against its rule"
     assert verdict != "run" or record.state != "blocked", f"{task} is blocked against its rule"
-    if "members" in notes:
+    if notes.members is not None:
         assert record.state == _outcome(run, task), f"{task} disagrees with its members"
     for each in run.lineage(task) if record.queued else ():
         for need in run.needs(each) if run.tasks[each].trigger not in EARLY else ():

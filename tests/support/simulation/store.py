@@ -1,20 +1,28 @@
-"""What the server keeps, and the guards of its commit script."""
+"""A server in memory: what the leader reads, and the guards of the commit script."""
 
 import json
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
-from dagdispatch.graph.dag import Graph
-from dagdispatch.readiness.header import Header, RunSpec
-from dagdispatch.readiness.records import Record
-from dagdispatch.store.messages import decode_row, encode
-from dagdispatch.store.stored import decode_header, decode_record, decode_ticket
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.records import Counts, Digest, Header, Record, Row, RunSpec
+from dagdispatch.state.codec import decode_record, decode_row, encode, encode_record, encode_row
+from dagdispatch.state.commit import Commit
+from dagdispatch.state.fleet import Fleet, InFlight
+from dagdispatch.state.keys import Keys
+from dagdispatch.state.leadership import Entry, Handover
+from dagdispatch.state.messages import Returned, decode_message
+from dagdispatch.state.runs import Summary
+from dagdispatch.state.stored import RunInfo, WorkerInfo, decode_header, decode_job, stream_position
 
 PENDING_RECORD = Record()
 
 
 @dataclass(eq=False)
 class StoredRun:
+    """It is also the engine's `Source`."""
+
     spec: RunSpec
     graph: Graph
     header: Header = field(default_factory=Header)
@@ -23,6 +31,30 @@ class StoredRun:
     results: dict = field(default_factory=dict)
     tasks: dict = field(default_factory=dict)
     groups: dict = field(default_factory=dict)
+    cursor: bytes = b"0-0"
+    decode, encode = staticmethod(decode_row), staticmethod(encode_row)
+
+    @classmethod
+    def of(cls, spec, graph, ranks):
+        run = cls(spec, graph)
+        for position, task in enumerate(graph.tasks.values()):
+            run.add(encode_row(Row(task, position, ranks[position])))
+        return run
+
+    def row_pages(self):
+        rows = sorted(self.rows.values(), key=lambda row: row[::-1])
+        return rows[::2], rows[1::2]
+
+    def record_pages(self):
+        return [dict(self.records)]
+
+    def children(self):
+        return self.graph.settings.children
+
+    def summary(self):
+        spec = self.spec
+        info = RunInfo(spec.id, "graph", 1.0, spec.limits, fail_fast=spec.fail_fast)
+        return Summary(info, self.header, Counts({"all": len(self.rows)}), Digest(), self.cursor)
 
     def add(self, stored):
         row = decode_row(stored)
@@ -40,7 +72,7 @@ class StoredRun:
         return self.record(task).state
 
     def notes(self, task):
-        return self.record(task).notes or {}
+        return self.record(task).notes
 
     def result(self, task):
         return json.loads(self.results.get(task, "null")) if self.state(task) == "success" else None
@@ -63,54 +95,134 @@ class StoredRun:
         return bool(self.header.stopping) and (self.header.forced or not cleans_up)
 
 
+class ModelCommit(Commit):
+    """Remembers what the model acts on. The rest is encoded as usual, and dropped."""
+
+    def __init__(self, store):
+        super().__init__(store.keys, "epoch")
+        self.store, self.changes, self.before, self.after = store, None, [], []
+
+    def add_changes(self, changes, contexts, retention):
+        self.changes = changes
+        super().add_changes(changes, contexts, retention)
+
+    def add_reply(self, command, reply):
+        self.after.append(partial(self.store.claims.extend, reply.claims))
+
+    def add_command_cursor(self, run, header, cursor):
+        self.after.append(partial(setattr, self.store.runs[run], "cursor", cursor))
+
+    def withdraw(self, job, how="any"):
+        if how != "stray":
+            self.before.append(partial(self.store.withdraw, job.token))
+
+
 class ModelStore:
-    def __init__(self):
-        self.runs, self.tickets, self.locks = {}, {}, {}
-        self.stops, self.cooling, self.inbox = set(), [], []
+    """It stands for `Leadership`."""
+
+    server_id, keys = "server", Keys("default")
+
+    def __init__(self, world):
+        self.world = world
+        self.runs, self.jobs, self.locks = {}, {}, {}
+        self.stops, self.cooling, self.inbox, self.claims = set(), [], [], []
         self.offers = {}
         """The attempt of each task of each job that a worker may claim."""
-        self.fence = 0
+        self.fence, self.cursor, self.sent = 0, b"0-0", 0
 
-    def commit(self, decisions, fence):
-        self._check_guards(decisions)
-        self.fence = fence
-        for run, changes in decisions.runs.items():
-            self._write_run(run, changes)
-        self.stops.update(job.ticket.token for job in decisions.stops)
-        for job in decisions.closed:
-            del self.tickets[job.ticket.token]
-            if job.stopping or job.inherited:
-                self.stops.discard(job.ticket.token)
-            for mutex in job.ticket.demand.mutexes:
+    def tell(self, message):
+        self.sent += 1
+        id = b"%d-%d" % (round(self.world.now * 1000), self.sent)
+        self.inbox.append(Entry(id, decode_message(encode(message))))
+
+    def withdraw(self, token):
+        if self.offers.pop(token, None):
+            self.tell(Returned(token))
+
+    def handover(self):
+        active = [name for name, run in self.runs.items() if run.header.ended is None]
+        return Handover(self.cursor, self.fence, self.server_id, active)
+
+    def fleet(self):
+        workers = {q: WorkerInfo("host", 1, [q], n) for q, n in self.world.workers.slots.items()}
+        return Fleet(self.world.now, None, workers, {}, {}, False)
+
+    def in_flight(self):
+        return InFlight(
+            dict(self.jobs), [], [each for each in self.cooling if each[2] > self.world.now]
+        )
+
+    def summaries(self, runs):
+        return [self.runs[run].summary() for run in runs]
+
+    def source(self, run):
+        return self.runs[run]
+
+    def expired(self, now):
+        return []
+
+    def begin(self):
+        return ModelCommit(self)
+
+    def renew(self, commit):
+        pass
+
+    def keep_pace(self, chain):
+        pass
+
+    def seal(self, commit, cursor, fence):
+        return [(commit, cursor, fence)]
+
+    def exchange(self, sealed, after, wait):
+        for commit, self.cursor, self.fence in sealed:
+            for action in (*commit.before, partial(self._apply, commit.changes), *commit.after):
+                action()
+        self.inbox = self.since(self.cursor)
+        return self.since(after)
+
+    def since(self, cursor):
+        position = stream_position(cursor)
+        return [entry for entry in self.inbox if stream_position(entry.id) > position]
+
+    def _apply(self, changes):
+        self.world.judge.before_commit(changes)
+        self._check_guards(changes)
+        for run, each in changes.runs.items():
+            self._write_run(self.runs[run], each)
+        self.stops = self.stops.union(changes.stops).difference(changes.stopped)
+        for job in changes.closed:
+            del self.jobs[job.token]
+            for mutex in job.demand.mutexes:
                 del self.locks[mutex]
-        for token, job in (decisions.amended | decisions.opened).items():
-            self.tickets[token] = decode_ticket(encode(job.ticket))
-        for token, job in decisions.opened.items():
-            self.locks |= dict.fromkeys(job.ticket.demand.mutexes, token)
-            if not job.worker:
-                self.offers[token] = {node.id: node.attempts + 1 for node in job.nodes()}
-        self.cooling += decisions.cooling
+        for job in (*changes.amended.values(), *(new.job for new in changes.opened)):
+            self.jobs[job.token] = decode_job(encode(job))
+        for job, attempts, _, _ in changes.opened:
+            self.locks |= dict.fromkeys(job.demand.mutexes, job.token)
+            if attempts:
+                self.offers[job.token] = {task: number for task, number, *_ in attempts}
+        self.cooling += changes.cooling
+        self.world.judge.after_commit(changes, self.world.now)
 
-    def _check_guards(self, decisions):
-        for run, changes in decisions.runs.items():
-            for task, state in changes.before.items():
-                assert self.runs[run.id].state(task) == state, f"guard: {task} is not {state}"
+    def _check_guards(self, changes):
+        for run, each in changes.runs.items():
+            for task, state in each.before.items():
+                assert self.runs[run].state(task) == state, f"guard: {task} is not {state}"
         free = set()
-        for job in decisions.closed:
-            for mutex in job.ticket.demand.mutexes:
-                assert self.locks.get(mutex) == job.ticket.token, f"guard: {mutex} is not its own"
+        for job in changes.closed:
+            for mutex in job.demand.mutexes:
+                assert self.locks.get(mutex) == job.token, f"guard: {mutex} is not its own"
                 free.add(mutex)
-        taken = Counter(m for job in decisions.opened.values() for m in job.ticket.demand.mutexes)
+        taken = Counter(mutex for new in changes.opened for mutex in new.job.demand.mutexes)
         for mutex, times in taken.items():
             assert times == 1, f"guard: {mutex} is granted twice"
             assert mutex in free or mutex not in self.locks, f"guard: {mutex} is held"
 
-    def _write_run(self, run, changes):
-        stored = self.runs[run.id]
+    @staticmethod
+    def _write_run(stored, changes):
         for row in changes.rows.values():
             stored.add(row)
         for task, record in changes.records.items():
-            stored.records[task] = decode_record(encode(record))
+            stored.records[task] = decode_record(encode_record(record))
         for task, result in changes.results.items():
             if result is None:
                 stored.results.pop(task, None)
@@ -119,4 +231,4 @@ class ModelStore:
         for task in changes.dropped:
             stored.drop(task)
         if changes.header:
-            stored.header = decode_header(encode(run.header))
+            stored.header = decode_header(encode(changes.header))

@@ -4,14 +4,15 @@ import json
 from dataclasses import dataclass, field
 from random import Random
 
-from dagdispatch.readiness.records import Ticket
-from dagdispatch.readiness.states import FAILED, FATAL, SKIPPED, STOPPED, SUCCESS, Detail, Outcome
+from dagdispatch.model.records import Job
+from dagdispatch.model.states import FAILED, FATAL, SKIPPED, STOPPED, SUCCESS, Detail, Outcome
+from dagdispatch.state.messages import Claimed, Report, Returned
 from tests.support.simulation.graphs import RATE
 
 
 @dataclass(eq=False)
 class Held:
-    ticket: Ticket
+    job: Job
     attempts: dict
     """Of the tasks that are yet to end."""
     since: float
@@ -42,50 +43,49 @@ class Workers:
             if self.rng.random() < diligence:
                 self._go_on(held)
         for token in tuple(self.store.offers):
-            ticket = self.store.tickets[token]
-            queue = ticket.demand.queue
-            busy = sum(held.ticket.demand.queue == queue for held in self.held)
+            job = self.store.jobs[token]
+            queue = job.demand.queue
+            busy = sum(held.job.demand.queue == queue for held in self.held)
             if busy < self.slots[queue] and self.rng.random() < diligence:
-                self._claim(ticket)
+                self._claim(job)
 
     def lose_one(self):
         if self.held:
             held = self.held.pop(self.rng.randrange(len(self.held)))
-            ticket = held.ticket
+            job = held.job
             late = [self._outcome(held, task) for task in held.attempts]
-            self.ghosts.append((ticket.run, "report", (ticket.token, "w", late), {}))
-            self.world.send(ticket.run, "returned", ticket.token, lost=True)
+            self.ghosts.append(Report(job.run, job.token, "w", late))
+            self.world.send(Returned(job.token, lost=True))
 
     def take_back(self, token):
-        """A job is withdrawn, or the reply to its claim is lost."""
+        """The reply to a claim is lost."""
         del self.store.offers[token]
-        ticket = self.store.tickets[token]
         if self.rng.random() < 0.3:
-            self.world.send(ticket.run, "claimed", token, "w", self.world.now)
-        self.world.send(ticket.run, "returned", token)
+            self.world.send(Claimed(token, "w"))
+        self.world.send(Returned(token))
 
-    def _claim(self, ticket):
-        world, run = self.world, self.store.runs[ticket.run]
-        attempts = self.store.offers.pop(ticket.token)
+    def _claim(self, job):
+        world, run = self.world, self.store.runs[job.run]
+        attempts = self.store.offers.pop(job.token)
         if run.header.state == "paused" or any(map(run.halts, attempts)):
-            world.send(ticket.run, "returned", ticket.token)
+            world.send(Returned(job.token))
             return
         for other in self.held:
-            shared = set(other.ticket.demand.mutexes) & set(ticket.demand.mutexes)
+            shared = set(other.job.demand.mutexes) & set(job.demand.mutexes)
             assert not shared, "two tasks run under one mutex"
-        if ticket.demand.category == "rated":
+        if job.demand.category == "rated":
             self.rated_starts += [world.now] * len(attempts)
             recent = [at for at in self.rated_starts if at > world.now - RATE.seconds + 1e-6]
             assert len(recent) <= RATE.starts, "a rate is exceeded"
-        self.held.append(Held(ticket, attempts, world.now))
-        if not ticket.quick:
-            world.send(ticket.run, "claimed", ticket.token, "w", world.now)
+        self.held.append(Held(job, attempts, world.now))
+        if not job.quick:
+            world.send(Claimed(job.token, "w"))
 
     def _go_on(self, held):
-        stopped = held.ticket.token in self.store.stops and self.rng.random() < 0.7
+        stopped = held.job.token in self.store.stops and self.rng.random() < 0.7
         while held.attempts:
             task = next(iter(held.attempts))
-            if held.ticket.quick and not stopped and self.rng.random() < 0.1:
+            if held.job.quick and not stopped and self.rng.random() < 0.1:
                 held.attempts = {task: held.attempts[task]}
                 self._report(held, running=task)
                 return
@@ -94,16 +94,16 @@ class Workers:
                 held.outcomes.append(outcome._replace(ending=STOPPED, detail=None))
                 break
             held.outcomes.append(outcome)
-            self.world.judge.ran(held.ticket, task, held.attempts.pop(task))
+            self.world.judge.ran(held.job, task, held.attempts.pop(task))
         self.held.remove(held)
         self._report(held)
 
     def _outcome(self, held, task):
-        world, ticket = self.world, held.ticket
-        ending, detail = fate(f"{world.luck}{ticket.run}{task}{held.attempts[task]}", ticket.token)
+        world, job = self.world, held.job
+        ending, detail = fate(f"{world.luck}{job.run}{task}{held.attempts[task]}", job.token)
         seconds = 0.0005 if world.tiny else world.now - held.since
         return Outcome(task, ending, world.now - seconds, world.now, detail)
 
     def _report(self, held, running=None):
         outcomes, held.outcomes = held.outcomes, []
-        self.world.send(held.ticket.run, "report", held.ticket.token, "w", outcomes, running)
+        self.world.send(Report(held.job.run, held.job.token, "w", outcomes, running))

@@ -1,0 +1,1 @@
+"""Which ready tasks start now, within slots and limits. It needs only the standard library."""

@@ -1,0 +1,1 @@
+"""Checks the stored state against the promise, with rules of its own."""

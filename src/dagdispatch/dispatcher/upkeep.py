@@ -1,0 +1,116 @@
+"""What the leader sees to twice a heartbeat: slots, leases, unclaimed jobs and orphaned runs."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Final
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.engine import commands
+from dagdispatch.engine.engine import Engine, JobStatus
+from dagdispatch.model.demand import EXTERNAL
+from dagdispatch.model.records import Job
+from dagdispatch.state.commit import Commit
+from dagdispatch.state.fleet import Fleet
+from dagdispatch.state.stored import RunInfo, WorkerInfo
+
+log = logging.getLogger("dagdispatch.dispatcher")
+
+GRACE_BEATS: Final = 3
+STRAY_BEATS: Final = 10
+"""After this long, a job that is neither on its queue nor claimed was popped by a dead worker."""
+
+
+class Capacity:
+    """How many slots each queue has."""
+
+    def __init__(self) -> None:
+        self._slots: Counter[str] = Counter()
+        self._uneven: dict[str, WorkerInfo] = {}
+
+    @property
+    def is_uneven(self) -> bool:
+        """Some worker drains or serves several queues, so its slots depend on what it runs."""
+        return bool(self._uneven)
+
+    def update(self, fleet: Fleet) -> Counter[str]:
+        self._slots = fleet.slots()
+        self._uneven = {
+            name: worker
+            for name, worker in fleet.workers.items()
+            if len(worker.queues) > 1 or (worker.queues and not worker.slots)
+        }
+        return self._slots
+
+    def slots(self, jobs: Iterable[JobStatus]) -> Counter[str]:
+        slots = self._slots.copy()
+        for job, name, _ in jobs:
+            if worker := self._uneven.get(name or ""):
+                own = job.demand.queue
+                if worker.slots:
+                    slots.subtract(queue for queue in worker.queues if queue != own)
+                elif self._slots[own]:
+                    slots[own] += 1
+        return slots
+
+
+class Leases:
+    """After an outage every lease looks lapsed, so workers first get the time to renew."""
+
+    def __init__(self, clocks: Clocks, server_time: float, now: float) -> None:
+        self._clocks = clocks
+        self._in_contact_since = now
+        self._last_check = server_time
+        self.next_confirmation = 0.0
+
+    def lost_contact(self, now: float) -> None:
+        self._in_contact_since = now
+
+    def check(
+        self, fleet: Fleet, jobs: Callable[[], list[JobStatus]], now: float, commit: Commit
+    ) -> None:
+        """Dismiss silent workers. Once a lease, end the jobs that their workers no longer hold."""
+        grace = GRACE_BEATS * self._clocks.heartbeat
+        if fleet.now - self._last_check > grace:
+            # This process or the whole machine slept, or the server's clock jumped.
+            self.lost_contact(now)
+        self._last_check = fleet.now
+        for worker, ends in fleet.leases.items() if now - self._in_contact_since >= grace else ():
+            if ends <= fleet.now:
+                log.warning("Worker %s is lost: its lease has run out.", worker)
+                commit.dismiss(worker, info.queues if (info := fleet.workers.get(worker)) else ())
+        if now >= self.next_confirmation:
+            self.next_confirmation = now + self._clocks.lease
+            claims: defaultdict[str, list[str]] = defaultdict(list)
+            for job, holder, _ in jobs():
+                if holder and job.demand.queue != EXTERNAL:
+                    claims[holder].append(job.token)
+            for worker, tokens in claims.items():
+                commit.confirm(worker, tokens)
+
+
+def recall_stale(
+    unclaimed: Iterable[tuple[Job, bool]], now: float, clocks: Clocks, commit: Commit
+) -> None:
+    """Take back queued jobs that nobody should, or can, claim, so that they hold nothing."""
+    for job, unwanted in unclaimed:
+        if unwanted:
+            commit.withdraw(job)
+        elif now - job.issued > STRAY_BEATS * clocks.heartbeat:
+            commit.withdraw(job, "stray")
+
+
+def cancel_orphans(engine: Engine, runs: Iterable[RunInfo], fleet: Fleet, clocks: Clocks) -> None:
+    """A local run has a pool of its own, and cannot outlive it."""
+    served = fleet.slots()
+    for run in runs:
+        if run.pool and run.pool not in served and not engine.is_busy(run.id):
+            header = engine.header(run.id)
+            if (
+                header
+                and not (header.forced or header.ended)
+                and engine.now - header.started > clocks.lease
+            ):
+                engine.obey(
+                    run.id, commands.cancel, force=True, reason="its local workers are gone"
+                )

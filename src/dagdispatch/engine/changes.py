@@ -1,0 +1,61 @@
+"""What comes out of the engine: all that it has decided since the last step, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dagdispatch.model.records import Counts, Digest, Header, Job, Record
+
+RawEvent = tuple[float, str | None, str, int, str | None]
+"""The fields of an `Event`. A bare tuple is several times quicker to make."""
+RawAttempt = tuple[str, int, float | None, bool, Any]
+"""A task, the attempt's number, its timeout, whether its inputs are plain, and its stored row."""
+
+
+class RunChanges:
+    __slots__ = ("before", "counts", "dropped", "events", "header", "records", "results", "rows")
+
+    counts: Counts
+
+    def __init__(self) -> None:
+        self.before: dict[str, str] = {}
+        """The state that must be stored for each task in `records`."""
+        self.records: dict[str, Record] = {}
+        self.results: dict[str, str | None] = {}
+        self.events: list[RawEvent] = []
+        self.rows: dict[str, Any] = {}
+        """New members of an expansion, in their stored form."""
+        self.dropped: list[str] = []
+        self.header: Header | None = None
+        """Set if the run's own state changed."""
+
+
+class NewJob(NamedTuple):
+    job: Job
+    attempts: list[RawAttempt]
+    """Empty if someone has it already, so that it is not to be queued."""
+    guarded: bool
+    """It holds a mutex, or part of a cap or budget."""
+    cleans_up: bool
+    """It starts even after a cancel."""
+
+
+@dataclass(slots=True)
+class Changes:
+    runs: dict[str, RunChanges] = field(default_factory=dict)
+    opened: list[NewJob] = field(default_factory=list)
+    amended: dict[str, Job] = field(default_factory=dict)
+    closed: list[Job] = field(default_factory=list)
+    stops: dict[str, str | None] = field(default_factory=dict)
+    """The token of each job to stop, with the worker to tell."""
+    stopped: list[str] = field(default_factory=list)
+    """Closed jobs that may have been asked to stop."""
+    recalled: list[Job] = field(default_factory=list)
+    """Jobs to take off their queues, unless they have been claimed."""
+    cooling: list[tuple[str, str, float]] = field(default_factory=list)
+    """The token and category of each start that a rate counts, and until when."""
+    ended: dict[str, Digest] = field(default_factory=dict)
+    """The runs that the engine has let go of."""
+    waited: list[float] = field(default_factory=list)
+    ran: list[float] = field(default_factory=list)
+    """The seconds of each task that finished on a worker, for the metrics."""
+    moves: int = 0

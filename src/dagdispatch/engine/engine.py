@@ -1,0 +1,449 @@
+"""The engine: events in, changes out. It has no clock, and reads only through a run's `Source`.
+
+A caller sets the time, tells it what happened, calls `step`, and stores what that returns. Any
+event may come late, or twice. Events of a run that `is_busy` have to wait.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from heapq import heappop, heappush
+from itertools import count, islice
+from random import Random
+from typing import Concatenate, Final, NamedTuple, ParamSpec, TypeVar
+
+from dagdispatch.engine import commands, deciding, jobs
+from dagdispatch.engine.changes import Changes, NewJob
+from dagdispatch.engine.context import Context, LiveJob, Timer
+from dagdispatch.engine.run import PAGE, Run, Slices, Source
+from dagdispatch.errors import ServerError, UsageError
+from dagdispatch.model.demand import MUTEX
+from dagdispatch.model.plugins import SHARED, Registries
+from dagdispatch.model.records import (
+    Claim,
+    Counts,
+    Digest,
+    Failure,
+    Header,
+    Job,
+    LimitInForce,
+    RunSpec,
+    Waiting,
+)
+from dagdispatch.model.states import FAILED, FINISHED, PENDING, RUNNING, Outcome
+
+MOST_MOVES: Final = 2000
+"""Transitions after which a step stops deciding, so that no commit holds Redis for long."""
+BUSY_WAIT: Final = 0.1
+"""Seconds by which a timer is put off while its run is busy."""
+LARGE: Final = 20_000
+DEMANDS: Final = 200
+LISTED: Final = 20
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class JobStatus(NamedTuple):
+    job: Job
+    worker: str | None
+    """None until it is known to have been claimed."""
+    guarded: bool
+
+
+class Engine:
+    def __init__(
+        self, random: Random, now: float = 0.0, fence: int = 0, *, batches: bool = True
+    ) -> None:
+        self.admitting = True
+        self._context = context = Context(random, now, fence, batches=batches)
+        self._admission, self._jobs = context.admission, context.jobs
+        self._runs: dict[str, Run] = {}
+        self._ended: dict[str, Run] = {}
+        """Runs that have ended since the last step."""
+        self._resolving: dict[Run, None] = {}
+        self._long_work: list[tuple[int, int, Run, Slices]] = []
+        self._arrivals = count()
+        self._large: set[Run] = set()
+        self._cut_short = False
+
+    # Events
+
+    def set_time(self, now: float) -> None:
+        self._context.now = max(self._context.now, now)
+
+    def set_slots(self, slots: Mapping[str, float]) -> None:
+        self._admission.set_slots(slots)
+
+    def set_ceilings(self, ceilings: Mapping[tuple[str, str], float]) -> None:
+        self._admission.set_ceilings(ceilings)
+
+    def load(
+        self,
+        spec: RunSpec,
+        header: Header,
+        counts: Counts,
+        source: Source,
+        plugins: Registries = SHARED,
+        problem: str | None = None,
+    ) -> None:
+        """Take on a run. It is busy until `work` has read it. With a `problem` it then fails."""
+        run = self._runs[spec.id] = Run(self._context, spec, header, source, plugins)
+        run.policies.problem = problem
+        self._begin(run, self._load(run, counts), counts.total)
+
+    def restore(self, job: Job) -> None:
+        """Take on a job that an earlier dispatcher opened."""
+        allocation = self._admission.restore(self._runs[job.run].queues, job)
+        live = self._jobs[job.token] = LiveJob(job, allocation)
+        live.inherited = True
+        self._context.fence = max(self._context.fence, job.fence)
+        if job.expires:
+            self._context.timers.set(("lapse", job.token), job.expires)
+
+    def restore_start(self, token: str, category: str, until: float) -> None:
+        """Take on a start that a rate still counts."""
+        self._admission.warm(category)
+        self._context.timers.set(("cool", (token, category)), until)
+
+    def claimed(self, token: str, worker: str, when: float, *, for_sure: bool = False) -> None:
+        """A quick job's claim is not announced, and so is noted only `for_sure`."""
+        if live := self._jobs.get(token):
+            jobs.claim_job(self._runs[live.job.run], live, worker, when)
+            live.worker = worker if for_sure else live.worker
+
+    def report(
+        self, token: str, worker: str, outcomes: Sequence[Outcome], running: str | None = None
+    ) -> None:
+        if live := self._jobs.get(token):
+            jobs.report(self._runs[live.job.run], live, worker, outcomes, running)
+
+    def returned(self, token: str, *, lost: bool = False) -> None:
+        """A job ends with no report: it was never started, or its worker is `lost`."""
+        if live := self._jobs.get(token):
+            jobs.close(self._runs[live.job.run], live, lost=lost)
+
+    def obey(
+        self, run: str, command: Callable[Concatenate[Run, P], T], *args: P.args, **keys: P.kwargs
+    ) -> T:
+        """Carry out one of `engine.commands`."""
+        found = self._runs[run]
+        answer = command(found, *args, **keys)
+        if found.header.reset:
+            self._begin(found, commands.finish_reset(found))
+        return answer
+
+    def claim(self, run: str, most: int, claimer: str, lease: float | None) -> list[Claim]:
+        self._catch_up()
+        if self.admitting and run in self._runs:
+            return commands.claim(self._runs[run], most, claimer, lease)
+        return []
+
+    def adopt(
+        self, run_id: str, token: str, fence: int, worker: str, attempts: Mapping[str, int]
+    ) -> bool:
+        """Open a forgotten job again, if its tasks are just where they were the first time.
+
+        Adopt jobs in the order of their fences, before any is admitted. Then `survey` the run.
+        """
+        self._catch_up()
+        while (run := self._runs.get(run_id)) and run.agenda and not run.busy:
+            self._catch_up()
+        nodes = [run.nodes[task] for task in attempts if task in run.nodes] if run else []
+        if not (run and nodes) or len(nodes) < len(attempts):
+            return False
+        for node in nodes:
+            ready = node.state == PENDING and node.decided and not node.policy.expands
+            if not ready or node.attempts + 1 != attempts[node.id]:
+                return False
+        lacks = self._admission.obstacles(run.queues, nodes[0].policy.demand)
+        if any(lack.kind == MUTEX and lack.used for lack in lacks):
+            return False
+        allocation = self._admission.hold(run.queues, nodes[0].policy.demand)
+        allocation.items = nodes
+        jobs.claim_job(run, jobs.open_job(run, allocation, None, token, fence), worker, self.now)
+        return True
+
+    def survey(self, run: str) -> None:
+        """Decide a run afresh from its tasks' states."""
+        if found := self._runs.get(run):
+            self._begin(found, found.survey())
+
+    # Progress
+
+    def resolve(self, out_of_time: Callable[[], bool]) -> None:
+        """Test conditions and expand groups. Call it while every accepted result is stored."""
+        for run in tuple(self._resolving):
+            result = cache(run.source.result)
+            while run.unresolved and not run.busy:
+                node = run.unresolved.popleft()
+                try:
+                    wanted = node.state == PENDING and not run.halts(node)
+                    rows = deciding.resolve(run, node, result) if wanted else None
+                except deciding.PluginError as error:
+                    deciding.fail_run(run, node, error)
+                    continue
+                if rows is not None and len(rows) > PAGE:
+                    self._begin(run, deciding.expand(run, node, rows), len(run.nodes) + len(rows))
+                elif rows is not None:
+                    next(deciding.expand(run, node, rows), None)
+                if out_of_time() or self._context.changes.moves > MOST_MOVES:
+                    break
+            if not run.unresolved:
+                del self._resolving[run]
+            run.stir()
+
+    def work(self, out_of_time: Callable[[], bool]) -> None:
+        """Go on loading, expanding, resetting and freeing runs, the smallest first."""
+        heap, changes = self._long_work, self._context.changes
+        most = changes.moves + MOST_MOVES
+        while heap and changes.moves < most:
+            run = (entry := heappop(heap))[2]
+            if next(entry[3], entry) is None:
+                heappush(heap, entry)
+            elif self._runs.get(run.id) is run:
+                run.busy = False
+                run.stir()
+            elif not run.nodes:
+                self._large.discard(run)
+            if out_of_time():
+                return
+
+    def step(self) -> Changes:
+        """Decide all that follows from the events so far, up to a bounded amount."""
+        context, runs = self._context, self._runs
+        changes = context.changes
+        for timer in context.timers.due(context.now) if context.timers else ():
+            self._ring(timer)
+        self._cut_short = False
+        self._catch_up()
+        most = changes.moves + MOST_MOVES
+        for allocation in self._admission.admit() if self.admitting else ():
+            jobs.open_job(runs[allocation.items[0].group.run], allocation)
+            if changes.moves > most:
+                self._cut_short = True
+                break
+        self._describe(changes)
+        context.changes, context.opened = Changes(), {}
+        return changes
+
+    # Queries
+
+    @property
+    def now(self) -> float:
+        return self._context.now
+
+    @property
+    def fence(self) -> int:
+        return self._context.fence
+
+    @property
+    def next_timer(self) -> float | None:
+        return self._context.timers.next
+
+    @property
+    def has_work(self) -> bool:
+        """`resolve`, `work` or `step` would get further without any new event."""
+        return bool(self._cut_short or self._resolving or self._long_work)
+
+    @property
+    def is_working_on_much(self) -> bool:
+        return bool(self._large and self._long_work)
+
+    @property
+    def holds_a_large_run(self) -> bool:
+        return bool(self._large)
+
+    @property
+    def job_count(self) -> int:
+        return len(self._jobs)
+
+    def runs(self) -> list[str]:
+        return [*self._runs]
+
+    def header(self, run: str) -> Header | None:
+        """None if it does not have that run."""
+        found = self._runs.get(run) or self._ended.get(run)
+        return found.header if found else None
+
+    def is_busy(self, run: str) -> bool:
+        found = self._runs.get(run)
+        return found.busy if found else run in self._ended
+
+    def is_deciding(self, run: str) -> bool:
+        return run in self._runs and (self._runs[run].busy or bool(self._runs[run].agenda))
+
+    def run_of(self, token: str) -> str | None:
+        return live.job.run if (live := self._jobs.get(token)) else None
+
+    def jobs(self) -> list[JobStatus]:
+        return [JobStatus(e.job, e.worker, e.allocation.guarded) for e in self._jobs.values()]
+
+    def unclaimed(self, seconds: float) -> Iterator[tuple[Job, bool]]:
+        """The jobs that have been queued for so long, and whether each is not wanted there."""
+        recalled: Counter[str] = Counter()
+        for live in reversed(self._jobs.values()):
+            run, queue = self._runs[live.job.run], live.job.demand.queue
+            if not (live.worker or run.busy) and self.now - live.job.issued >= seconds:
+                surplus = self._admission.excess(queue) > recalled[queue]
+                unwanted = live.stopping or run.paused or surplus
+                recalled[queue] += unwanted
+                yield live.job, unwanted
+
+    def ready(self, run: str) -> list[str]:
+        """The tasks that wait for no other task, or are in flight."""
+        nodes = self._runs[run].nodes.values()
+        return [n.id for n in nodes if n.decided and n.state not in FINISHED and not n.members]
+
+    def queues(self) -> list[str]:
+        return [*self._admission.queues]
+
+    def limits(self) -> list[LimitInForce]:
+        return [
+            LimitInForce(
+                kind, name, size, used, period, (first.group.run, first.id) if first else None
+            )
+            for (kind, name, used, size, _), period, first in self._admission.in_force()
+        ]
+
+    def digest(self, run_id: str) -> Digest:
+        run = self._runs[run_id]
+        waiting, backlog = self._admission.waiting(run.queues), Counter[str]()
+        for demand, tasks, _ in waiting:
+            backlog[demand.queue] += tasks
+        return Digest(
+            [Waiting(demand, tasks, first.id) for demand, tasks, first in waiting[:DEMANDS]],
+            dict(backlog),
+            [node.id for node in islice(run.retrying, LISTED) if node.state == PENDING],
+            [node.id for node in islice(run.filtered, LISTED) if node.state == PENDING],
+            [Failure(id, *run.blocked.get(id, (0, []))) for id in islice(run.failures, LISTED)],
+        )
+
+    def _begin(self, run: Run, slices: Slices, size: int = 0) -> None:
+        """The run stands still until this work is done."""
+        run.busy = run.queues.paused = True
+        if (size := size or len(run.nodes)) > LARGE:
+            self._large.add(run)
+        heappush(self._long_work, (size, next(self._arrivals), run, slices))
+
+    def _load(self, run: Run, counts: Counts) -> Slices:
+        try:
+            yield from self._read(run)
+        except ServerError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            if run.queues.in_flight:
+                raise
+            run.counts = counts.states
+            reason = f"its stored tasks cannot be read: {error!r}"
+            run.set_header(Header(FAILED, FAILED, True, reason, ended=self.now))
+            self._remove(run)
+
+    def _read(self, run: Run) -> Slices:
+        add, decode = run.add, run.source.decode
+        for page in run.source.row_pages():
+            for stored in page:
+                add(decode(stored), stored)
+            yield
+        held = {task: live for live in run.jobs() for task in live.tasks}
+        for records in run.source.record_pages():
+            for task, record in records.items():
+                run.restore(task, record)
+                if record.state == RUNNING:
+                    held[task].worker, held[task].started = record.worker, record.started
+                    if record.notes.due:
+                        self._context.timers.set(("time out", run.nodes[task]), record.notes.due)
+            yield
+        try:
+            for name in run.spec.filters:
+                run.policies.plugins.filters[name]
+        except UsageError as error:
+            run.policies.problem = run.policies.problem or str(error)
+        if run.spec.sorter:
+            for group in (run.root, *filter(None, (node.members for node in run.nodes.values()))):
+                yield from deciding.sort(run, group)
+        yield from commands.finish_reset(run)
+        if run.policies.problem and run.header.ended is None:
+            run.stop(FAILED, run.policies.problem, force=True)
+        run.stop_halted_jobs()
+
+    def _ring(self, timer: Timer) -> None:
+        what, subject = timer
+        if what == "cool":
+            self._admission.cool(subject[1])
+            return
+        run = self._runs[self._jobs[subject].job.run if what == "lapse" else subject.group.run]
+        if what == "wake":
+            deciding.wake(run, subject)
+        elif run.busy:
+            self._context.timers.set(timer, self.now + BUSY_WAIT)
+        elif what == "lapse":
+            jobs.close(run, self._jobs[subject], lost=True)
+        else:
+            jobs.time_out(run, subject)
+
+    def _catch_up(self) -> None:
+        """Decide the rules that can be decided, and end the runs that are over."""
+        context = self._context
+        stirred, context.stirred = context.stirred, {}
+        for run in map(self._runs.get, stirred):
+            if run is None or run.busy:
+                continue
+            self._work_through(run)
+            if run.unresolved:
+                self._resolving[run] = None
+            if run.agenda:
+                # Until all that is ready has been offered, the best of it is not known.
+                run.queues.paused = self._cut_short = True
+                context.stirred[run.id] = None
+            elif not (run.root.unfinished or run.queues.in_flight):
+                if run.header.ended is None:
+                    run.set_header(run.header._replace(state=run.outcome(), ended=self.now))
+                self._remove(run)
+            elif run.paused:
+                run.queues.paused = True
+            elif run.queues.paused:
+                self._admission.resume(run.queues)
+
+    def _work_through(self, run: Run) -> None:
+        agenda, changes = run.agenda, self._context.changes
+        # Every run gets some way, however much the runs before it had to do.
+        most = max(MOST_MOVES, changes.moves + 16)
+        for _ in range(4 * PAGE):
+            if not agenda or changes.moves > most:
+                return
+            node = agenda.popleft()
+            if node.state == PENDING:
+                try:
+                    deciding.consider(run, node)
+                except deciding.PluginError as error:
+                    deciding.fail_run(run, node, error)
+
+    def _remove(self, run: Run) -> None:
+        """Let go of a run that has ended and has nothing in flight."""
+        self._admission.remove(run.queues)
+        self._context.changes.ended[run.id] = self.digest(run.id)
+        self._ended[run.id] = self._runs.pop(run.id)
+        self._resolving.pop(run, None)
+
+    def _describe(self, changes: Changes) -> None:
+        """Add what follows from the state in which this step leaves its runs and jobs."""
+        for id, each in changes.runs.items():
+            run = self._runs.get(id) or self._ended[id]
+            each.counts = Counts(run.counts.copy(), run.cached, run.unexpanded)
+            if each.header and run.paused:
+                changes.recalled += (live.job for live in run.jobs() if not live.worker)
+        for live in map(self._jobs.__getitem__, changes.stops):
+            if not live.worker:
+                changes.recalled.append(live.job)
+        for live in self._context.opened.values():
+            nodes = [] if live.worker else self._runs[live.job.run].nodes_of(live)
+            attempts = [
+                (node.id, node.attempts + 1, node.policy.task.timeout, node.plain_inputs, node.row)
+                for node in nodes
+            ]
+            cleans_up = bool(nodes) and not live.job.quick and nodes[0].cleans_up
+            changes.opened.append(NewJob(live.job, attempts, live.allocation.guarded, cleans_up))
+        while self._ended:
+            run = self._ended.popitem()[1]
+            self._begin(run, run.dismantle())

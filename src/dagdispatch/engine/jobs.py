@@ -1,0 +1,291 @@
+"""A job from its opening to its close, and what the end of an attempt means for its task."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from dagdispatch.admission.admission import Allocation
+from dagdispatch.engine.context import LiveJob
+from dagdispatch.engine.nodes import Node
+from dagdispatch.engine.run import Run
+from dagdispatch.model.demand import EXTERNAL
+from dagdispatch.model.records import NO_NOTES, Job, Notes, Record
+from dagdispatch.model.states import (
+    CANCELLED,
+    FAILED,
+    FATAL,
+    LOST,
+    PENDING,
+    QUEUED,
+    RUNNING,
+    SKIPPED,
+    STOPPED,
+    SUCCESS,
+    Detail,
+    Outcome,
+)
+
+LOST_RERUNS: Final = 3
+
+
+def open_job(
+    run: Run,
+    allocation: Allocation[Node],
+    expires: float | None = None,
+    token: str = "",
+    fence: int = 0,
+) -> LiveJob:
+    """Queue the tasks that admission has let through."""
+    context, nodes, lacked = run.context, allocation.items, allocation.lacked
+    now = context.now
+    context.fence = max(context.fence + 1, int(now * 1_000_000), fence)
+    token = token or f"{context.random.getrandbits(64):016x}"
+    ids, fence = [node.id for node in nodes], fence or context.fence
+    job = Job(
+        token,
+        run.id,
+        allocation.demand,
+        ids,
+        fence,
+        now,
+        allocation.quick,
+        allocation.period,
+        expires,
+    )
+    live = context.jobs[token] = context.opened[token] = LiveJob(job, allocation)
+    for node in nodes:
+        notes = node.notes._replace(lacked=lacked) if lacked else node.notes
+        run.move(node, Record(QUEUED, node.attempts, now, None, None, None, notes))
+    if expires:
+        context.timers.set(("lapse", token), expires)
+    return live
+
+
+def claim_job(run: Run, live: LiveJob, worker: str, when: float) -> None:
+    if live.tasks and not (live.job.quick or live.worker):
+        _start(run, live, run.nodes[next(iter(live.tasks))], worker, when)
+
+
+def report(
+    run: Run, live: LiveJob, worker: str, outcomes: Sequence[Outcome], running: str | None = None
+) -> None:
+    """Take a worker's word on a job. With a task still `running`, the others are handed back."""
+    _accept(run, live, outcomes, worker)
+    if running is None:
+        close(run, live)
+        return
+    if running in live.tasks:
+        for node in run.nodes_of(live):
+            if node.id != running:
+                _hand_back(run, live, node)
+        node, now = run.nodes[running], run.context.now
+        if node.state == QUEUED:
+            since = outcomes[-1].ended if outcomes else live.job.issued
+            node.policy.pace.observe(max(now - since, 0.05), 1)
+            _start(run, live, node, worker, now)
+    if len(live.tasks) < len(live.job.tasks):
+        _amend(run, live, live.job._replace(tasks=[*live.tasks]))
+    run.stir()
+
+
+def close(run: Run, live: LiveJob, *, lost: bool = False) -> None:
+    """Free what a job holds. Its unreported tasks were never started, or their worker is `lost`."""
+    context, job = run.context, live.job
+    for node in run.nodes_of(live) if live.tasks else ():
+        _hand_back(run, live, node, lost=lost)
+    if job.period:
+        _start_rate(run, live, context.now)
+    del context.jobs[job.token]
+    changes = context.changes
+    changes.amended.pop(job.token, None)
+    changes.stops.pop(job.token, None)
+    if not context.opened.pop(job.token, None):
+        changes.closed.append(job)
+        if live.stopping or live.inherited:
+            changes.stopped.append(job.token)
+    if job.demand.queue == EXTERNAL:
+        context.timers.cancel(("lapse", job.token))
+    context.admission.release(live.allocation)
+    context.stirred[run.id] = None
+
+
+def report_external(run: Run, live: LiveJob, node: Node, state: str, detail: Detail) -> None:
+    now = run.context.now
+    report(
+        run, live, live.worker or "", [Outcome(node.id, state, live.started or now, now, detail)]
+    )
+
+
+def time_out(run: Run, node: Node) -> None:
+    """An external task was not reported in time, whether or not someone claimed it."""
+    now = run.context.now
+    if node.notes.due is None or node.notes.due > now:
+        return
+    detail = Detail(error=f"timed out after {node.policy.task.ready_timeout:g}s")
+    if live := run.job_of(node):
+        report_external(run, live, node, FAILED, detail)
+    elif node.state == PENDING:
+        run.withdraw(node)
+        _conclude(run, node, FAILED, detail, Record(FAILED, node.attempts + 1, ended=now))
+        run.stir()
+
+
+def marked(run: Run, node: Node, state: str, result: str | None) -> Notes:
+    """The notes of a task that someone has put into `state`. Its result is replaced."""
+    if result is not None or node.notes.has_result:
+        run.context.changes_of(run.id).results[node.id] = result
+    error = "marked as failed" if state == FAILED else None
+    return Notes("marked", result is not None, error=error, members=node.notes.members)
+
+
+def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> None:
+    if live.job.period:
+        _start_rate(run, live, when)
+    live.worker = worker
+    if node.state == QUEUED:
+        live.started, notes = when, node.notes
+        if notes is not NO_NOTES:
+            notes = notes._replace(
+                error=None, exit_code=None, note=None, cache_key=None, retry_at=0
+            )
+        record = Record(RUNNING, node.attempts + 1, live.job.issued, when, None, worker, notes)
+        run.move(node, record, worker)
+    if live.stopping:
+        run.stop_job(live)
+
+
+def _start_rate(run: Run, live: LiveJob, when: float) -> None:
+    """Begin the period for which a rate counts this job."""
+    job = live.job
+    category, until = job.demand.category or "", when + job.period
+    _amend(run, live, job._replace(period=0.0))
+    run.context.changes.cooling.append((job.token, category, until))
+    run.context.timers.set(("cool", (job.token, category)), until)
+
+
+def _amend(run: Run, live: LiveJob, job: Job) -> None:
+    live.job = job
+    if job.token not in run.context.opened:
+        run.context.changes.amended[job.token] = job
+
+
+def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -> None:
+    """Take the outcomes of tasks that are still this job's; any other is late or a repeat."""
+    context, tasks, issued = run.context, live.tasks, live.job.issued
+    events, waited, ran = (
+        context.changes_of(run.id).events,
+        context.changes.waited,
+        context.changes.ran,
+    )
+    seconds, accepted, now = 0.0, 0, context.now
+    # A worker reads the server's clock a little late. No attempt may seem to start before its job
+    # was opened, or to end after its report was read.
+    lag = max(issued - outcomes[0].started, 0) if outcomes else 0
+    for task, ending, started, ended, detail in outcomes:
+        if task not in tasks:
+            continue
+        del tasks[task]
+        seconds += ended - started
+        if lag or ended > now:
+            started, ended = min(started + lag, now), min(ended + lag, now)
+        node = run.nodes[task]
+        attempts = node.attempts
+        if node.state == QUEUED:
+            attempts += 1
+            events.append((started, task, RUNNING, attempts, None))
+        record = Record(SUCCESS, attempts, issued, started, ended, worker, NO_NOTES)
+        if ending == SUCCESS and detail is None and node.notes is NO_NOTES:
+            run.finish(node, record)
+        else:
+            _conclude(run, node, ending, detail or Detail(), record)
+        if node.state != PENDING:
+            waited.append(started - (node.ready or issued))
+            ran.append(ended - started)
+        accepted += 1
+    if accepted:
+        node.policy.pace.observe(seconds, accepted)
+
+
+def _hand_back(run: Run, live: LiveJob, node: Node, *, lost: bool = False) -> None:
+    """A task will not be reported on. Unless it had started, that costs it nothing."""
+    del live.tasks[node.id]
+    now = run.context.now
+    if node.state == RUNNING and lost:
+        record = Record(
+            FAILED, node.attempts, live.job.issued, live.started or now, now, live.worker
+        )
+        _conclude(run, node, LOST, Detail(), record)
+    elif node.notes.marking:
+        _conclude(run, node, STOPPED, Detail(), Record(attempts=node.attempts, ended=now))
+    else:
+        notes = node.notes._replace(alone=True) if lost else node.notes
+        # A claim may never have reached its slot; a quick task runs only on its worker's word.
+        attempts = node.attempts - (node.state == RUNNING and not live.job.quick)
+        _requeue(run, node, attempts, notes, "worker lost" if lost else "handed back")
+
+
+def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record) -> None:
+    """Decide what the end of an attempt means for its task. `record` holds the attempt's facts."""
+    task, facts = node.policy.task, record[1:-1]
+    if node.notes.marking:
+        state, result = node.notes.marking
+        run.finish(node, Record(state, *facts, marked(run, node, state, result)), "marked")
+        return
+    result, error, exit_code, cached, cache_key, note = detail
+    if ending == FAILED and exit_code in task.skip_on_exit:
+        ending, error, note = SKIPPED, None, error or "skipped"
+    if has_result := ending == SUCCESS and result is not None:
+        run.context.changes_of(run.id).results[node.id] = result
+    notes = node.notes._replace(
+        how="cached" if cached else None,
+        has_result=has_result,
+        cache_key=cache_key,
+        error=error,
+        exit_code=exit_code,
+        note=note,
+        retry_at=0,
+        due=None,
+    )
+    if ending in (SUCCESS, SKIPPED):
+        run.finish(node, Record(ending, *facts, notes), notes.how or note)
+    elif not run.halts(node):
+        _retry_or_fail(run, node, ending, record._replace(notes=notes))
+    elif ending in (STOPPED, LOST):
+        notes = notes._replace(error=None, note=run.header.reason or "cancelled")
+        run.finish(node, Record(CANCELLED, *facts, notes), notes.note)
+    else:
+        run.finish(node, Record(FAILED, *facts, notes), error)
+
+
+def _retry_or_fail(run: Run, node: Node, ending: str, record: Record) -> None:
+    task, notes, now = node.policy.task, record.notes, run.context.now
+    again = task.on_lost == "rerun"
+    if ending == STOPPED:
+        notes = notes._replace(error="its worker was shut down")
+    elif ending == LOST:
+        losses, what = notes.losses + 1, "its claim lapsed" if task.external else "worker lost"
+        error = what if losses == 1 else f"{what} {losses} times"
+        notes = notes._replace(losses=losses, alone=True, error=error)
+        again = again and losses <= LOST_RERUNS
+    else:
+        notes = notes._replace(failures=notes.failures + 1)
+        ruled_out = task.retry_on_exit and notes.exit_code not in task.retry_on_exit
+        again = ending != FATAL and notes.failures <= task.retries and not ruled_out
+        if again and task.retry_delay:
+            doubled = task.retry_delay * 2.0 ** min(notes.failures - 1, 64)
+            longest = vars(task).get("retry_max_delay", max(task.retry_max_delay, task.retry_delay))
+            delay = min(doubled * run.context.random.uniform(1, 1.25), longest)
+            notes = notes._replace(retry_at=now + delay)
+    if not again:
+        run.finish(node, record._replace(state=FAILED, notes=notes), notes.error)
+        return
+    started = record.started or now
+    ran = notes.ran_before + (record.ended or started) - started
+    notes = notes._replace(first_started=notes.first_started or started, ran_before=ran)
+    run.context.timers.cancel(("time out", node))
+    _requeue(run, node, record.attempts, notes, f"{notes.error}; will run again")
+
+
+def _requeue(run: Run, node: Node, attempts: int, notes: Notes, text: str) -> None:
+    run.move(node, Record(PENDING, attempts, notes=notes), text)
+    node.decided = False
+    run.agenda.append(node)

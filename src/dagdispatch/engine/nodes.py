@@ -1,0 +1,207 @@
+"""The tasks of a live run, linked to their consumers and to the group that they belong to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Final
+
+from dagdispatch.errors import UsageError
+from dagdispatch.model import plugins
+from dagdispatch.model.demand import TINY, Demand
+from dagdispatch.model.records import NO_NOTES
+from dagdispatch.model.rules import Rule, Tally, counts_as
+from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, SKIPPED, SUCCESS
+from dagdispatch.model.task import Task, keys_with
+
+# A task's place in its run's order is one integer. From the most significant part: the rank of the
+# submitted task that it is or belongs to; among members, weight and longest path; its position.
+_PATH_SHIFT: Final = 32
+_WEIGHT_SHIFT: Final = _PATH_SHIFT + 40
+RANK_SHIFT: Final = _WEIGHT_SHIFT + 40
+_FIELD: Final = (1 << 40) - 1
+_WITHIN_RANK: Final = (1 << RANK_SHIFT) - 1
+BATCH_SECONDS: Final = 0.024
+
+
+def member_order(weight: float, path: int, position: int) -> int:
+    """Its order within its group's rank. `path` is in milliseconds; weights count to 0.001."""
+    lightness = round(max(0, min(_FIELD // 2 - weight * 1000, _FIELD)))
+    return lightness << _WEIGHT_SHIFT | _FIELD - min(path, _FIELD) << _PATH_SHIFT | position
+
+
+def with_rank(order: int, rank: int) -> int:
+    return rank << RANK_SHIFT | order & _WITHIN_RANK
+
+
+class Pace:
+    """How long one kind of task has been taking, and so how many of them make one job."""
+
+    __slots__ = ("batch", "mean", "seen")
+
+    def __init__(self) -> None:
+        self.mean = 0.0
+        self.seen = 0
+        self.batch = 0
+
+    def observe(self, seconds: float, tasks: int) -> None:
+        # One very long task must not hide for long that the others are tiny.
+        sample = min(seconds / tasks, 10 * TINY)
+        self.mean += (sample - self.mean) * (tasks / (tasks + 4) if self.seen else 1)
+        self.seen += tasks
+        fitting = int(BATCH_SECONDS / max(self.mean, 1e-6))
+        self.batch = 0 if self.mean > TINY else max(1, min(fitting, self.seen))
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    task: Task
+    """Stands for every task that shares this policy; it has only the keys for scheduling."""
+    demand: Demand
+    rule: Rule
+    acts: bool
+    """A worker, or someone outside, has to do something."""
+    expands: bool
+    pace: Pace
+    batchable: bool
+
+
+_SCHEDULING: Final = keys_with(scheduling=True)
+_SHAPE_A_POLICY: Final = _SCHEDULING | {"estimate", "for_each", "graph"}
+
+
+class Policies:
+    """The policies of one run."""
+
+    def __init__(self, pool: str | None, registries: plugins.Registries) -> None:
+        self._pool = pool
+        self.plugins = registries
+        self.problem: str | None = None
+        """Why the run cannot go on: a plugin that it names is missing or faulty."""
+        self._known: dict[object, Policy] = {}
+        self._paces: dict[object, Pace] = {}
+
+    def of(self, task: Task) -> Policy:
+        keys = vars(task)
+        signature: tuple[Any, ...] = (task.call, not task.run)
+        if not _SHAPE_A_POLICY.isdisjoint(keys):
+            signature += (repr(self._shared(task)), self._slow(task), task.expands, task.has_action)
+        policy = self._known.get(signature)
+        if policy is None:
+            policy = self._known[signature] = self._make(task)
+        return policy
+
+    def _make(self, task: Task) -> Policy:
+        alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
+        return Policy(
+            task=Task.of(self._shared(task) | {"id": ""}),
+            demand=Demand.of(task, self._pool),
+            rule=self._rule(task.trigger),
+            acts=task.has_action,
+            expands=task.expands,
+            pace=self._paces.setdefault((task.call, task.category), Pace()),
+            batchable=not alone,
+        )
+
+    def _rule(self, name: str) -> Rule:
+        try:
+            return self.plugins.rules[name]
+        except UsageError as error:
+            self.problem = self.problem or str(error)
+            return plugins.rules["all_done"]
+
+    @staticmethod
+    def _shared(task: Task) -> dict[str, Any]:
+        return {key: value for key, value in vars(task).items() if key in _SCHEDULING}
+
+    @staticmethod
+    def _slow(task: Task) -> bool:
+        return (task.estimate or 0) > TINY
+
+
+class Node:
+    __slots__ = (
+        "attempts", "cause", "decided", "dependencies", "dependents", "group", "id", "members",
+        "notes", "order", "others", "plain_inputs", "policy", "ready", "row", "state", "unfinished",
+    )  # fmt: skip
+
+    policy: Policy
+    group: Group
+    order: int
+
+    def __init__(self, task_id: str) -> None:
+        self.id = task_id
+        self.row: Any = None
+        """In its stored form. None until it has been loaded."""
+        self.dependents: list[Node] = []
+        self.dependencies = 0
+        self.members: Group | None = None
+        self.state: str = PENDING
+        self.attempts = 0
+        self.notes = NO_NOTES
+        self.unfinished = 0
+        self.others: Tally | None = None
+        """How the dependencies that did not succeed ended."""
+        self.cause: str | None = None
+        """The first root failure upstream."""
+        self.plain_inputs = True
+        self.ready = 0.0
+        """When it was last offered for admission."""
+        self.decided = False
+        """Its rule has held, and it waits for something else."""
+
+    def tally(self) -> Tally:
+        others = self.others or Tally()
+        return others._replace(success=self.dependencies - self.unfinished - sum(others))
+
+    @property
+    def counts_as(self) -> str:
+        return counts_as(self.state, self.policy.task.allow_failure)
+
+    def lineage(self) -> Iterator[Node]:
+        """This task, the task that it is a member of, and so on."""
+        node: Node | None = self
+        while node:
+            yield node
+            node = node.group.owner
+
+    @property
+    def cleans_up(self) -> bool:
+        """It runs even after a cancel."""
+        return any(node.policy.task.finally_ for node in self.lineage())
+
+
+class Group:
+    """The submitted graph, or what one task expanded into. It ends when its members have."""
+
+    __slots__ = ("cancelled", "failed", "finals", "nodes", "ordinary", "owner", "run", "unfinished")
+
+    def __init__(self, run: str, owner: Node | None) -> None:
+        self.run = run
+        self.owner = owner
+        self.nodes: list[Node] = []
+        self.finals: list[Node] = []
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Count every member as unfinished."""
+        self.unfinished = len(self.nodes)
+        self.ordinary = len(self.nodes) - len(self.finals)
+        """Unfinished members that the `finally` ones wait for."""
+        self.failed: Node | None = None
+        self.cancelled = False
+
+    def count_finished(self, node: Node) -> None:
+        self.unfinished -= 1
+        if not node.policy.task.finally_:
+            self.ordinary -= 1
+        if node.state == CANCELLED:
+            self.cancelled = True
+        elif node.counts_as not in (SUCCESS, SKIPPED) and (
+            self.failed is None or self.failed.state == BLOCKED
+        ):
+            self.failed = node
+
+    @property
+    def outcome(self) -> str:
+        return FAILED if self.failed else CANCELLED if self.cancelled else SUCCESS

@@ -1,0 +1,357 @@
+"""One run in the engine: its tasks' states, and how one task's end reaches its consumers."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, Final, Protocol, TypeVar
+
+from dagdispatch.admission.ready_queues import RunQueues
+from dagdispatch.engine.context import Context, LiveJob
+from dagdispatch.engine.nodes import RANK_SHIFT, Group, Node, Policies, member_order, with_rank
+from dagdispatch.model.demand import EXTERNAL
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.plugins import Registries
+from dagdispatch.model.records import NO_NOTES, Header, Notes, Record, Row, RunSpec
+from dagdispatch.model.rules import Tally
+from dagdispatch.model.states import (
+    BLOCKED,
+    FAILED,
+    FINISHED,
+    MOVES,
+    PAUSED,
+    PENDING,
+    RUNNING,
+    SUCCESS,
+    TASK_STATES,
+)
+from dagdispatch.phrases import NAMED, quoted
+
+PAGE: Final = 2000
+"""Tasks that long work handles before it lets other runs have a turn."""
+_CANONICAL: Final = {state: state for state in TASK_STATES}
+"""Stored states arrive as a million separate strings."""
+
+Slices = Iterator[None]
+"""Long work, which yields after each page. Every yield leaves a state that can be stored."""
+T = TypeVar("T")
+
+
+def pages(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while page := list(islice(rest, PAGE)):
+        yield page
+
+
+class Source(Protocol):
+    """Where the engine reads a run. It keeps each row only in its stored form, which is smaller."""
+
+    def row_pages(self) -> Iterable[Iterable[Any]]: ...
+    def record_pages(self) -> Iterable[Mapping[str, Record]]: ...
+    def decode(self, stored: Any, /) -> Row: ...
+    def encode(self, row: Row, /) -> Any: ...
+    def children(self) -> Mapping[str, Graph]: ...
+    def result(self, task: str, /) -> Any: ...
+
+
+class Run:
+    def __init__(
+        self, context: Context, spec: RunSpec, header: Header, source: Source, plugins: Registries
+    ) -> None:
+        self.context = context
+        self.id = spec.id
+        self.spec = spec
+        self.header = header
+        self.source = source
+        self.queues = RunQueues[Node](spec.limits)
+        self.nodes: dict[str, Node] = {}
+        self.root = Group(self.id, None)
+        self.positions = 0
+        self.counts = dict.fromkeys(TASK_STATES, 0)
+        self.cached = self.unexpanded = 0
+        self.busy = True
+        """It is being loaded, expanded or reset. Its events must wait."""
+        self.agenda: deque[Node] = deque()
+        """Tasks whose rule may now be decided."""
+        self.unresolved: deque[Node] = deque()
+        """Tasks whose rule holds, and whose `when` or expansion may need stored results."""
+        self.retrying: dict[Node, None] = {}
+        self.filtered: dict[Node, None] = {}
+        self.failures: dict[str, None] = {}
+        self.blocked: dict[str, tuple[int, list[str]]] = {}
+        """For each root failure: how many tasks it blocked first, and a few of them."""
+        self.policies = Policies(spec.pool, plugins)
+
+    def add(self, row: Row, stored: Any) -> Node:
+        """Take in one task. They may come in any order; `survey` must follow."""
+        task, position, rank, group, path_ms = row
+        nodes = self.nodes
+        node = nodes.get(task.id) or self._mention(task.id)
+        if node.row:
+            return node
+        node.policy = self.policies.of(task)
+        node.row = stored
+        if group is None:
+            node.group, needs = self.root, task.depends_on
+            node.order = rank << RANK_SHIFT | position
+        else:
+            owner, needs = nodes.get(group) or self._mention(group), row.needs
+            node.group = owner.members = owner.members or Group(self.id, owner)
+            node.order = member_order(task.weight, path_ms, position)
+        node.group.nodes.append(node)
+        if task.finally_:
+            node.group.finals.append(node)
+        for name in needs:
+            (nodes.get(name) or self._mention(name)).dependents.append(node)
+        node.dependencies = node.unfinished = len(needs)
+        self.counts[PENDING] += 1
+        if position >= self.positions:
+            self.positions = position + 1
+        return node
+
+    def _mention(self, task: str) -> Node:
+        node = self.nodes[task] = Node(task)
+        return node
+
+    def restore(self, task: str, record: Record) -> None:
+        node = self.nodes[task]
+        self.counts[node.state] -= 1
+        node.state, node.attempts, node.notes = (
+            _CANONICAL[record.state],
+            record.attempts,
+            record.notes,
+        )
+        self.counts[node.state] += 1
+
+    def row(self, node: Node) -> Row:
+        return self.source.decode(node.row)
+
+    def jobs(self) -> list[LiveJob]:
+        return [live for live in self.context.jobs.values() if live.job.run == self.id]
+
+    def job_of(self, node: Node) -> LiveJob | None:
+        return next((live for live in self.jobs() if node.id in live.tasks), None)
+
+    def nodes_of(self, live: LiveJob) -> list[Node]:
+        return [self.nodes[task] for task in live.tasks]
+
+    @property
+    def paused(self) -> bool:
+        return self.header.state == PAUSED
+
+    def halts(self, node: Node) -> bool:
+        """Whether the run is stopping, and this task with it."""
+        return bool(self.header.stopping) and (self.header.forced or not node.cleans_up)
+
+    def stir(self) -> None:
+        """Have the next step look at this run, and store its counts."""
+        self.context.stirred[self.id] = None
+        self.context.changes_of(self.id)
+
+    def set_header(self, header: Header) -> None:
+        changes = self.context.changes_of(self.id)
+        if header.state != self.header.state or header.stopping != self.header.stopping:
+            state = "stopping" if header.stopping and header.ended is None else header.state
+            changes.events.append((self.context.now, None, state, 0, header.reason))
+        self.header = changes.header = header
+        self.stir()
+
+    def move(self, node: Node, record: Record, text: str | None = None) -> None:
+        """The one place where a task changes state."""
+        context = self.context
+        changes = context.changes.runs.get(self.id) or context.changes_of(self.id)
+        state, attempts, _, started, ended, _, notes = record
+        assert state in MOVES[node.state], f"{node.id} cannot go from {node.state} to {state}"
+        changes.before.setdefault(node.id, node.state)
+        changes.records[node.id] = record
+        changes.events.append((ended or started or context.now, node.id, state, attempts, text))
+        context.changes.moves += 1
+        self.counts[node.state] -= 1
+        self.counts[state] += 1
+        node.state, node.attempts, node.notes = state, attempts, notes
+
+    def annotate(self, node: Node, notes: Notes) -> None:
+        """Record why a pending task waits, for `why`. That is no event."""
+        self.move(node, Record(PENDING, node.attempts, notes=notes))
+        self.context.changes_of(self.id).events.pop()
+
+    def settle(self, node: Node, state: str, notes: Notes) -> None:
+        """End a task that no worker ran."""
+        if node.policy.expands and node.members is None:
+            self.unexpanded -= 1
+        if self.retrying or self.filtered:
+            self.stop_waiting(node)
+        record = Record(state, node.attempts, ended=self.context.now, notes=notes)
+        self.finish(node, record, notes.how or notes.note or notes.cause)
+
+    def finish(self, node: Node, record: Record, text: str | None = None) -> None:
+        if node.notes.due:
+            self.context.timers.cancel(("time out", node))
+        self.move(node, record, text)
+        self.propagate(node)
+        if record.state == FAILED:
+            self.fail_fast(node)
+
+    def fail_fast(self, failed: Node) -> None:
+        tolerated = any(node.policy.task.allow_failure for node in failed.lineage())
+        if self.spec.fail_fast and not (self.header.stopping or tolerated):
+            self.stop(FAILED, f"{quoted(failed.id)} failed, and the run fails fast")
+
+    def stop(self, outcome: str, reason: str, *, force: bool = False) -> None:
+        """Cancel what has not ended; `finally` tasks too, if `force`."""
+        old = self.header
+        stopping, forced = old.stopping or outcome, force or old.forced
+        self.set_header(
+            old._replace(
+                state=RUNNING, stopping=stopping, forced=forced, reason=old.reason or reason
+            )
+        )
+        spares = not forced and (self.root.finals or len(self.nodes) > len(self.root.nodes))
+        self.context.admission.withdraw(
+            self.queues, keep=(lambda n: n.cleans_up) if spares else None
+        )
+        self.agenda.extend(self.nodes.values())
+        self.stop_halted_jobs()
+
+    def stop_halted_jobs(self) -> None:
+        for live in self.jobs():
+            if any(self.halts(node) or node.notes.marking for node in self.nodes_of(live)):
+                self.stop_job(live)
+
+    def stop_job(self, live: LiveJob) -> None:
+        """Its limits stay held until its worker confirms, or is lost."""
+        live.stopping = True
+        external = live.job.demand.queue == EXTERNAL
+        self.context.changes.stops[live.job.token] = None if external else live.worker
+        if external:
+            self.context.timers.set(("lapse", live.job.token), self.context.now)
+
+    def withdraw(self, node: Node) -> None:
+        """Take a pending task out of admission."""
+        if node.decided:
+            self.context.admission.withdraw(
+                self.queues, node.policy.demand, lambda n: n is not node
+            )
+
+    def stop_waiting(self, node: Node) -> None:
+        self.retrying.pop(node, None)
+        self.filtered.pop(node, None)
+        self.context.timers.cancel(("wake", node))
+
+    def propagate(self, node: Node) -> None:
+        """Tell a finished task's consumers and its group."""
+        agenda = self.agenda
+        if node.state == SUCCESS and node.notes is NO_NOTES:
+            for consumer in node.dependents:
+                consumer.unfinished -= 1
+                if not consumer.unfinished or consumer.policy.task.trigger != "all_success":
+                    agenda.append(consumer)
+        else:
+            self._propagate_unusual(node)
+        group = node.group
+        ordinary = group.ordinary
+        group.count_finished(node)
+        if ordinary and not group.ordinary:
+            agenda.extend(group.finals)
+        if not group.unfinished and group.owner:
+            agenda.append(group.owner)
+
+    def _propagate_unusual(self, node: Node) -> None:
+        notes, ending = node.notes, node.counts_as
+        cause = (notes.cause or node.id) if ending in (FAILED, BLOCKED) else None
+        gives = notes.has_result or notes.cache_key or notes.members is not None
+        plain = node.state == SUCCESS and not gives
+        for consumer in node.dependents:
+            consumer.unfinished -= 1
+            consumer.plain_inputs &= plain
+            if ending != SUCCESS:
+                others = consumer.others or Tally()
+                consumer.others = others._replace(**{ending: getattr(others, ending) + 1})
+                consumer.cause = consumer.cause or cause
+        self.agenda.extend(node.dependents)
+        if notes.how == "cached":
+            self.cached += 1
+        elif node.state == FAILED and not notes.cause:
+            self.failures[node.id] = None
+        elif node.state == BLOCKED and cause:
+            count, named = self.blocked.get(cause, (0, []))
+            self.blocked[cause] = count + 1, [*named, node.id] if count < NAMED else named
+
+    def survey(self) -> Slices:
+        """Work out all that follows from the tasks' states alone, after a load or a reset."""
+        self.context.admission.withdraw(self.queues)
+        for node in (*self.retrying, *self.filtered):
+            self.stop_waiting(node)
+        self.agenda.clear()
+        self.unresolved.clear()
+        self.failures, self.blocked = {}, {}
+        self.cached = self.unexpanded = 0
+        groups, finished, size = [self.root], [], 0
+        for group in groups:
+            group.reopen()
+            size += len(group.nodes)
+            for page in pages(group.nodes):
+                for node in page:
+                    self.enrol(node)
+                    if node.notes.members is None:
+                        node.members = None
+                    else:
+                        node.members = node.members or Group(self.id, node)
+                        groups.append(node.members)
+                    if node.state in FINISHED:
+                        finished.append(node)
+                if len(page) == PAGE:
+                    yield
+        if size < len(self.nodes):
+            yield from self._drop_orphans(groups)
+        for page in pages(finished):
+            for node in page:
+                self.propagate(node)
+            yield
+
+    def enrol(self, node: Node) -> None:
+        """Count a task in as if none of its dependencies had ended."""
+        node.unfinished = node.dependencies
+        node.others = node.cause = None
+        node.decided = False
+        owner = node.group.owner
+        node.plain_inputs = owner is None
+        if owner:
+            node.order = with_rank(node.order, owner.order >> RANK_SHIFT)
+            node.attempts = node.attempts or owner.attempts
+        if node.state == PENDING:
+            policy = node.policy
+            if policy.expands and node.notes.members is None:
+                self.unexpanded += 1
+            unusual = policy.task.completed or node.notes is not NO_NOTES or self.header.stopping
+            if unusual or not node.dependencies:
+                self.agenda.append(node)
+
+    def _drop_orphans(self, groups: list[Group]) -> Slices:
+        """Delete the members of expansions that were undone, or cut off half-way."""
+        live = set(groups)
+        for page in pages(tuple(self.nodes.values())):
+            for node in page:
+                if not node.row:
+                    del self.nodes[node.id]
+                elif node.group not in live:
+                    del self.nodes[node.id]
+                    self.counts[node.state] -= 1
+                    self.context.timers.cancel(("time out", node))
+                    self.context.changes_of(self.id).dropped.append(node.id)
+                    self.context.changes.moves += 1
+            yield
+
+    def outcome(self) -> str:
+        return self.header.stopping or self.root.outcome
+
+    def dismantle(self) -> Slices:
+        """Free a run's memory a page at a time; tasks and groups refer to each other."""
+        self.root.nodes, self.root.finals, self.root.failed = [], [], None
+        while self.nodes:
+            for _ in range(min(10 * PAGE, len(self.nodes))):
+                node = self.nodes.popitem()[1]
+                node.dependents.clear()
+                if node.members:
+                    node.members.nodes, node.members.finals, node.members.failed = [], [], None
+                    node.members = None
+            yield

@@ -1,0 +1,80 @@
+"""A session with the private server, whose dispatcher and pools start when they are needed."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import UsageError
+from dagdispatch.local import launching
+from dagdispatch.local.home import Home
+from dagdispatch.local.on_demand import LocalServer
+from dagdispatch.session import NewRunsWorkers, Session
+from dagdispatch.state.keys import DEFAULT_NAMESPACE
+
+
+class LocalSession(Session):
+    on_demand = True
+    server: LocalServer
+
+    def __init__(self, namespace: str | None) -> None:
+        super().__init__(LocalServer(Home.from_env(), namespace or DEFAULT_NAMESPACE))
+
+    def is_unused(self) -> bool:
+        return self.server.unused
+
+    def summon_dispatcher(self) -> None:
+        self.server.wake(dispatcher=True)
+
+    def prepare_to_write(self) -> None:
+        if self.server.unused:
+            self.summon_dispatcher()
+        super().prepare_to_write()
+
+    def check_options(self, slots: int | None, plugins: Sequence[str] = ()) -> None:
+        if slots is not None and (type(slots) is not int or slots < 1):
+            raise UsageError(f"A run needs at least one slot, and a whole number, not {slots!r}.")
+
+    @contextmanager
+    def opening(
+        self, run: str, path: str | None, slots: int | None, key: str | None
+    ) -> Iterator[NewRunsWorkers]:
+        """The run's pool starts while it is planned."""
+        if fleet := os.environ.get("DAGDISPATCH_FLEET"):
+            raise UsageError(
+                f"This is a task on {fleet}, whose URL tasks are not given. On a private server "
+                "the run would ignore that fleet's mutexes and caps. To use the fleet, give the "
+                'task `env: {DAGDISPATCH_REDIS_URL: "${{ env.DAGDISPATCH_REDIS_URL }}"}` and set '
+                "that variable on the worker. To run privately, unset DAGDISPATCH_FLEET."
+            )
+        place = launching.place_for(path, slots)
+        self.summon_dispatcher()
+        if key and self.runs.has_key(key):
+            yield NewRunsWorkers(place.slots, launching.pool_queue(run))
+            return
+        pool = launching.launch(self.server, run, place)
+        try:
+            self.server.check(self.channel)
+            yield pool
+        finally:
+            if not self.hosts(run):
+                pool.close()  # If it finds no run, it leaves.
+
+    @contextmanager
+    def reopening(
+        self, run: str, slots: int | None, *, detach: bool, current_env: bool
+    ) -> Iterator[None]:
+        """Afterwards the run has a pool, if it needs one."""
+        launching.await_departure(self.server, self.runs, run)
+        if not current_env:
+            launching.check_environment(self.server, run)
+        yield
+        launching.relaunch(self.server, self.runs, run, slots, detach=detach)
+
+    def hosts(self, run: str) -> bool:
+        return launching.owned(run) is not None
+
+    def await_exit_handlers(self, run: str) -> None:
+        if pool := launching.owned(run):
+            with suppress(ValueError):  # Another thread has closed it.
+                pool.has_left(2 * Clocks.from_env().stop_grace)

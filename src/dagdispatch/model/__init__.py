@@ -1,0 +1,1 @@
+"""Tasks, graphs, rules and records. It needs only the standard library."""

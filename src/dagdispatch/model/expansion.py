@@ -1,0 +1,166 @@
+"""The tasks that a `forEach` or `graph` task stands for. The submitted graph never changes.
+
+A member's `scope` says what its references mean: `item`, and inside a child graph `prefix` (of
+its siblings' ids), `params` and `matrices`. There it also has the child file's `folder`, and the
+ids of the `instances` of child graphs that it is in.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dagdispatch.model.edges import minus_remaining_path
+from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.records import Row
+from dagdispatch.model.references import (
+    NO_ITEM,
+    OPENING,
+    Lookup,
+    as_text,
+    expand,
+    map_templates,
+    task_references,
+)
+from dagdispatch.model.task import Task, keys_with
+from dagdispatch.phrases import quoted
+
+MAX_TASKS = 2_000_000
+"""In one run, with all that it expands into."""
+MAX_ITEMS = 100_000
+NAME_KEYS = keys_with(references="submit")
+"""The keys that may read only params and matrix values, which are filled in before dispatch."""
+_JOIN_LATER = "/./"
+"""Parts a child graph's folder from a `cwd` that may yet turn out to be absolute."""
+_DECIDED_FOR_THE_GROUP = keys_with(per_group=True)
+
+
+def lookup_for(
+    task: Task,
+    run_params: Mapping[str, Any],
+    result: Callable[[str], Any],
+    env: Mapping[str, str] | None = None,
+) -> Lookup:
+    """The values of `task`'s references. `result` is asked for full ids."""
+    scope = task.scope
+    prefix, matrices = scope.get("prefix", ""), scope.get("matrices", {})
+
+    def sibling_result(id: str) -> Any:
+        if id in matrices:
+            return [result(prefix + instance) for instance in matrices[id]]
+        return result(prefix + id)
+
+    params = scope.get("params", run_params)
+    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), sibling_result, env)
+
+
+def when_is_per_item(task: Task) -> bool:
+    """Whether `when` reads `item`, so that it is tested on each item and not on `task` itself."""
+    reads = task_references(task, ("when",))
+    return task.for_each is not None and any(root == "item" for root, _ in reads)
+
+
+def members(owner: Row, lookup: Lookup, children: Mapping[str, Graph], position: int) -> list[Row]:
+    """One task for each item of `for_each` or, without that, the tasks of the child graph.
+
+    The first gets `position`.
+    """
+    task, own = owner.task, _milliseconds(owner.task)
+    after = max(owner.path_ms - own, 0)
+    if task.for_each is not None:
+        tasks = _items(task, expand(task.for_each, lookup))
+        paths = [own + after] * len(tasks)
+    else:
+        child = children[task.graph or ""]
+        tasks = _child_tasks(task, child, expand(task.params, lookup))
+        paths = [after - p for p in minus_remaining_path(child.edges, [*map(_milliseconds, tasks)])]
+    return [Row(each, position + at, 0, task.id, round(paths[at])) for at, each in enumerate(tasks)]
+
+
+def joined(rows: Mapping[str, Row]) -> dict[str, Sequence[str]]:
+    """Each task's dependencies, with the members of a group between it and what it depends on.
+
+    Groups must come before their members.
+    """
+    needs: dict[str, Sequence[str]] = {}
+    members: defaultdict[str, list[str]] = defaultdict(list)
+    for id, row in rows.items():
+        needs[id] = row.task.depends_on
+        if row.group in needs:
+            members[row.group].append(id)
+            needs[id] = row.needs or needs[row.group]
+    for owner, ids in members.items():
+        inner = {need for id in ids for need in rows[id].needs}
+        needs[owner] = [id for id in ids if id not in inner]
+    return needs
+
+
+def _milliseconds(task: Task) -> float:
+    return 0 if task.completed else 1000 * (1 if task.estimate is None else task.estimate)
+
+
+def under_folder(folder: str, cwd: str | None) -> str:
+    """The `cwd` of a task whose graph file is in `folder`."""
+    if cwd and cwd.startswith(OPENING):
+        return folder + _JOIN_LATER + cwd
+    return os.path.join(folder, cwd) if cwd else folder
+
+
+def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
+    """`task` with the references in its `NAME_KEYS` filled in."""
+    keys = vars(task)
+    templates = [key for key in NAME_KEYS if key in keys and OPENING in str(keys[key])]
+    if not templates:
+        return task
+    lookup = Lookup(params, task.matrix)
+    bound = {
+        key: map_templates(keys[key], lambda text: as_text(expand(text, lookup)))
+        for key in templates
+    }
+    if "cwd" in bound and _JOIN_LATER + OPENING in keys["cwd"]:
+        bound["cwd"] = os.path.join(*bound["cwd"].split(_JOIN_LATER, 1))
+    if "mutex" in bound:
+        bound["mutex"] = list(dict.fromkeys(bound["mutex"]))
+    task = task.with_keys(**bound)
+    for name in (*task.mutex, task.queue):
+        if not name or "," in name or not name.isprintable():
+            raise ExpansionError(
+                f"task {quoted(task.id)} would get the mutex or queue {quoted(name)}, but such a"
+                " name is not empty and has no comma or control character"
+            )
+    return task
+
+
+def _items(task: Task, items: Any) -> list[Task]:
+    if not isinstance(items, list | tuple):
+        raise ExpansionError(f"forEach needs a list, but got {quoted(as_text(items))}")
+    if len(items) > MAX_ITEMS:
+        raise ExpansionError(f"forEach got {len(items):,} items; the limit is {MAX_ITEMS:,}")
+    shared = {key: value for key, value in vars(task).items() if key not in _DECIDED_FOR_THE_GROUP}
+    if when_is_per_item(task):
+        shared["when"] = task.when
+    return [
+        Task.of({**shared, "id": f"{task.id}[{at}]", "scope": {**task.scope, "item": item}})
+        for at, item in enumerate(items)
+    ]
+
+
+def _child_tasks(task: Task, child: Graph, given: Mapping[str, Any]) -> list[Task]:
+    prefix = f"{task.id}/"
+    params = {**child.settings.params, **given}
+    scope = {"prefix": prefix, "params": params}
+    if child.settings.matrices:
+        scope["matrices"] = child.settings.matrices
+    if folder := os.path.dirname(task.graph or ""):
+        scope["folder"] = folder
+    own = [task.id] if "item" in task.scope or task.matrix else []
+    if instances := [*task.scope.get("instances", ()), *own]:
+        scope["instances"] = instances
+    tasks = []
+    for inner in child.tasks.values():
+        keys = {**vars(inner), "id": prefix + inner.id, "scope": scope}
+        if inner.depends_on:
+            keys["depends_on"] = [prefix + id for id in inner.depends_on]
+        tasks.append(bind_names(Task.of(keys), params))
+    return tasks

@@ -1,0 +1,214 @@
+"""What is kept of runs, tasks and jobs: all that a new dispatcher needs to carry on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, NamedTuple
+
+from dagdispatch.model.demand import Demand
+from dagdispatch.model.graph import Limits
+from dagdispatch.model.states import PENDING, RUNNING
+from dagdispatch.model.task import Task
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """What the engine needs of a run's settings."""
+
+    id: str
+    limits: Limits
+    fail_fast: bool = False
+    filters: tuple[str, ...] = ()
+    pool: str | None = None
+    sorter: str | None = None
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Reset(NamedTuple):
+    """A `retry` or `mark` under way. It may span commits, so a new dispatcher can finish it."""
+
+    redo: list[str]
+    failures: bool = False
+    after: list[str] = []  # noqa: RUF012
+    """Tasks that stay as they are while their descendants are reset."""
+
+
+class Header(NamedTuple):
+    """A run's own state, as stored."""
+
+    state: str = RUNNING
+    stopping: str | None = None
+    """Why nothing more starts: CANCELLED or FAILED."""
+    forced: bool = False
+    """Not even `finally` tasks start."""
+    reason: str | None = None
+    reset: Reset | None = None
+    started: float = 0.0
+    """When it was submitted, or last retried."""
+    ended: float | None = None
+
+
+class Notes(NamedTuple):
+    """The parts of a task's record that most tasks never have."""
+
+    how: Literal["cached", "completed", "marked", "resumed"] | None = None
+    """It was not executed."""
+    has_result: bool = False
+    cache_key: str | None = None
+    error: str | None = None
+    exit_code: int | None = None
+    note: str | None = None
+    """A line for people about an ending that is no error."""
+    cause: str | None = None
+    """The root failure that blocked it first."""
+    failures: int = 0
+    losses: int = 0
+    alone: bool = False
+    """It was in a lost batch, so it is never batched again."""
+    redo: bool = False
+    """It is declared `completed`, but was asked to run."""
+    ready_at: float | None = None
+    """When its rule held, if it is a `finally` task or some dependency had yet to end."""
+    filtered: bool = False
+    """A filter holds it back."""
+    retry_at: float = 0.0
+    due: float | None = None
+    """When an external task times out."""
+    first_started: float | None = None
+    ran_before: float = 0.0
+    """Seconds spent in earlier attempts."""
+    lacked: str | None = None
+    """The kind of limit that it waited for."""
+    marking: tuple[str, str | None] | None = None
+    """The state and result to give it once its attempt has stopped."""
+    members: int | tuple[str, ...] | None = None
+    """What it has expanded into: so many items, or a child graph with these ids."""
+
+
+NO_NOTES: Final = Notes()
+
+
+class Row(NamedTuple):
+    """A task with its place in a run."""
+
+    task: Task
+    position: int
+    """Its place in the file. Members follow, in the order of their expansion."""
+    rank: int = 0
+    """Its place in the priority order, if it is no member."""
+    group: str | None = None
+    """The `forEach` or `graph` task that it is a member of."""
+    path_ms: int = 0
+    """If it is a member: the expected time from its start to the end of its outermost group."""
+
+    @property
+    def needs(self) -> Sequence[str]:
+        """The dependencies that its rule counts. An item's had ended before the item existed."""
+        names = self.task.depends_on
+        return names if self.group is None else [n for n in names if n.startswith(f"{self.group}/")]
+
+
+def members_note(owner: Task, members: Sequence[Row]) -> int | tuple[str, ...]:
+    if owner.for_each is not None:
+        return len(members)
+    return tuple(member.task.id.removeprefix(f"{owner.id}/") for member in members)
+
+
+def member_ids(owner: str, note: int | Sequence[str] | None) -> list[str]:
+    if isinstance(note, int):
+        return [f"{owner}[{at}]" for at in range(note)]
+    return [f"{owner}/{member}" for member in note or ()]
+
+
+class Record(NamedTuple):
+    state: str = PENDING
+    attempts: int = 0
+    queued: float | None = None
+    started: float | None = None
+    ended: float | None = None
+    worker: str | None = None
+    notes: Notes = NO_NOTES
+
+
+class Event(NamedTuple):
+    """One transition of a task or, with no `task`, of the run."""
+
+    time: float
+    task: str | None
+    state: str
+    attempt: int = 0
+    text: str | None = None
+
+
+class Job(NamedTuple):
+    """One task, or a batch of tiny ones, from getting a slot until its worker has reported."""
+
+    token: str
+    run: str
+    demand: Demand
+    tasks: list[str]
+    fence: int
+    issued: float
+    quick: bool = False
+    """It is expected to take no time, so its claim is not announced."""
+    period: float = 0.0
+    """For how long a rate is to count its start. 0 once that has begun."""
+    expires: float | None = None
+    """When a claim on an external task lapses."""
+
+
+class Counts(NamedTuple):
+    states: dict[str, int]
+    cached: int = 0
+    unexpanded: int = 0
+    """Tasks that may yet add others to the run."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.states.values())
+
+
+class Waiting(NamedTuple):
+    """Ready tasks that have one demand."""
+
+    demand: Demand
+    tasks: int
+    first: str
+
+
+class Failure(NamedTuple):
+    task: str
+    blocked: int
+    some_blocked: list[str]
+
+
+@dataclass(frozen=True)
+class Digest:
+    """A bounded summary of what a run waits for, so that `status` never reads a whole run."""
+
+    waiting: Sequence[Waiting] = ()
+    backlog: Mapping[str, int] = field(default_factory=dict)
+    """Ready tasks by queue."""
+    retrying: Sequence[str] = ()
+    filtered: Sequence[str] = ()
+    failures: Sequence[Failure] = ()
+
+
+class LimitInForce(NamedTuple):
+    kind: str
+    name: str
+    limit: float
+    used: float
+    period: float
+    reserved_for: tuple[str, str] | None
+    """A run and a task."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """An external task, given to whoever asked."""
+
+    task: str
+    token: str
+    attempt: int
+    fence: int
+    expires: float | None

@@ -1,0 +1,240 @@
+"""`${{ ... }}` references: reading them, giving them values, and testing `when`.
+
+A reference is a root and a path: `params.day`, `item.files[0]`, `results["a.b"].size`. In a
+checked graph the first step after `results` is a whole task id. `${{ '${{' }}` is a literal `${{`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.task import Task, keys_with
+from dagdispatch.model.values import as_boolean, read_json, read_scalar
+from dagdispatch.phrases import printable, quoted
+
+OPENING = "${{"
+LITERAL_OPENING = "${{ '${{' }}"
+DISPATCHER_KEYS = keys_with(references="dispatcher")
+"""The keys whose references the dispatcher expands."""
+WORKER_KEYS = keys_with(references="worker")
+"""The keys whose references the worker expands."""
+NO_ITEM: Any = object()
+
+_NAME = r"""[^\s.\[\]{}=!<>&|()'"]+"""
+_TEXT = r""""(?:[^"\\]|\\.)*"|'[^']*\'"""
+_STEP = rf"\.{_NAME}|\[(?:-?[0-9]{{1,18}}|{_TEXT})\]"
+_PATH = rf"(?:item(?:{_STEP})*+|(?:params|matrix|results|env)(?:{_STEP})++)"
+_REFERENCE = rf"\$\{{\{{\s*(?:({_PATH})|'\$\{{\{{')\s*\}}\}}"
+_TEST = rf"""(?:\s*(==|!=)\s*({_TEXT}|[^\s'"{{}}=&|]+|\{{\}}))?"""
+_CONDITIONS = (
+    rf"\$\{{\{{\s*({_PATH})\s*\}}\}}{_TEST}",
+    rf"\$\{{\{{\s*({_PATH}){_TEST}\s*\}}\}}",
+    rf"({_PATH}){_TEST}",
+)
+
+
+class Reference(NamedTuple):
+    root: str
+    path: tuple[str | int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{OPENING} {self.root}{''.join(map(_spell, self.path))} }}}}"
+
+
+class Condition(NamedTuple):
+    """A `when`. `value` is as typed, with its quotes."""
+
+    reference: Reference
+    operator: str | None
+    value: str | None
+
+    def __str__(self) -> str:
+        return " ".join(str(part) for part in self if part)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Where references get their values. `env` is None everywhere but on a worker."""
+
+    params: Mapping[str, Any] = field(default_factory=dict)
+    matrix: Mapping[str, Any] = field(default_factory=dict)
+    item: Any = NO_ITEM
+    result: Callable[[str], Any] | None = None
+    env: Mapping[str, str] | None = None
+
+    def __call__(self, reference: Reference) -> Any:
+        root, path = reference
+        if root == "results" and self.result:
+            value, path = self.result(str(path[0])), path[1:]
+        else:
+            value = getattr(self, root, None)
+            if value is NO_ITEM or (value is None and root != "item"):
+                raise ExpansionError(f"{printable(str(reference))} has no value here")
+        for step in path:
+            value = _follow(value, step, reference)
+        return value
+
+
+def expand(value: Any, lookup: Lookup) -> Any:
+    """JSON data with its references replaced. What they are replaced by is not read again.
+
+    >>> expand(["${{ params.n }}", "n=${{ params.n }}"], Lookup(params={"n": [1]}))
+    [[1], 'n=[1]']
+    """
+
+    def fill(text: str) -> Any:
+        parts = split(text)
+        values = [part if isinstance(part, str) else lookup(part) for part in parts]
+        return values[0] if len(values) == 1 else "".join(map(as_text, values))
+
+    return map_templates(value, fill)
+
+
+def map_templates(value: Any, change: Callable[[str], Any]) -> Any:
+    """A copy of JSON data, in which each text that holds `${{` has gone through `change`."""
+    if isinstance(value, str):
+        return change(value) if OPENING in value else value
+    if isinstance(value, list | tuple):
+        return [map_templates(each, change) for each in value]
+    if isinstance(value, Mapping):
+        return {key: map_templates(each, change) for key, each in value.items()}
+    return value
+
+
+def references(value: Any) -> list[Reference]:
+    """Every reference in JSON data, in order."""
+    parts: list[str | Reference] = []
+    map_templates(value, lambda text: parts.extend(split(text)))
+    return [part for part in parts if isinstance(part, Reference)]
+
+
+def as_text(value: Any) -> str:
+    """A value in a string or an environment variable: text as it is, the rest as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def holds(when: str | bool | None, lookup: Lookup) -> bool:
+    """Whether a task with this `when` is to run."""
+    if not isinstance(when, str):
+        return when is not False
+    if (
+        word := as_boolean(when)
+    ) is not None:  # Only a graph that was never checked has it as text.
+        return word
+    reference, operator, typed = condition(when)
+    value = lookup(reference)
+    if typed is None:
+        # `-p deploy=false` is text when the parameter has no default to give it a type.
+        return as_boolean(value) is not False and bool(_read(value))
+    return _equals(value, typed) == (operator == "==")
+
+
+def task_references(task: Task, keys: Iterable[str]) -> Iterator[Reference]:
+    for key in keys:
+        value = getattr(task, key)
+        if key == "when" and isinstance(value, str):
+            yield condition(value).reference
+        elif value:
+            yield from references(value)
+
+
+def result_ids(task: Task, keys: Iterable[str] = DISPATCHER_KEYS) -> set[str]:
+    """The full ids that `lookup_for(task, ...)` will ask `result` for, to expand these keys."""
+    names = {str(path[0]) for root, path in task_references(task, keys) if root == "results"}
+    prefix, matrices = task.scope.get("prefix", ""), task.scope.get("matrices", {})
+    return {prefix + id for name in names for id in matrices.get(name, (name,))}
+
+
+@lru_cache(maxsize=1024)
+def split(text: str) -> tuple[str | Reference, ...]:
+    """`text` as its literal pieces and its references."""
+    parts: list[str | Reference] = []
+    at = 0
+    while (start := text.find(OPENING, at)) >= 0:
+        match = re.compile(_REFERENCE).match(text, start)
+        if not match:
+            written = "".join(text[start:].partition("}}")[:2])
+            raise ExpansionError(f"{quoted(written)} is not a reference")
+        parts += text[at:start], _reference(match[1]) if match[1] else OPENING
+        at = match.end()
+    return tuple(part for part in (*parts, text[at:]) if part)
+
+
+@lru_cache(maxsize=1024)
+def condition(when: str) -> Condition:
+    for form in _CONDITIONS:
+        if match := re.fullmatch(form, when.strip()):
+            if match[3] and match[3][0] == '"':
+                _unquote(match[3])
+            return Condition(_reference(match[1]), match[2], match[3])
+    raise ExpansionError(f"{quoted(when)} is not one reference, alone or compared with a value")
+
+
+def _reference(text: str) -> Reference:
+    steps = re.findall(_STEP, text)
+    root = re.split(r"[.\[]", text, maxsplit=1)[0]
+    return Reference(root, tuple(map(_step, steps)))
+
+
+def _step(text: str) -> str | int:
+    if text[0] == ".":
+        return text[1:]
+    return _unquote(text[1:-1]) if text[1] in "'\"" else int(text[1:-1])
+
+
+def _unquote(text: str) -> str:
+    try:
+        return text[1:-1] if text[0] == "'" else str(json.loads(text))
+    except ValueError:
+        raise ExpansionError(f"{printable(text)} is not a JSON string") from None
+
+
+def _spell(step: str | int) -> str:
+    plain = isinstance(step, str) and re.fullmatch(_NAME, step)
+    return f".{step}" if plain else f"[{json.dumps(step, ensure_ascii=False)}]"
+
+
+def _follow(value: Any, step: str | int, reference: Reference) -> Any:
+    try:
+        if isinstance(value, Mapping):
+            return value[str(step)]
+        if isinstance(value, list | tuple):
+            return value[int(step)]
+        reason = f"{quoted(as_text(value))} is neither a mapping nor a list"
+    except (LookupError, ValueError):
+        listed = isinstance(value, list | tuple)
+        reason = f"the list of {len(value)} has no item" if listed else "there is no"
+        reason += f" {quoted(step)}"
+    # The value of a variable may be a secret.
+    reason = "the worker has no such variable" if reference.root == "env" else reason
+    raise ExpansionError(f"{printable(str(reference))} has no value: {reason}")
+
+
+def _read(value: Any) -> Any:
+    """Text as a file would read it unquoted. A required parameter is always text."""
+    try:
+        return read_scalar(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _equals(value: Any, typed: str) -> bool:
+    is_quoted = typed[0] in "'\""
+    wanted = _unquote(typed) if is_quoted else _read(typed)
+    if isinstance(value, bool) and not is_quoted and wanted == typed and as_boolean(typed) is None:
+        raise ExpansionError(
+            f"when compares {as_text(value)} with {typed}, which is no boolean; put text in quotes"
+        )
+    if isinstance(value, bool) or isinstance(wanted, bool):
+        return as_boolean(value) == as_boolean(wanted)
+    if is_quoted:
+        return bool(as_text(value) == wanted)
+    if isinstance(value, list | tuple | Mapping) and typed[0] in "[{":
+        with suppress(ValueError, RecursionError):
+            return bool(value == read_json(typed))
+    return bool(_read(value) == wanted)

@@ -1,0 +1,61 @@
+"""The states of tasks and runs, and how an attempt can end."""
+
+from typing import Final, NamedTuple
+
+PENDING: Final = "pending"
+QUEUED: Final = "queued"
+RUNNING: Final = "running"
+SUCCESS: Final = "success"
+FAILED: Final = "failed"
+SKIPPED: Final = "skipped"
+BLOCKED: Final = "blocked"
+CANCELLED: Final = "cancelled"
+PAUSED: Final = "paused"
+
+TASK_STATES: Final = (PENDING, QUEUED, RUNNING, SUCCESS, FAILED, SKIPPED, BLOCKED, CANCELLED)
+IN_FLIGHT: Final = frozenset({QUEUED, RUNNING})
+FINISHED: Final = frozenset({SUCCESS, FAILED, SKIPPED, BLOCKED, CANCELLED})
+MARKS: Final = (SUCCESS, FAILED, SKIPPED)
+"""What someone may mark a task as."""
+RUN_ENDED: Final = frozenset({SUCCESS, FAILED, CANCELLED})
+
+MOVES: Final = {
+    PENDING: {PENDING, QUEUED, *FINISHED},
+    QUEUED: {PENDING, QUEUED, RUNNING, *MARKS, CANCELLED},
+    RUNNING: {PENDING, RUNNING, *MARKS, CANCELLED},
+    **{state: {PENDING, *MARKS} for state in FINISHED},
+}
+"""Every legal move of a task. One that has finished moves only by `retry` or `mark`."""
+
+# Endings of an attempt that are not task states.
+FATAL: Final = "fatal"
+"""It failed, and must not be retried."""
+STOPPED: Final = "stopped"
+"""Its worker stopped it, on request or to hand it back."""
+LOST: Final = "lost"
+"""Its worker died, or was cut off and killed it."""
+
+
+class Detail(NamedTuple):
+    """What an attempt has to say beyond a plain success."""
+
+    result: str | None = None
+    """JSON text, never parsed on its way. None stands for `null`."""
+    error: str | None = None
+    """One line for people: `exit code 3`, `ValueError: no rows`, `timed out after 5s`."""
+    exit_code: int | None = None
+    cached: bool = False
+    cache_key: str | None = None
+    note: str | None = None
+    """Why it skipped itself, or what changed on a cache miss."""
+
+
+class Outcome(NamedTuple):
+    """How one attempt ended. Times are seconds on the server's clock."""
+
+    task: str
+    ending: str
+    """SUCCESS, FAILED, SKIPPED, FATAL, STOPPED or LOST."""
+    started: float
+    ended: float
+    detail: Detail | None = None

@@ -1,0 +1,150 @@
+"""A client's dealings with its server. `local.session` has the form for the private one."""
+
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Final, TypeVar
+
+from dagdispatch.errors import ServerError, UnfitServerError, UsageError
+from dagdispatch.state.channel import Channel
+from dagdispatch.state.fleet import Fleet, read_fleet
+from dagdispatch.state.keys import DEFAULT_NAMESPACE
+from dagdispatch.state.runs import Runs, Summary
+from dagdispatch.state.server import Server
+
+T = TypeVar("T")
+
+OUTAGE: Final = 60.0
+"""How long something that is already waiting keeps trying to reach the server."""
+_PAUSE: Final = 0.2
+
+
+class NewRunsWorkers:
+    """The workers of a run that is being submitted. A shared server's are there already."""
+
+    def __init__(self, slots: int | None, queue: str | None = None) -> None:
+        self.slots = slots
+        self.queue = queue
+        """The one queue of a pool of its own."""
+
+    def await_joining(self) -> None:
+        """Call before the run is stored."""
+
+    def hand_over(self, *, detach: bool) -> None:
+        """Call once the run is stored."""
+
+
+class Session:
+    """It has a connection for each thread, and is patient through outages."""
+
+    on_demand = False
+    """Its dispatcher and workers start by themselves when a run needs them."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.keys = server.keys
+        self._stores: dict[tuple[int, int], tuple[Channel, Runs]] = {}
+
+    @staticmethod
+    def at(url: str, namespace: str | None) -> "Session":
+        return Session(Server(url, namespace or DEFAULT_NAMESPACE))
+
+    @property
+    def channel(self) -> Channel:
+        return self._own()[0]
+
+    @property
+    def runs(self) -> Runs:
+        return self._own()[1]
+
+    def fleet(self) -> Fleet:
+        return read_fleet(self.channel, self.keys)
+
+    def ping(self) -> None:
+        self.channel.one("PING")
+
+    def is_unused(self) -> bool:
+        """Nothing was ever stored, which can be told without starting a server."""
+        return False
+
+    def summon_dispatcher(self) -> None:
+        """A shared server's are its operator's to run."""
+
+    def prepare_to_write(self) -> None:
+        """Refuse a server that is unfit."""
+        self.server.check(self.channel)
+
+    def check_options(self, slots: int | None, plugins: Sequence[str] = ()) -> None:
+        if slots is not None:
+            raise UsageError(
+                f"Slots (-j) are for local runs. On {self.server} the workers bring their own: "
+                "use `dagdispatch worker -j N`, or maxParallel in the graph."
+            )
+        if plugins:
+            raise UsageError(
+                f"Plugins given at submit are for local runs. On {self.server}, start the "
+                "dispatchers with --plugin MODULE."
+            )
+
+    @contextmanager
+    def opening(
+        self, run: str, path: str | None, slots: int | None, key: str | None
+    ) -> Iterator[NewRunsWorkers]:
+        """Around the planning and storing of a new run."""
+        self.server.check(self.channel)
+        yield NewRunsWorkers(sum(worker.slots for worker in self.fleet().workers.values()) or None)
+
+    @contextmanager
+    def reopening(
+        self, run: str, slots: int | None, *, detach: bool, current_env: bool
+    ) -> Iterator[None]:
+        """Around a command that may give a run more to do."""
+        yield
+
+    def hosts(self, run: str) -> bool:
+        """Whether the run is cancelled if this process is killed or interrupted."""
+        return False
+
+    def await_exit_handlers(self, run: str) -> None:
+        """Of a run that has ended, if this process hosts it."""
+
+    def command(self, *words: str) -> str:
+        """A command to paste into this shell. It reaches the same server, and shows no password."""
+        server, line = self.server, ["dagdispatch", *words]
+        if server.shared and server.url != os.environ.get("DAGDISPATCH_REDIS_URL"):
+            line += "--redis-url", server.url if server.url == server.label else "URL"
+        if server.namespace != (os.environ.get("DAGDISPATCH_NAMESPACE") or DEFAULT_NAMESPACE):
+            line += "--namespace", server.namespace
+        return shlex.join(line)
+
+    def patiently(self, action: Callable[[], T], until: float | None = None) -> T:
+        """Repeat `action` while the server is away, at most `until` this monotonic time."""
+        give_up = None
+        while True:
+            try:
+                return action()
+            except UnfitServerError:
+                raise
+            except ServerError:
+                give_up = give_up or min(time.monotonic() + OUTAGE, until or float("inf"))
+                if time.monotonic() >= give_up:
+                    raise
+                time.sleep(_PAUSE)
+
+    def await_ending(self, run: str, seconds: float, until: float | None) -> Summary:
+        """The run once it has ended or after `seconds`, read `patiently`."""
+        return self.patiently(lambda: self.runs.await_ending(run, seconds), until)
+
+    def close(self) -> None:
+        while self._stores:
+            self._stores.popitem()[1][0].close()
+
+    def _own(self) -> tuple[Channel, Runs]:
+        who = os.getpid(), threading.get_ident()
+        if who not in self._stores:
+            channel = self.server.client_channel()
+            self._stores[who] = channel, Runs(self.server, channel)
+        return self._stores[who]

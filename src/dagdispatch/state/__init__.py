@@ -1,0 +1,1 @@
+"""All that is kept in Redis. Nothing else talks to it."""

@@ -1,0 +1,212 @@
+"""One connection to the server, and the scripts in `lua/`. Every command goes through `call`."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from hashlib import sha1
+from pathlib import Path
+from typing import Any, Final
+
+import hiredis
+import redis
+
+from dagdispatch.errors import ServerError, UsageError
+from dagdispatch.state.sentinel import Master
+
+_FOLDER = Path(__file__).with_name("lua")
+Call = tuple[str | bytes | int | float, ...]
+"""One Redis command."""
+
+PAGE: Final = 1000
+"""Fields to a command, so that none holds the server for long."""
+_BLOCKING: Final = ("BLPOP", "XREAD")
+
+
+@cache
+def source(name: str) -> str:
+    return "".join((_FOLDER / f"{part}.lua").read_text("utf-8") for part in ("common", name))
+
+
+@cache
+def sha(name: str) -> str:
+    return sha1(source(name).encode(), usedforsecurity=False).hexdigest()
+
+
+def sources() -> list[str]:
+    return [source(path.stem) for path in _FOLDER.glob("*.lua") if path.stem != "common"]
+
+
+class StaleError(ServerError):
+    """A script refused a dispatcher: another leads, or its picture of the store is wrong."""
+
+
+class FullError(ServerError):
+    """The server is out of memory, and takes no write until some is freed."""
+
+
+def pages(items: Sequence[Any], size: int = PAGE) -> Iterator[Sequence[Any]]:
+    return (items[at : at + size] for at in range(0, len(items), size))
+
+
+def pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def script(name: str, keys: Sequence[str], *args: str | bytes | int | float) -> Call:
+    return ("EVALSHA", sha(name), len(keys), *keys, *args)
+
+
+class Channel:
+    """Belongs to one thread. It never resends by itself, except to load a script.
+
+    It uses redis-py's connection directly: the client class above it costs more for a command
+    than the server does.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[], redis.Connection],
+        label: str,
+        timeout: float,
+        master: Master | None = None,
+    ) -> None:
+        self._master = master
+        self._connect = connect
+        self._label = label
+        self._timeout = timeout
+        self._connection: redis.Connection | None = None
+        self._server_id: str | None = None
+        self.last_call = time.monotonic()
+        """When its thread last tried the server, whatever came of it."""
+        self.stay_awake = 0.0
+        """Seconds for which a call looks for its replies before it goes to sleep on them."""
+
+    def call(self, *calls: Call, blocks: float = 0) -> list[Any]:
+        """Send commands in one round trip; one may block for `blocks` seconds.
+
+        Each must be safe to repeat. After any error the connection is dropped, since replies may
+        be outstanding.
+        """
+        self.last_call = time.monotonic()
+        try:
+            try:
+                return self._exchange(calls, blocks)
+            except redis.exceptions.NoScriptError:
+                self._load_scripts()
+                return self._exchange(calls, blocks)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, redis.RedisError | OSError):
+                raise self._explain(error) from error
+            if isinstance(error, UnicodeEncodeError):
+                raise UsageError(f"{error.object!a} is not valid text.") from error
+            raise
+
+    def one(self, *call: str | bytes | int | float) -> Any:
+        return self.call(call)[0]
+
+    def optional(self, *call: str | bytes | int | float) -> Any:
+        """For a command that the server may lack or forbid: None if it does."""
+        try:
+            return self.one(*call)
+        except ServerError as error:
+            if isinstance(error.__cause__, redis.ResponseError):
+                return None
+            raise
+
+    def info(self, section: str) -> dict[str, str]:
+        lines = (self.optional("INFO", section) or b"").decode().splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    def scan(self, key: str) -> Iterator[list[bytes]]:
+        """A hash's fields and values, a page at a time. A field may come twice."""
+        cursor = b"0"
+        while True:
+            cursor, flat = self.one("HSCAN", key, cursor, "COUNT", PAGE)
+            yield flat
+            if cursor == b"0":
+                return
+
+    def fields(self, key: str, names: Sequence[str]) -> list[bytes | None]:
+        return [value for page in pages(names) for value in self.one("HMGET", key, *page)]
+
+    def now(self) -> float:
+        seconds, microseconds = self.one("TIME")
+        return int(seconds) + int(microseconds) / 1e6
+
+    @property
+    def server_id(self) -> str:
+        """Changes when the server restarts or another takes its place."""
+        if self._server_id is None:
+            # A server that is still loading its data answers INFO, but not PING.
+            info, _ = self.call(("INFO", "server"), ("PING",))
+            self._server_id = info.partition(b"run_id:")[2][:40].decode()
+        return self._server_id
+
+    def abort(self) -> None:
+        """From another thread: make a call that is waiting fail now."""
+        with suppress(OSError, AttributeError):
+            self._connection._sock.shutdown(socket.SHUT_RDWR)  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        connection, self._connection, self._server_id = self._connection, None, None
+        if connection:
+            connection.disconnect()
+
+    def _load_scripts(self) -> None:
+        """On a new connection, which must lead to the server that the calls were made for."""
+        meant = self._server_id
+        self.close()
+        self._exchange([("SCRIPT", "LOAD", text) for text in sources()], 0)
+        if meant and meant != self.server_id:
+            raise redis.ConnectionError("another server has taken its place")
+
+    def _exchange(self, calls: Sequence[Call], blocks: float) -> list[Any]:
+        if self._connection is None:
+            self._connection = self._connect()
+        elif self._master:
+            self._master.confirm(self._connection, self._timeout)
+        connection = self._connection
+        packed = b"".join(map(hiredis.pack_command, calls))  # type: ignore[arg-type]
+        connection.send_packed_command([packed], check_health=False)
+        replies, awake_until = [], self.last_call + self.stay_awake
+        for call in calls:
+            while self.stay_awake and time.monotonic() < awake_until and not connection.can_read():
+                os.sched_yield()
+            # The replies before a blocking call come at once, and show a dead connection early.
+            if blocks and call[0] in _BLOCKING:
+                replies.append(connection.read_response(timeout=self._timeout + blocks))
+            else:
+                replies.append(connection.read_response())
+        return replies
+
+    def _explain(self, error: Exception) -> ServerError:
+        cause = " ".join(str(error).split()).rstrip(".")
+        if "STALE " in cause:
+            return StaleError(cause.partition("STALE ")[2].split(" script:")[0])
+        if "used memory > 'maxmemory'" in cause:
+            return FullError(f"The server at {self._label} is out of memory: raise its maxmemory.")
+        if isinstance(error, redis.AuthenticationError | redis.ResponseError):
+            return ServerError(f"The server at {self._label} refused: {cause}.")
+        return ServerError(f"Cannot reach the server at {self._label}: {cause}.")
+
+
+class LastingChannel(Channel):
+    """A restart, an idle `timeout` or a proxy closes connections, and a new one would work.
+
+    So it looks before it sends, as redis-py's pool does. Nothing is sent twice.
+    """
+
+    def call(self, *calls: Call, blocks: float = 0) -> list[Any]:
+        if self._connection and not _is_open(self._connection):
+            self.close()
+        return super().call(*calls, blocks=blocks)
+
+
+def _is_open(connection: redis.Connection) -> bool:
+    with suppress(redis.RedisError, OSError):
+        return not connection.can_read()  # No reply is outstanding, so anything is a hang-up.
+    return False

@@ -1,0 +1,196 @@
+"""One turn's writes, as the guards and commands of one call to `lua/commit.lua`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Final, Literal
+
+from msgspec import Raw
+
+from dagdispatch.engine.changes import Changes, NewJob, RunChanges
+from dagdispatch.model.records import Digest, Header, Job, LimitInForce
+from dagdispatch.model.states import PAUSED
+from dagdispatch.state.channel import PAGE, Call, pages, script
+from dagdispatch.state.codec import encode, encode_record
+from dagdispatch.state.keys import Keys
+from dagdispatch.state.messages import Reply
+from dagdispatch.state.rq import JOB_PREFIX
+from dagdispatch.state.stored import GATE_CLOSED, GATE_STOPPING
+from dagdispatch.state.submit import delete_call
+from dagdispatch.state.worker_link import dismiss_call
+
+EVENT_ENTRIES: Final = 100_000
+"""A run keeps the events of about this many commits, the latest."""
+REPLY_SECONDS: Final = 600
+
+Word = str | bytes | int | float
+
+
+def _gate(header: Header) -> str:
+    if header.state == PAUSED or header.forced:
+        return GATE_CLOSED
+    return GATE_STOPPING if header.stopping else ""
+
+
+class Commit:
+    def __init__(self, keys: Keys, epoch: str) -> None:
+        self.keys = keys
+        self._epoch = epoch
+        self.guards: list[Word] = []
+        self.writes: list[Word] = []
+        self.scripts: list[Call] = []
+        """Sent ahead of the commit. Each checks the leader's epoch itself, if it needs to."""
+
+    def write(self, *call: Word) -> None:
+        self.writes.append(len(call))
+        self.writes += call
+
+    def add_changes(self, changes: Changes, contexts: Mapping[str, Raw], retention: float) -> None:
+        keys = self.keys
+        for run, each in changes.runs.items():
+            self._add_run(run, each, retention)
+        if changes.opened or changes.closed:
+            self._move_locks(changes)
+        for token, worker in changes.stops.items():
+            self.write("SADD", keys.stops, token)
+            if worker:
+                self.write("RPUSH", keys.nudge(worker), "")
+                self.write("EXPIRE", keys.nudge(worker), 60)
+        if changes.closed:
+            self._write_paged("HDEL", keys.jobs, [job.token for job in changes.closed])
+            self._write_paged("SREM", keys.stops, changes.stopped)
+        for new in changes.opened:
+            self._open(new, contexts[new.job.run])
+        for token, job in changes.amended.items():
+            self.write("HSET", keys.jobs, token, encode(job))
+        for token, category, until in changes.cooling:
+            self.write("ZADD", keys.cooling, until, f"{token}:{category}")
+        for job in changes.recalled:
+            self.withdraw(job)
+
+    def add_reply(self, command: str, reply: Reply) -> None:
+        self.write("XADD", self.keys.reply(command), "*", "r", encode(reply))
+        self.write("EXPIRE", self.keys.reply(command), REPLY_SECONDS)
+
+    def add_command_cursor(self, run: str, header: Header, cursor: bytes) -> None:
+        """Note the last command applied to a run, and undo a gate that a refused one set."""
+        self.write("HSET", self.keys.run(run).meta, "cursor", cursor, "gate", _gate(header))
+
+    def add_digest(self, run: str, digest: Digest) -> None:
+        self.write("HSET", self.keys.run(run).meta, "digest", encode(digest))
+
+    def add_limits(self, limits: list[LimitInForce]) -> None:
+        self.write("HSET", self.keys.meta, "limits", encode(limits))
+
+    def stop_strays(self, tokens: Sequence[str]) -> None:
+        self._write_paged("SADD", self.keys.stops, tokens)
+
+    def accept_server(self, server_id: str, strays: Sequence[str] = ()) -> None:
+        """Let workers claim from the server that has this id, now that `strays` have stopped."""
+        self._write_paged("SREM", self.keys.stops, strays)
+        self.write("HSET", self.keys.meta, "server", server_id)
+
+    def trim(self, cursor: bytes, now: float) -> None:
+        self.write("XTRIM", self.keys.inbox, "MINID", cursor)
+        self.write("ZREMRANGEBYSCORE", self.keys.cooling, "-inf", now)
+
+    def forget_queue(self, queue: str) -> None:
+        """Take a local run's queue off RQ's list."""
+        self.write("SREM", self.keys.rq.queues, self.keys.rq.queue(queue))
+        self.write("DEL", self.keys.wake(queue), self.keys.offers(queue))
+
+    def withdraw(self, job: Job, how: Literal["any", "stray", "quiet"] = "any") -> None:
+        keys, token = self.keys, job.token
+        involved = [keys.meta, keys.inbox, keys.rq.job(token), *keys.lists(job.demand.queue)]
+        self.scripts.append(
+            script("withdraw", involved, self._epoch, token, JOB_PREFIX + token, how)
+        )
+
+    def confirm(self, worker: str, tokens: Sequence[str]) -> None:
+        involved = [self.keys.meta, self.keys.inbox, self.keys.held(worker)]
+        self.scripts.append(script("confirm", involved, self._epoch, *tokens))
+
+    def dismiss(self, worker: str, queues: Sequence[str]) -> None:
+        self.scripts.append(dismiss_call(self.keys, worker, queues, self._epoch))
+
+    def delete_run(self, run: str) -> None:
+        self.scripts.append(delete_call(self.keys, run, "due"))
+
+    def _add_run(self, run: str, changes: RunChanges, retention: float) -> None:
+        keys = self.keys.run(run)
+        by_state: defaultdict[str, list[str]] = defaultdict(list)
+        for task, state in changes.before.items():
+            by_state[state].append(task)
+        for state, tasks in by_state.items():
+            self._guard("states", keys.records, state, tasks)
+        if changes.rows:
+            self._write_paged("HSET", keys.rows, [w for row in changes.rows.items() for w in row])
+        words: list[Word] = []
+        for task, record in changes.records.items():
+            words += task, encode_record(record)
+        self._write_paged("HSET", keys.records, words)
+        for task, result in changes.results.items():
+            if result is None:
+                self.write("HDEL", keys.results, task)
+            else:
+                self.write("HSET", keys.results, task, result)
+        for key in (keys.rows, keys.records, keys.results) if changes.dropped else ():
+            self._write_paged("HDEL", key, changes.dropped)
+        if changes.events:
+            events = encode(changes.events)
+            self.write("XADD", keys.events, "MAXLEN", "~", EVENT_ENTRIES, "*", "e", events)
+        self.write("HSET", keys.meta, "counts", encode(changes.counts))
+        if header := changes.header:
+            self.write("HSET", keys.meta, "header", encode(header), "gate", _gate(header))
+            if header.ended is None:
+                self.write("SADD", self.keys.active, run)
+                self.write("ZREM", self.keys.expiry, run)
+            else:
+                self.write("SREM", self.keys.active, run)
+                self.write("ZADD", self.keys.expiry, header.ended + retention, run)
+                self.write("XADD", keys.endings, "MAXLEN", 1, "*", "state", header.state)
+
+    def _move_locks(self, changes: Changes) -> None:
+        locks, freed, taken = self.keys.locks, set[str](), set[str]()
+        for job in changes.closed:
+            if mutexes := job.demand.mutexes:
+                self._guard("locks", locks, job.token, mutexes)
+                self._write_paged("HDEL", locks, mutexes)
+                freed.update(mutexes)
+        for job, _, _, _ in changes.opened:
+            if mutexes := job.demand.mutexes:
+                if twice := taken.intersection(mutexes):
+                    # No job has this token, so the commit is refused whole.
+                    self._guard("locks", locks, "granted twice", sorted(twice))
+                taken.update(mutexes)
+                self._guard("locks", locks, "", [m for m in mutexes if m not in freed])
+                self._write_paged("HSET", locks, [w for m in mutexes for w in (m, job.token)])
+
+    def _open(self, new: NewJob, context: Raw) -> None:
+        keys, job = self.keys, new.job
+        self.write("HSET", keys.jobs, job.token, encode(job))
+        if not new.attempts:
+            return
+        # The fields of `Attempt` and `JobPayload`, as tuples because those are quicker to make.
+        attempts = [
+            (task, n, timeout, plain, Raw(row)) for task, n, timeout, plain, row in new.attempts
+        ]
+        payload = encode((job.token, job.run, job.quick, new.guarded, job.fence, context, attempts))
+        kind, queue = (
+            "quick" if job.quick else "cleanup" if new.cleans_up else "plain",
+            job.demand.queue,
+        )
+        for call in keys.rq.enqueue(job.token, queue, keys.run(job.run).meta, kind, payload):
+            self.write(*call)
+        self.write("RPUSH", keys.offers(queue), JOB_PREFIX + job.token)
+        self.write("RPUSH", keys.wake(queue), "")
+
+    def _guard(self, kind: str, key: str, expected: str, fields: Sequence[str]) -> None:
+        for page in pages(fields):
+            self.guards += len(page) + 3, kind, key, expected
+            self.guards += page
+
+    def _write_paged(self, command: str, key: str, words: Sequence[Word]) -> None:
+        # Lua's `unpack` takes fewer than 8,000 values.
+        for page in pages(words, 2 * PAGE):
+            self.writes += len(page) + 2, command, key
+            self.writes += page

@@ -1,0 +1,106 @@
+"""Who is there: the leader, our workers and bare RQ workers, and what they hold."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dagdispatch.model.records import Job, LimitInForce
+from dagdispatch.state.channel import Channel, pairs
+from dagdispatch.state.keys import Keys
+from dagdispatch.state.stored import (
+    LeaderInfo,
+    WorkerInfo,
+    decode_job,
+    decode_leader,
+    decode_limits,
+    decode_worker,
+)
+
+
+class Fleet(NamedTuple):
+    now: float
+    leader: LeaderInfo | None
+    workers: dict[str, WorkerInfo]
+    leases: dict[str, float]
+    """When each of our workers' leases ends. A stock worker's job has one of its own."""
+    ceilings: dict[tuple[str, str], float]
+    """The operator's limits, by kind and name."""
+    suspended: bool
+
+    def slots(self) -> Counter[str]:
+        """For each queue that a worker listens on, the slots that can take its jobs."""
+        slots: Counter[str] = Counter()
+        for worker in self.workers.values():
+            for queue in worker.queues:
+                slots[queue] += 0 if self.suspended else worker.slots
+        return slots
+
+
+class InFlight(NamedTuple):
+    jobs: dict[str, Job]
+    limits: list[LimitInForce]
+    cooling: list[tuple[str, str, float]]
+    """The token and category of each start that a rate counts, and until when."""
+
+    def tasks_by_queue(self) -> Counter[str]:
+        tasks: Counter[str] = Counter()
+        for job in self.jobs.values():
+            tasks[job.demand.queue] += len(job.tasks)
+        return tasks
+
+
+def amounts_held(jobs: Iterable[Job]) -> defaultdict[tuple[str, str], float]:
+    """How much these jobs take of each limit, by kind and name."""
+    held: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for job in jobs:
+        for kind, name, amount in job.demand.amounts():
+            held[kind, name] += amount
+    return held
+
+
+def read_fleet(channel: Channel, keys: Keys) -> Fleet:
+    (seconds, microseconds), leader, described, leases, ceilings, suspended, listed = channel.call(
+        ("TIME",),
+        ("GET", keys.leader),
+        ("HGETALL", keys.workers),
+        ("ZRANGE", keys.leases, 0, -1, "WITHSCORES"),
+        ("HGETALL", keys.ceilings),
+        ("EXISTS", keys.rq.suspended),
+        ("SMEMBERS", keys.rq.workers),
+    )
+    workers = {name.decode(): decode_worker(info) for name, info in pairs(described)}
+    others = {key.decode().removeprefix(keys.rq.worker("")) for key in listed} - workers.keys()
+    return Fleet(
+        int(seconds) + int(microseconds) / 1e6,
+        decode_leader(leader) if leader else None,
+        workers | keys.rq.bare_workers(channel, sorted(others)),
+        {name.decode(): float(ends) for name, ends in pairs(leases)},
+        {_kind_and_name(name.decode()): float(limit) for name, limit in pairs(ceilings)},
+        bool(suspended),
+    )
+
+
+def read_in_flight(channel: Channel, keys: Keys) -> InFlight:
+    jobs, limits, cooling = channel.call(
+        ("HVALS", keys.jobs),
+        ("HGET", keys.meta, "limits"),
+        ("ZRANGE", keys.cooling, 0, -1, "WITHSCORES"),
+    )
+    return InFlight(
+        {job.token: job for job in map(decode_job, jobs)},
+        decode_limits(limits or b"[]"),
+        [(*_kind_and_name(member.decode()), float(until)) for member, until in pairs(cooling)],
+    )
+
+
+def set_ceiling(channel: Channel, keys: Keys, kind: str, name: str, limit: float | None) -> None:
+    field = f"{kind}:{name}"
+    change = (
+        ("HDEL", keys.ceilings, field) if limit is None else ("HSET", keys.ceilings, field, limit)
+    )
+    channel.call(change, ("XADD", keys.inbox, "*", "m", '["fleet"]'))
+
+
+def _kind_and_name(text: str) -> tuple[str, str]:
+    kind, _, name = text.partition(":")
+    return kind, name

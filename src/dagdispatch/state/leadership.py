@@ -1,0 +1,174 @@
+"""The dispatcher's side of the store: taking the lead, committing, and reading the inbox."""
+
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Final, NamedTuple
+
+from msgspec import DecodeError
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import ServerError
+from dagdispatch.state.channel import Call, StaleError, script
+from dagdispatch.state.codec import encode
+from dagdispatch.state.commit import Commit
+from dagdispatch.state.fleet import Fleet, InFlight, read_fleet, read_in_flight
+from dagdispatch.state.messages import FleetChanged, Message, decode_message
+from dagdispatch.state.runs import Runs, RunSource, Summary
+from dagdispatch.state.server import Server
+from dagdispatch.state.stored import LeaderInfo
+from dagdispatch.state.submit import delete_call
+
+log = logging.getLogger("dagdispatch.dispatcher")
+
+INBOX_BATCH: Final = 64
+_BRISK: Final = 0.0005
+"""A round trip this short, with one job in flight, is taken as a sign of more such."""
+
+
+class Entry(NamedTuple):
+    id: bytes
+    message: Message
+
+    @property
+    def time(self) -> float:
+        return int(self.id.partition(b"-")[0]) / 1000
+
+
+def _open(id: bytes, text: bytes) -> Entry:
+    try:
+        return Entry(id, decode_message(text))
+    except (DecodeError, UnicodeDecodeError) as error:
+        # Or else every leader would stop at it, for ever.
+        log.error("Skipping the message %s, which cannot be read: %s.", id.decode(), error)
+        return Entry(id, FleetChanged())
+
+
+class Handover(NamedTuple):
+    """Where the last leader left off."""
+
+    cursor: bytes
+    fence: int
+    server_id: str | None
+    """The server that it had accepted."""
+    active: list[str]
+
+
+class Leadership:
+    def __init__(self, server: Server, clocks: Clocks) -> None:
+        self.server = server
+        self.keys = server.keys
+        self.channel = server.channel(max(2 * clocks.heartbeat, 2))
+        self._runs = Runs(server, self.channel)
+        self.server_id = ""
+        self._name = encode(LeaderInfo(socket.gethostname(), os.getpid(), secrets.token_hex(4)))
+        self._lease_ms = round(clocks.leader_lease * 1000)
+        self._epoch = ""
+        self._sequence = 0
+        self._stored_fence = self._sealed_fence = 0
+        self._blocked = False
+
+    def try_to_lead(self) -> Handover | None:
+        keys = self.keys
+        self.server_id = self.channel.server_id
+        bid = self._name, secrets.token_hex(4), self._lease_ms, self._stored_fence, self.server_id
+        epoch, (cursor, fence, server_id), active = self.channel.call(
+            script("lead", [keys.meta, keys.leader], *bid),
+            ("HMGET", keys.meta, "cursor", "fence", "server"),
+            ("SMEMBERS", keys.active),
+        )
+        self._stored_fence = self._sealed_fence = int(fence or 0)
+        if epoch is None:
+            return None
+        self._epoch, self._sequence = epoch.decode(), 0
+        runs = sorted(run.decode() for run in active)
+        return Handover(cursor or b"0-0", int(fence or 0), server_id and server_id.decode(), runs)
+
+    def surely_leads(self) -> bool:
+        with suppress(ServerError):
+            return bool(self.channel.one("HGET", self.keys.meta, "epoch") == self._epoch.encode())
+        return False
+
+    def is_behind(self) -> bool:
+        """Whether the server was a replica, or lacks a job that some dispatcher saw stored."""
+        promoted = self.channel.info("replication").get("second_repl_offset", "-1") != "-1"
+        forgetful = self.channel.one("HGET", self.keys.meta, "forgetful")
+        return promoted or forgetful == self.server_id.encode()
+
+    def stand_by(self, seconds: float) -> None:
+        self._block(seconds, ("BLPOP", self.keys.vacancy, seconds))
+
+    def interrupt(self) -> None:
+        """From anywhere: cut short a wait for the inbox or for the lead."""
+        if self._blocked:
+            self.channel.abort()
+
+    def _block(self, seconds: float, *calls: Call) -> list[Any]:
+        self._blocked = seconds > 0
+        try:
+            return self.channel.call(*calls, blocks=seconds)
+        finally:
+            self._blocked = False
+
+    def resign(self) -> None:
+        keys = self.keys
+        self.channel.call(script("resign", [keys.meta, keys.leader, keys.vacancy], self._epoch))
+
+    def renew(self, commit: Commit) -> None:
+        commit.write("SET", self.keys.leader, self._name, "PX", self._lease_ms)
+
+    def fleet(self) -> Fleet:
+        return read_fleet(self.channel, self.keys)
+
+    def in_flight(self) -> InFlight:
+        return read_in_flight(self.channel, self.keys)
+
+    def summaries(self, runs: Sequence[str]) -> list[Summary]:
+        return self._runs.summaries(runs)
+
+    def source(self, run: str) -> RunSource:
+        return RunSource(self._runs, run)
+
+    def expired(self, now: float) -> list[str]:
+        """Runs whose time is up."""
+        runs = self.channel.one("ZRANGEBYSCORE", self.keys.expiry, "-inf", now, "LIMIT", 0, 500)
+        return [run.decode() for run in runs]
+
+    def begin(self) -> Commit:
+        return Commit(self.keys, self._epoch)
+
+    def seal(self, commit: Commit, cursor: bytes, fence: int) -> list[Call]:
+        """Number a commit. The calls may be sent any number of times, and apply once."""
+        if not commit.writes:
+            return commit.scripts
+        self._sequence += 1
+        self._sealed_fence = fence
+        head = script("commit", [self.keys.meta], self._epoch, self._sequence, cursor, fence)
+        return [*commit.scripts, (*head, *commit.guards, *commit.writes)]
+
+    def keep_pace(self, *, chain: bool) -> None:
+        """On a chain of tiny tasks, falling asleep and waking is a sixth of each hop, so do not."""
+        brisk = chain and time.monotonic() - self.channel.last_call < _BRISK
+        self.channel.stay_awake = _BRISK if brisk else 0
+
+    def exchange(self, calls: Sequence[Call], after: bytes, wait: float) -> list[Entry]:
+        """Send `calls`, then read the inbox, waiting up to `wait` seconds for a message."""
+        if self.channel.server_id != self.server_id:
+            raise StaleError("the server has restarted, or another has taken its place")
+        block = ("BLOCK", max(1, round(wait * 1000))) if wait > 0 else ()
+        read: Call = ("XREAD", "COUNT", INBOX_BATCH, *block, "STREAMS", self.keys.inbox, after)
+        streams = self._block(wait, *calls, read)[-1]
+        self._stored_fence = self._sealed_fence
+        if not streams:
+            return []
+        return [_open(id, fields[1]) for id, fields in streams[0][1]]
+
+    def free_memory(self) -> None:
+        """Let a full server drop what is due, though it takes no commit."""
+        with suppress(ServerError):
+            due = self.expired(self.channel.now())
+            self.channel.call(*(delete_call(self.keys, run, "due") for run in due))

@@ -1,0 +1,122 @@
+"""What dispatcher, workers and clients say to each other. All of it travels as JSON."""
+
+from typing import Any, Literal
+
+from msgspec import Raw, Struct, json
+
+from dagdispatch.model.records import Claim
+from dagdispatch.model.states import Outcome
+
+
+class RunContext(Struct, omit_defaults=True):
+    """What every task of a run needs to know."""
+
+    name: str
+    params: dict[str, Any] = {}
+    no_cache: bool = False
+    resumes: tuple[str, ...] = ()
+
+
+class Attempt(Struct, array_like=True, gc=False):
+    """One task of a job."""
+
+    task: str
+    number: int
+    timeout: float | None
+    plain_inputs: bool
+    """Every dependency succeeded with no result and no cache key, so nothing need be fetched."""
+    row: Raw
+
+
+class JobPayload(Struct, array_like=True, gc=False):
+    """A job as a worker gets it: one task, or a batch of tiny ones to run in order."""
+
+    token: str
+    run: str
+    quick: bool
+    """Expected to take no time, so its claim was not announced."""
+    guarded: bool
+    """It holds a mutex, cap or budget, so it must not outlive the worker's lease."""
+    fence: int
+    context: Raw
+    attempts: list[Attempt]
+
+
+class Report(Struct, array_like=True, tag="report", gc=False):
+    """A worker's word on a job. Tasks that are neither in `outcomes` nor `running` go back."""
+
+    run: str
+    token: str
+    worker: str
+    outcomes: list[Outcome]
+    running: str | None = None
+    """The task that still runs. Without one, the job is over."""
+
+
+class Claimed(Struct, array_like=True, tag="claimed", gc=False):
+    token: str
+    worker: str
+
+
+class Returned(Struct, array_like=True, tag="returned", gc=False):
+    """A job that no report will come for."""
+
+    token: str
+    lost: bool = False
+
+
+class Submitted(Struct, array_like=True, tag="submitted"):
+    run: str
+
+
+class FleetChanged(Struct, array_like=True, tag="fleet"):
+    """A worker came or went, or the operator changed a cap."""
+
+
+class DeclaredJob(Struct, array_like=True):
+    """A job that a worker holds or lately held, as it tells a server that may have forgotten."""
+
+    run: str
+    token: str
+    fence: int
+    guarded: bool
+    attempts: dict[str, int]
+    reports: list[Report] = []
+
+
+class Declared(Struct, array_like=True, tag="declared"):
+    worker: str
+    server_id: str
+    jobs: list[DeclaredJob]
+
+
+Action = Literal["cancel", "pause", "resume", "retry", "mark", "claim"]
+
+
+class Command(Struct, tag="command", array_like=True):
+    """A request about one run, which the dispatcher answers with a `Reply`."""
+
+    id: str
+    run: str
+    action: Action
+    tasks: list[str] = []
+    force: bool = False
+    state: str = ""
+    result: str | None = None
+    token: str | None = None
+    most: int = 1
+    claimer: str = ""
+    lease: float | None = None
+
+
+class Reply(Struct, omit_defaults=True):
+    refusal: str | None = None
+    reset: int = 0
+    claims: list[Claim] = []
+
+
+Message = Report | Claimed | Returned | Submitted | FleetChanged | Declared | Command
+
+decode_message = json.Decoder(Message).decode
+decode_context = json.Decoder(RunContext).decode
+decode_payload = json.Decoder(JobPayload).decode

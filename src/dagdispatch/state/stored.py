@@ -1,0 +1,86 @@
+"""What is stored about runs and workers besides their tasks, and how it is read back."""
+
+from hashlib import sha256
+from typing import Any, Final
+
+from msgspec import Struct, json
+
+from dagdispatch.model.graph import Limits
+from dagdispatch.model.records import (
+    Counts,
+    Digest,
+    Event,
+    Header,
+    Job,
+    LimitInForce,
+    RunSpec,
+)
+
+GATE_CLOSED: Final = "closed"
+GATE_STOPPING: Final = "stopping"
+
+
+def graph_identity(name: str, path: str | None) -> str:
+    return sha256(json.encode([name, path and path.encode(errors="replace")])).hexdigest()[:24]
+
+
+def stream_position(entry: bytes) -> tuple[int, ...]:
+    """The id of an event or an inbox message, in a form that compares."""
+    return tuple(map(int, entry.split(b"-")))
+
+
+class RunInfo(Struct, omit_defaults=True, frozen=True):
+    """What was settled when a run was submitted."""
+
+    id: str
+    name: str
+    created: float
+    limits: Limits
+    params: dict[str, Any] = {}
+    path: str | None = None
+    key: str | None = None
+    fail_fast: bool = False
+    no_cache: bool = False
+    sorter: str | None = None
+    filters: tuple[str, ...] = ()
+    webhook: str | None = None
+    pool: str | None = None
+    """The one queue of a local run. The run is cancelled when that has no worker."""
+    plugins: tuple[str, ...] = ()
+    """Files that a local dispatcher loads for this run. A shared one never does."""
+    expected_seconds: float | None = None
+    resumes: tuple[str, ...] = ()
+    """The run that it took successes and files from, then the one that that resumed, and so on."""
+
+    @property
+    def spec(self) -> RunSpec:
+        return RunSpec(
+            self.id, self.limits, self.fail_fast, self.filters, self.pool, self.sorter, self.params
+        )
+
+
+class WorkerInfo(Struct, omit_defaults=True):
+    host: str
+    pid: int
+    queues: list[str]
+    slots: int
+    """0 while it drains."""
+    stock: bool = False
+    """A bare `rq worker`."""
+
+
+class LeaderInfo(Struct):
+    host: str
+    pid: int
+    nonce: str
+
+
+decode_info = json.Decoder(RunInfo).decode
+decode_header = json.Decoder(Header).decode
+decode_counts = json.Decoder(Counts).decode
+decode_digest = json.Decoder(Digest).decode
+decode_job = json.Decoder(Job).decode
+decode_events = json.Decoder(list[Event]).decode
+decode_worker = json.Decoder(WorkerInfo).decode
+decode_leader = json.Decoder(LeaderInfo).decode
+decode_limits = json.Decoder(list[LimitInForce]).decode

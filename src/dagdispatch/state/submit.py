@@ -1,0 +1,154 @@
+"""Stores a new run. Its tasks go up in pages; one script then makes the run exist."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from itertools import islice
+from typing import Final, Literal, NamedTuple
+
+from msgspec.json import Encoder
+
+from dagdispatch.errors import RefusedError, ServerError
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.records import Counts, Header, Record, Row
+from dagdispatch.model.states import PENDING, TASK_STATES
+from dagdispatch.state.cache import CACHE_SECONDS
+from dagdispatch.state.channel import PAGE, Call, Channel, FullError, script
+from dagdispatch.state.codec import encode, encode_children, encode_record, encode_row
+from dagdispatch.state.keys import Keys
+from dagdispatch.state.stored import RunInfo, graph_identity
+
+UPLOAD_SECONDS: Final = 60
+"""An upload that has been silent for this long is deleted."""
+
+
+class Kept(NamedTuple):
+    """A success that a new run takes over from an earlier one."""
+
+    record: Record
+    result: bytes | None
+    row: Row | None = None
+    """For a member of an expansion, which is not among the graph's own tasks."""
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(6)
+
+
+def delete_call(keys: Keys, run: str, when: Literal["due", "upload"]) -> Call:
+    own = keys.run(run)
+    return script(
+        "expire", [keys.expiry, keys.runs, keys.run_keys, own.meta, *own.all()], run, when
+    )
+
+
+def store_run(
+    channel: Channel,
+    keys: Keys,
+    info: RunInfo,
+    graph: Graph,
+    ranks: Sequence[int],
+    kept: Mapping[str, Kept],
+) -> str:
+    """Returns the run's id: `info.id`, or that of the run that already has `info.key`."""
+    meta = _meta(info, graph, kept)
+    fingerprint = _fingerprint(info, graph, meta) if info.key else ""
+    run = keys.run(info.id)
+    size = len(graph) + sum(1 for each in kept.values() if each.row)
+    created = False
+    try:
+        lapse = channel.now() + UPLOAD_SECONDS - time.monotonic()
+        for page in _uploads(keys, info.id, graph, ranks, kept):
+            channel.call(("ZADD", keys.expiry, time.monotonic() + lapse, info.id), page)
+        history = keys.history(graph_identity(info.name, info.path))
+        involved = [keys.inbox, keys.runs, keys.active, keys.expiry, keys.run_keys]
+        create = script(
+            "submit",
+            [*involved, run.meta, run.rows, history],
+            *(info.id, size, info.key or "", fingerprint, info.created, CACHE_SECONDS),
+            *(word for pair in meta.items() for word in pair),
+        )
+        answer = _insist(channel, create, info.id)
+        created = answer is not None and answer[0].decode() == info.id
+    finally:
+        if not created:
+            # If this fails too, the dispatcher deletes the upload later.
+            with suppress(ServerError):
+                channel.call(delete_call(keys, info.id, "upload"))
+    if answer is None:
+        raise ServerError("The upload was interrupted and nothing was submitted. Submit again.")
+    if answer[1].decode() != fingerprint:
+        raise RefusedError(
+            f'The key "{info.key}" belongs to run {answer[0].decode()}, which has another graph '
+            "or other parameters. Use a new key."
+        )
+    return answer[0].decode()
+
+
+def _insist(channel: Channel, create: Call, run: str) -> list[bytes] | None:
+    """A lost reply must not leave the submitter unaware of a run, so ask once more."""
+    try:
+        answer: list[bytes] | None = channel.call(create)[0]
+    except FullError:
+        raise
+    except ServerError:
+        try:
+            answer = channel.call(create)[0]
+        except ServerError as error:
+            raise ServerError(
+                f"{error} Run {run} may have been submitted: look before you submit again."
+            ) from error
+    return answer
+
+
+def _uploads(
+    keys: Keys, run_id: str, graph: Graph, ranks: Sequence[int], kept: Mapping[str, Kept]
+) -> Iterator[Call]:
+    run = keys.run(run_id)
+    rows = (
+        (task.id, encode_row((task, position, ranks[position], None, 0)))
+        for position, task in enumerate(graph.tasks.values())
+    )
+    members = ((task, encode_row(each.row)) for task, each in kept.items() if each.row)
+    records = ((task, encode_record(each.record)) for task, each in kept.items())
+    results = ((task, each.result) for task, each in kept.items() if each.result)
+    for key, fields in (
+        (run.rows, rows),
+        (run.rows, members),
+        (run.records, records),
+        (run.results, results),
+    ):
+        while page := [word for pair in islice(fields, PAGE) for word in pair]:
+            yield ("HSET", key, *page)
+
+
+def _meta(info: RunInfo, graph: Graph, kept: Mapping[str, Kept]) -> dict[str, str | bytes]:
+    states = dict.fromkeys(TASK_STATES, 0)
+    states[PENDING] = len(graph) - sum(1 for each in kept.values() if not each.row)
+    for each in kept.values():
+        states[each.record.state] += 1
+    settings = graph.settings
+    meta: dict[str, str | bytes] = {
+        "info": encode(info),
+        "header": encode(Header(started=info.created)),
+        "counts": encode(Counts(states)),
+    }
+    if info.key:
+        meta["key"] = info.key
+    if settings.children:
+        meta["children"] = encode_children(settings.children)
+    if settings.matrices:
+        meta["matrices"] = encode(dict(settings.matrices))
+    return meta
+
+
+def _fingerprint(info: RunInfo, graph: Graph, meta: Mapping[str, str | bytes]) -> str:
+    """What makes two submits the same, whatever the order of tasks and keys."""
+    canonical = Encoder(order="sorted").encode
+    settings = info.limits, info.params, info.sorter, info.filters, meta.get("children")
+    digest = sha256(canonical(settings))
+    for task in sorted(graph.tasks):
+        digest.update(canonical(vars(graph.tasks[task])))
+    return digest.hexdigest()

@@ -1,0 +1,151 @@
+"""What a corrected graph keeps of an earlier run.
+
+A success is kept when its definition is unchanged and all that it depends on is kept too, so no
+kept result rests on one that will be replaced.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from graphlib import TopologicalSorter
+from typing import Any, Final
+
+from msgspec.json import Encoder
+
+from dagdispatch.errors import DagDispatchError, RefusedError
+from dagdispatch.model.expansion import lookup_for, members
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.records import Notes, Record, Row, members_note
+from dagdispatch.model.states import FAILED, SKIPPED, SUCCESS
+from dagdispatch.model.task import Task, keys_with
+from dagdispatch.phrases import counted, some
+from dagdispatch.session import Session
+from dagdispatch.state.runs import Runs
+from dagdispatch.state.stored import RunInfo
+from dagdispatch.state.submit import Kept
+
+_INCIDENTAL: Final = keys_with(affects="nothing")
+_canonical = Encoder(order="sorted").encode
+
+
+def resumable(session: Session, prefix: str) -> RunInfo:
+    summary = session.runs.summary(session.runs.find(prefix))
+    if summary.header.ended is None:
+        raise RefusedError(
+            f"Run {summary.info.id} has not ended, so it cannot be resumed. Wait for it, or "
+            "cancel it first."
+        )
+    return summary.info
+
+
+def kept_from(runs: Runs, earlier: RunInfo, graph: Graph) -> dict[str, Kept]:
+    if _changed(earlier.params, graph.settings.params):
+        return {}  # Every command and callable can read every parameter.
+    comparison = _Comparison(runs, earlier.id, graph)
+    kept = comparison.keep(Row(task, at) for at, task in enumerate(graph.tasks.values()))
+    with_result = [task for task, each in kept.items() if each.record.notes.has_result]
+    for task, result in zip(with_result, runs.raw_results(earlier.id, with_result), strict=True):
+        kept[task] = kept[task]._replace(result=result)
+    return kept
+
+
+def what_was_kept(runs: Runs, run: str) -> str:
+    """One line on what a run took over from the run that it resumes."""
+    info = runs.summary(run).info
+    if not info.resumes:
+        return f"Nothing is resumed: the key already belongs to run {run}."
+    earlier = runs.summary(info.resumes[0]).info
+    if changed := _changed(earlier.params, info.params):
+        return (
+            f"Nothing is kept from run {earlier.id}: every task can read the parameters, and "
+            f"these differ: {some(changed)}."
+        )
+    records = (record for page in runs.record_pages(run) for record in page.values())
+    kept = sum(record.notes.how == "resumed" for record in records)
+    return f"Kept {counted(kept, 'unchanged task')} from run {earlier.id}."
+
+
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return sorted(n for n in {*old, *new} if _canonical(old.get(n)) != _canonical(new.get(n)))
+
+
+def _essence(task: Task) -> bytes:
+    keys: dict[str, Any] = {
+        key: value
+        for key, value in vars(task).items()
+        if key not in _INCIDENTAL and value != getattr(Task, key, None)
+    }
+    return _canonical(keys | {"depends_on": sorted(task.depends_on)})
+
+
+class _Comparison:
+    def __init__(self, runs: Runs, run: str, graph: Graph) -> None:
+        self._rows = runs.all_rows(run)
+        self._records = runs.all_records(run)
+        self._result = partial(runs.reader.result, run)
+        self._settings = graph.settings
+        self._positions = len(graph)
+
+    def keep(self, group: Iterable[Row]) -> dict[str, Kept]:
+        """What is kept of tasks that are siblings, and of their members at any depth."""
+        rows = {row.task.id: row for row in group}
+        needs = {id: row.needs for id, row in rows.items()}
+        ordinary = [id for id, row in rows.items() if not row.task.finally_]
+        order = list(TopologicalSorter(needs).static_order())
+        kept: dict[str, Kept] = {}
+        settled: set[str] = set()
+        for final in (False, True):
+            for id in order:
+                task = rows[id].task
+                if task.finally_ == final and (task.completed or settled.issuperset(needs[id])):
+                    kept |= self._keep_one(rows[id])
+                    if id in kept and kept[id].record.ended is not None:
+                        settled.add(id)
+            if not settled.issuperset(ordinary):
+                break
+        return kept
+
+    def _keep_one(self, row: Row) -> dict[str, Kept]:
+        old, record = self._rows.get(row.task.id), self._records.get(row.task.id)
+        if old is None or record is None or _essence(old.task) != _essence(row.task):
+            return {}
+        if record.notes.members is None:
+            return _ending(row.task, record)
+        return self._keep_expansion(row, record)
+
+    def _keep_expansion(self, owner: Row, record: Record) -> dict[str, Kept]:
+        """Expand it anew, since the correction may be in a child's file, or be a timeout."""
+        lookup = lookup_for(owner.task, self._settings.params, self._result)
+        try:
+            rows = members(owner, lookup, self._settings.children, self._positions)
+        except DagDispatchError:
+            return {}
+        self._positions += len(rows)
+        kept, note = self.keep(rows), members_note(owner.task, rows)
+        whole = note == record.notes.members and all(
+            row.task.id in kept and kept[row.task.id].record.ended is not None for row in rows
+        )
+        ending = _ending(owner.task, record) if whole else {}
+        if not (kept or ending):
+            return {}
+        for row in rows:
+            kept[row.task.id] = kept.get(row.task.id, Kept(Record(), None))._replace(row=row)
+        return kept | (ending or {owner.task.id: Kept(Record(notes=Notes(members=note)), None)})
+
+
+def _ending(task: Task, record: Record) -> dict[str, Kept]:
+    """As with `retry`, a skip or a tolerated failure stays: its consumers have used it."""
+    state, old = record.state, record.notes
+    if state not in (SUCCESS, SKIPPED) and not (state == FAILED and task.allow_failure):
+        return {}
+    notes = Notes(
+        how="resumed" if state == SUCCESS and old.how != "completed" else old.how,
+        has_result=old.has_result,
+        cache_key=old.cache_key,
+        error=old.error,
+        exit_code=old.exit_code,
+        note=old.note,
+        cause=old.cause,
+        redo=old.redo,
+        members=old.members,
+    )
+    return {task.id: Kept(Record(state, ended=record.ended or 0.0, notes=notes), None)}

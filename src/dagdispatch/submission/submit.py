@@ -1,0 +1,144 @@
+"""From a graph to a stored run: check it, order its tasks, upload it."""
+
+import os
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from runpy import run_path
+from typing import Any, Final
+
+from dagdispatch.collector import collector_paused
+from dagdispatch.errors import UsageError
+from dagdispatch.manifest.prepare import prepare
+from dagdispatch.model.demand import TINY
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.plugins import load_plugins
+from dagdispatch.model.states import SUCCESS
+from dagdispatch.phrases import printable, quoted
+from dagdispatch.planning.priority import expected_seconds, ranks
+from dagdispatch.session import Session
+from dagdispatch.state.stored import RunInfo
+from dagdispatch.state.submit import new_run_id, store_run
+from dagdispatch.submission.resume import kept_from, resumable
+
+MEASURED_TASKS: Final = 20_000
+"""Larger graphs are not worth reading the times of earlier runs for."""
+REMEMBERED_RESUMES: Final = 20
+_IMPORTER: Final = ("dagdispatch.worker.calls", "load")
+
+
+def submit(
+    session: Session,
+    graph: Graph,
+    *,
+    params: Mapping[str, Any] | None = None,
+    key: str | None = None,
+    goal: str | Sequence[str] = (),
+    exec: str | Sequence[str] | None = None,
+    fail_fast: bool = False,
+    no_cache: bool = False,
+    slots: int | None = None,
+    plugins: Sequence[str] = (),
+    detach: bool = False,
+    resume: str | None = None,
+) -> tuple[str, bool]:
+    """The run, and whether it is an earlier one that has the key."""
+    _refuse_on_import()
+    _check_arguments(graph, params, key)
+    session.check_options(slots, plugins)
+    files = plugin_files(plugins)
+    with collector_paused():
+        graph = prepare(graph, params, goal, exec)
+        earlier = None if resume is None else resumable(session, resume)
+        settings, run = graph.settings, new_run_id()
+        with session.opening(run, settings.path, slots, key) as workers:
+            slots = workers.slots
+            measured = _measured(session, graph)
+            order = ranks(graph, slots, measured)
+            kept = kept_from(session.runs, earlier, graph) if earlier else {}
+            expected = None if kept else expected_seconds(graph, order, slots, measured)
+            workers.await_joining()
+            info = RunInfo(
+                id=run,
+                name=settings.name,
+                created=session.channel.now(),
+                limits=settings.limits,
+                params=dict(settings.params),
+                path=settings.path,
+                key=key,
+                fail_fast=bool(fail_fast),
+                no_cache=bool(no_cache),
+                sorter=settings.sorter,
+                filters=tuple(settings.filters),
+                webhook=settings.webhook,
+                pool=workers.queue,
+                plugins=files,
+                expected_seconds=expected,
+                resumes=(earlier.id, *earlier.resumes)[:REMEMBERED_RESUMES] if earlier else (),
+            )
+            stored = store_run(session.channel, session.keys, info, graph, order, kept)
+            if stored == run:
+                workers.hand_over(detach=detach)
+            return stored, stored != run
+
+
+def _check_arguments(graph: object, params: object, key: object) -> None:
+    """No dispatcher could read a run that was stored with a value of the wrong type."""
+    if not isinstance(graph, Graph):
+        raise UsageError(
+            f"submit takes a Graph, not a {type(graph).__name__}. "
+            "Make one with load(FILE), Graph() or Graph.from_mapping()."
+        )
+    if params is not None and not isinstance(params, Mapping):
+        raise UsageError(f"params maps each name to its value, unlike {quoted(params)}.")
+    if key is not None and not (isinstance(key, str) and key and key.isprintable()):
+        raise UsageError(f"A key is printable text that is not empty, unlike {key!r}.")
+
+
+def _refuse_on_import() -> None:
+    """A script that submits whenever it is imported would do so again for each task it holds."""
+    for frame, _ in traceback.walk_stack(None):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _IMPORTER:
+            raise UsageError(
+                "This module submits a run when it is imported, and a worker imports it to call "
+                'its functions. Put the submit under `if __name__ == "__main__":`.'
+            )
+
+
+def _measured(session: Session, graph: Graph) -> dict[str, float]:
+    """How long each task with no estimate took, the last time that it was executed."""
+    if len(graph) > MEASURED_TASKS:
+        return {}
+    runs, measured = session.runs, dict[str, float]()
+    missing = [task.id for task in graph.tasks.values() if task.estimate is None]
+    for earlier in runs.summaries(runs.earlier(graph.settings.name, graph.settings.path)):
+        ended, done = earlier.header.ended, earlier.counts.states[SUCCESS]
+        if not missing or (ended and ended - earlier.info.created < done * TINY / 20):
+            break
+        for task, record in zip(
+            missing, runs.reader.records(earlier.info.id, missing), strict=True
+        ):
+            executed = record.state == SUCCESS and not record.notes.how
+            if executed and record.started and record.ended:
+                measured[task] = record.ended - record.started
+        missing = [task for task in missing if task not in measured]
+    return measured
+
+
+def plugin_files(plugins: Sequence[str]) -> tuple[str, ...]:
+    """Load each module or .py file here, so that a bad one is refused now, and give its path."""
+    return tuple(map(_plugin_file, [plugins] if isinstance(plugins, str) else plugins))
+
+
+def _plugin_file(plugin: str) -> str:
+    if plugin.endswith(".py"):
+        try:
+            run_path(plugin)
+        except (Exception, SystemExit) as error:
+            why = f"The plugin {quoted(plugin)} cannot be loaded: {type(error).__name__}: {error}."
+            raise UsageError(printable(why)) from error
+        return os.path.abspath(plugin)
+    load_plugins([plugin])
+    if not (file := getattr(sys.modules[plugin], "__file__", None)):
+        raise UsageError(f"The plugin {quoted(plugin)} has no file. Name a module or a .py file.")
+    return os.path.abspath(str(file))

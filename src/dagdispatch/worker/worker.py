@@ -1,0 +1,146 @@
+"""`dagdispatch worker`: a supervisor that serves queues until it is told to drain."""
+
+import importlib
+import json
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+
+from dagdispatch.clocks import Clocks
+from dagdispatch.errors import UsageError
+from dagdispatch.state.server import Server
+from dagdispatch.state.worker_link import WorkerLink
+from dagdispatch.worker.folders import SWEEP_PAUSE
+from dagdispatch.worker.imports import prefer_own_modules
+from dagdispatch.worker.masking import Secrets
+from dagdispatch.worker.slot import Slot
+from dagdispatch.worker.supervisor import Callback, Supervisor, log, usable_cpus
+from dagdispatch.worker.wire import write_all
+
+
+def _try_imports(modules: Sequence[str]) -> None:
+    """Refuse modules that cannot be imported, and take over the variables that they set.
+
+    They are imported in a child. Threads that they started here would be missing in the slots.
+    """
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            sys.path.insert(0, os.getcwd())
+            prefer_own_modules([os.getcwd()])
+            problem = None
+            try:
+                for name in modules:
+                    importlib.import_module(name)
+            except BaseException as error:
+                problem = f"cannot import {name!r}: {type(error).__name__}: {error}"
+            write_all(writer, json.dumps([problem, dict(os.environ)]).encode() + b"\n")
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as lines:
+        problem, variables = json.loads(lines.readline() or '["an --import crashed Python", {}]')
+    os.waitpid(child, 0)
+    if problem:
+        raise UsageError(Secrets(os.environ, []).mask(problem))
+    os.environ.update(variables)
+
+
+class Worker:
+    def __init__(
+        self,
+        server: Server,
+        slots: int | None = None,
+        queues: Sequence[str] = ("default",),
+        imports: Sequence[str] = (),
+        shared_dir: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        import_path: Sequence[str] = (),
+    ) -> None:
+        self.slots = usable_cpus() if slots is None else slots
+        self.queues = list(dict.fromkeys(queues))
+        # A lease goes by name, so a worker that restarts must not take its forerunner's.
+        self.name = f"{name or f'{socket.gethostname()}-{os.getpid()}'}-{secrets.token_hex(3)}"
+        if self.slots < 1:
+            raise UsageError(f"a worker needs at least one slot, not {self.slots}")
+        if not self.queues or any(not queue or "," in queue for queue in self.queues):
+            raise UsageError("a queue needs a name without commas; repeat -q for several queues")
+        self._server = server
+        self._imports = imports
+        self._import_path = import_path
+        self._shared_dir = shared_dir
+        self._supervisor: Supervisor | None = None
+        self._drain_asked = False
+        self._signalled = False
+
+    def run(self, started: Callback = lambda: None, drained: Callback = lambda: None) -> None:
+        """Serve until drained. Call it in the main thread, before any other thread starts.
+
+        `started` is called once threads may start, and `drained` once the slots have finished.
+        """
+        clocks = Clocks.from_env()
+        self._server.check()
+        if self._imports:
+            _try_imports(self._imports)
+        link = WorkerLink(self._server, self.name, self.queues, clocks)
+        supervisor = self._supervisor = Supervisor(
+            self._server,
+            link,
+            self.name,
+            self.slots,
+            clocks,
+            self._shared_dir,
+            self._imports,
+            self._import_path,
+        )
+        previous = {
+            number: signal.signal(
+                number, lambda *_: supervisor.callbacks.put(lambda: self._obey(supervisor))
+            )
+            for number in (signal.SIGTERM, signal.SIGINT)
+        }
+        try:
+            supervisor.run(Slot.serve, lambda: self._ready(supervisor, started), drained)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        log.info("worker %s has stopped", self.name)
+
+    def drain(self) -> None:
+        """From any thread: let running tasks finish, then have `run` return."""
+        self._drain_asked = True
+        if supervisor := self._supervisor:
+            supervisor.callbacks.put(supervisor.drain)
+
+    def alive(self) -> bool:
+        """From any thread: whether the main loop still runs callbacks."""
+        answered = threading.Event()
+        if supervisor := self._supervisor:
+            supervisor.callbacks.put(answered.set)
+        return answered.wait(5)
+
+    def _ready(self, supervisor: Supervisor, started: Callback) -> None:
+        started()
+        queues = ", ".join(self.queues)
+        log.info("worker %s: %d slots for %s on %s", self.name, self.slots, queues, self._server)
+        supervisor.start(self._keep_sweeping, supervisor)
+        if self._drain_asked:
+            supervisor.drain()
+
+    def _obey(self, supervisor: Supervisor) -> None:
+        if self._signalled:
+            log.info("stopping the running tasks and handing them back")
+            supervisor.halt()
+        else:
+            self._signalled = True
+            supervisor.drain()
+            log.info("a second signal stops the running tasks")
+
+    def _keep_sweeping(self, supervisor: Supervisor) -> None:
+        while not supervisor.closed.is_set():
+            supervisor.sweep()
+            supervisor.closed.wait(SWEEP_PAUSE)
