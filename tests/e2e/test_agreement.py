@@ -5,10 +5,14 @@ from random import Random
 import pytest
 
 from dagdispatch import Graph, State, get_ready, register_sorter
+from dagdispatch.client.handle import RunHandle
+from dagdispatch.dashboard.selection import Selection
+from dagdispatch.dashboard.timeline import chart
 from dagdispatch.manifest.prepare import prepare
 from dagdispatch.model.rules import RULES
 from dagdispatch.model.states import FINISHED, Outcome
 from dagdispatch.planning.plan import make_plan
+from dagdispatch.queries.mirror import Mirror
 from dagdispatch.queries.why import Explainer
 from dagdispatch.session import Session
 from dagdispatch.state.messages import Command, Report
@@ -190,3 +194,15 @@ def test_a_resumed_child_keeps_the_order_of_its_tasks(store):
     resumed = OneAtATime(store, parent_of(child), resume=run.id)
     resumed.finish()
     assert run.started[1:] == resumed.started[:3] == ["sub/long", "sub/middle", "sub/short"]
+
+
+def test_the_timeline_and_the_report_see_one_path_to_a_finally_task(store):
+    graph = Graph().add_node("a", **WORK).add_node("b", **WORK)
+    run = OneAtATime(store, graph.add_node("last", finally_=True, **WORK))
+    run.finish()
+    mirror, handle = Mirror(run.session.runs, run.id), RunHandle(run.session, run.id)
+    report = handle.report()
+    bars = chart(mirror, Selection.of({}), report, handle.overview()).bars
+    assert [step.task for step in report.path] == ["b", "last"]
+    assert [bar.task for bar in bars if bar.critical] == ["b", "last"]
+    assert bars[-1].ready == next(bar.ended for bar in bars if bar.task == "b") > 0

@@ -3,7 +3,7 @@ import pytest
 from dagdispatch import ExpansionError, Graph, Task
 from dagdispatch.manifest.prepare import prepare
 from dagdispatch.model.expansion import lookup_for
-from dagdispatch.model.references import Lookup, expand, holds, result_ids
+from dagdispatch.model.references import Lookup, expand, holds
 from tests.support.graph_files import members
 
 PARAMS = {"n": 3, "on": True, "off": "false", "name": "a b", "raw": "${{ params.n }}"}
@@ -59,7 +59,7 @@ def test_each_item_of_a_fan_out_can_run_a_child_graph():
     item = members(top["each"], Lookup(), children)[1]
     first, _, total = members(item, lookup_for(item, {}, str), children)
     instances = ["each[1]/m[n=1]", "each[1]/m[n=2]"]
-    assert (first.mutex, total.depends_on, result_ids(total)) == (["b"], instances, set(instances))
+    assert (first.mutex, total.depends_on) == (["b"], instances)
     assert expand("${{ results.m }}", lookup_for(total, {}, str)) == instances
 
 

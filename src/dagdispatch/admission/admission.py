@@ -266,7 +266,7 @@ class Admission(Generic[T]):
         return best
 
     def _give_way(self, ready: ReadyQueue[T]) -> ReadyQueue[T]:
-        """`ready`, or a waiter that has a slot and whose turn on something it needs comes first."""
+        """Give `ready`, or a waiter with a free slot that has an earlier turn on a shared limit."""
         for limit, _ in ready.needs:
             if limit.wait_lists and not limit.reserver:
                 for rival in limit.rivals(ready):

@@ -79,7 +79,7 @@ class ReadyQueue(Generic[T]):
         self.wait_list: WaitList[T] | None = None
         """The wait list that it waits in, while it has a `version`."""
         self.woken_by: WaitList[T] | None = None
-        """The wait list that woke it. That wakes no other until this one has had its try."""
+        """The wait list that woke it. That list wakes no other until this one has been tried."""
         self.lacked: str | None = None
         """The kind of limit that it was last parked on."""
         self.at_risk = False

@@ -1,4 +1,4 @@
-"""Checks that the store keeps the promise. It only reads, and is safe on a live system."""
+"""Checks that the stored state keeps the promise. It only reads, and is safe on a live system."""
 
 import time
 from collections import Counter

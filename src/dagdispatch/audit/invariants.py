@@ -1,4 +1,4 @@
-"""What must be true of the store after every commit."""
+"""What must be true of the stored state after every commit."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

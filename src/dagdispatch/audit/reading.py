@@ -1,4 +1,4 @@
-"""The store as of one moment, read without ever holding the server for long.
+"""The stored state as of one moment, read without ever holding the server for long.
 
 The big parts are scanned first. One short script then fixes the moment, and the events between
 the two bring the scanned tasks up to it.
@@ -38,7 +38,7 @@ class RunReading(NamedTuple):
 class FleetReading(NamedTuple):
     fleet: Fleet
     settled: bool
-    """A dispatcher leads, and is not taking stock of a new server."""
+    """A dispatcher leads, and is not recovering after a change of server."""
     active: set[str]
     jobs: dict[str, Job]
     locks: dict[str, str]
@@ -79,7 +79,7 @@ class AuditReader:
         return [run for page in pages(runs, _RUNS_AT_ONCE) for run in self._runs_at(page)]
 
     def abandoned(self, at: FleetReading) -> list[Job]:
-        """Jobs with no job to claim, no worker that holds them, and no word on its way.
+        """Jobs that no worker can claim, that none holds, and of which no report is on its way.
 
         A job goes from its queue to a worker to the inbox, so looking in that order misses none.
         """
@@ -92,17 +92,17 @@ class AuditReader:
                 left -= {value.decode().partition(":")[2] for value in held}
         cursor = at.cursor
         while left and (
-            letters := channel.one("XRANGE", keys.inbox, b"(" + cursor, "+", "COUNT", PAGE)
+            entries := channel.one("XRANGE", keys.inbox, b"(" + cursor, "+", "COUNT", PAGE)
         ):
-            text = b"".join(fields[1] for _, fields in letters)
+            text = b"".join(fields[1] for _, fields in entries)
             left = {token for token in left if token.encode() not in text}
-            if len(letters) < PAGE:
+            if len(entries) < PAGE:
                 break
-            cursor = letters[-1][0]
+            cursor = entries[-1][0]
         return [at.jobs[token] for token in self._listed(sorted(left))]
 
     def unlisted(self, at: FleetReading) -> list[str]:
-        """The tokens of jobs that a worker could claim though no job stands for them."""
+        """The tokens of RQ jobs that a worker could claim, though they are not in flight."""
         queues = {*at.fleet.slots(), *(job.demand.queue for job in at.jobs.values())}
         lists = self._channel.call(*(("LRANGE", self._keys.offers(q), 0, -1) for q in queues))
         offered = [job.decode().removeprefix(JOB_PREFIX) for jobs in lists for job in jobs]

@@ -1,4 +1,4 @@
-"""Finds work that could move and does not, by asking admission what it would job now."""
+"""Finds work that could move and does not, by asking admission what it would start now."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

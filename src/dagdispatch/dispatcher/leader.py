@@ -60,7 +60,7 @@ class Leader:
         self._totals = Totals()
         self._recovery: Recovery | None = None
         if handover.server_id != store.server_id:
-            # A shared server's word that nothing was in flight is just what may be out of date.
+            # A shared server that lists no job in flight may have forgotten some.
             doubted = saw_change or (handover.server_id is not None and not private)
             self._recovery = Recovery(
                 engine, store, clocks, clock, doubted=doubted, private=private

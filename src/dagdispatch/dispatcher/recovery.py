@@ -72,7 +72,7 @@ class Recovery:
             commit.stop_strays([*self._strays])
         if self._strays and read_up_to - self._began <= self._clocks.lease:
             return False
-        # Only now, so that a leader that takes over before this begins again.
+        # Accept the server last, so that a leader that takes over sooner recovers again.
         declared = [job.token for jobs in self._declared.values() for job in jobs if job.guarded]
         commit.accept_server(self._store.server_id, [t for t in declared if not engine.run_of(t)])
         engine.admitting = True

@@ -407,7 +407,7 @@ class Engine:
 
     def _work_through(self, run: Run) -> None:
         agenda, changes = run.agenda, self._context.changes
-        # Every run gets some way, however much the runs before it had to do.
+        # Each run gets a few moves, however many the runs before it have used.
         most = max(MOST_MOVES, changes.moves + 16)
         for _ in range(4 * PAGE):
             if not agenda or changes.moves > most:

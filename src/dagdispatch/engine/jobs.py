@@ -68,7 +68,7 @@ def claim_job(run: Run, live: LiveJob, worker: str, when: float) -> None:
 def report(
     run: Run, live: LiveJob, worker: str, outcomes: Sequence[Outcome], running: str | None = None
 ) -> None:
-    """Take a worker's word on a job. With a task still `running`, the others are handed back."""
+    """Accept a report. With a task still `running`, the others are handed back."""
     _accept(run, live, outcomes, worker)
     if running is None:
         close(run, live)

@@ -185,7 +185,7 @@ class _Builder:
         self._aliased += length
         if self._aliased > self._alias_limit:
             message = f"aliases expand to more than {self._alias_limit:,} characters"
-            raise self._report.fatal("limit", message, "RunQueues values with `defaults`.", line)
+            raise self._report.fatal("limit", message, "Share values with `defaults`.", line)
         return value
 
     def _mapping(self, flat: list[Any], lines: list[int]) -> Pairs:

@@ -143,13 +143,6 @@ def task_references(task: Task, keys: Iterable[str]) -> Iterator[Reference]:
             yield from references(value)
 
 
-def result_ids(task: Task, keys: Iterable[str] = DISPATCHER_KEYS) -> set[str]:
-    """The full ids that `lookup_for(task, ...)` will ask `result` for, to expand these keys."""
-    names = {str(path[0]) for root, path in task_references(task, keys) if root == "results"}
-    prefix, matrices = task.scope.get("prefix", ""), task.scope.get("matrices", {})
-    return {prefix + id for name in names for id in matrices.get(name, (name,))}
-
-
 @lru_cache(maxsize=1024)
 def split(text: str) -> tuple[str | Reference, ...]:
     """`text` as its literal pieces and its references."""

@@ -1,4 +1,4 @@
-"""Says what a ready task lacks, by rebuilding the dispatcher's admission from the store."""
+"""Says what a ready task lacks, by rebuilding the dispatcher's admission from Redis."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Why a task waits, or ended as it did. It needs the store alone, and no dispatcher."""
+"""Why a task waits, or ended as it did. It reads Redis, and needs no dispatcher."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property

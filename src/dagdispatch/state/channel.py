@@ -40,7 +40,7 @@ def sources() -> list[str]:
 
 
 class StaleError(ServerError):
-    """A script refused a dispatcher: another leads, or its picture of the store is wrong."""
+    """A script refused a dispatcher: another leads, or the stored state is not what it thinks."""
 
 
 class FullError(ServerError):

@@ -1,4 +1,4 @@
-"""The dispatcher's side of the store: taking the lead, committing, and reading the inbox."""
+"""The dispatcher's side of Redis: taking the lead, committing, and reading the inbox."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ log = logging.getLogger("dagdispatch.dispatcher")
 
 INBOX_BATCH: Final = 64
 _BRISK: Final = 0.0005
-"""A round trip this short, with one job in flight, is taken as a sign of more such."""
+"""After a round trip this short, with one job in flight, the next reply is polled for."""
 
 
 class Entry(NamedTuple):
@@ -151,7 +151,7 @@ class Leadership:
         return [*commit.scripts, (*head, *commit.guards, *commit.writes)]
 
     def keep_pace(self, *, chain: bool) -> None:
-        """On a chain of tiny tasks, falling asleep and waking is a sixth of each hop, so do not."""
+        """Poll on a chain of tiny tasks, where sleeping and waking would be a sixth of each hop."""
         brisk = chain and time.monotonic() - self.channel.last_call < _BRISK
         self.channel.stay_awake = _BRISK if brisk else 0
 

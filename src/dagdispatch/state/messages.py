@@ -43,7 +43,7 @@ class JobPayload(Struct, array_like=True, gc=False):
 
 
 class Report(Struct, array_like=True, tag="report", gc=False):
-    """A worker's word on a job. Tasks that are neither in `outcomes` nor `running` go back."""
+    """How a job has gone. Tasks that are neither in `outcomes` nor `running` go back."""
 
     run: str
     token: str

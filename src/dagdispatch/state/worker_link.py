@@ -1,4 +1,4 @@
-"""A worker's side of the store: its lease, and its slots' claims and reports."""
+"""A worker's side of Redis: its lease, and its slots' claims and reports."""
 
 import os
 import socket
@@ -226,7 +226,7 @@ class SlotLink:
         self.channel.call(self._report_call(report, outputs, self.channel.server_id, final=final))
 
     def claim(self, address: str) -> Taken | None:
-        """Claim the job that a stock worker popped, waiting while the dispatcher takes stock."""
+        """Claim the job that a stock worker popped, waiting while the dispatcher recovers."""
         token = address.partition(":")[2]
         if queue := self.channel.one("HGET", self._keys.rq.job(token), "queue"):
             server_id = self.channel.server_id

@@ -57,7 +57,7 @@ class Ends(NamedTuple):
     """The writing end of `output` for the slot's process, and of `permits` for the supervisor."""
     own_lifeline: int
     command_lifeline: int
-    """Pipes that carry nothing; the fork server has the supervisor's ends too. See `tethers`."""
+    """Empty pipes. When their last writer dies, the kernel kills: see `process_tree.arm`."""
 
     @property
     def lifelines(self) -> tuple[int, int]:

@@ -2,15 +2,15 @@
 -- Jobs of other RQ applications are not in `offers`, so they stay where they are.
 -- KEYS: meta, inbox, held, RQ's suspension flag, jobs, then for each queue: offers, RQ queue, wake
 -- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or ''
--- Returns the assignment; nil if there is none; 0 if this slot may not claim now.
+-- Returns the payload (the field `assignment`); nil if there is none; 0 if this slot may not claim now.
 -- Emits `claimed` unless the job is quick, and `returned` for a job of a paused or stopping run.
 local meta, inbox, held, suspended, jobs = unpack(KEYS, 1, 5)
 local worker, slot, turn, server, job_keys, id_prefix, wanted = unpack(ARGV)
 
 local function take(id)
   local key, token = job_keys .. id, string.sub(id, #id_prefix + 1)
-  local assignment, run, kind = unpack(call('HMGET', key, 'assignment', 'run', 'kind'))
-  if not assignment then return nil end
+  local payload, run, kind = unpack(call('HMGET', key, 'assignment', 'run', 'kind'))
+  if not payload then return nil end
   local gate = call('HGET', run, 'gate')
   local open = not gate or gate == '' or (gate == 'stopping' and kind == 'cleanup')
   if call('HEXISTS', jobs, token) == 0 then
@@ -26,7 +26,7 @@ local function take(id)
   end
   -- A stock worker deletes the job itself, and fails if it is gone before.
   if wanted == '' then call('DEL', key) else call('HDEL', key, 'assignment') end
-  return open and assignment or nil
+  return open and payload or nil
 end
 
 -- The wake-up that this call used was for a job that it leaves to others.
@@ -54,10 +54,10 @@ for at = 6, #KEYS, 3 do
     local id = call('LPOP', KEYS[at])
     if not id then break end
     -- From the tail, since another application may have any number of older jobs waiting.
-    local assignment = call('LREM', KEYS[at + 1], -1, id) == 1 and take(id)
-    if assignment then
+    local payload = call('LREM', KEYS[at + 1], -1, id) == 1 and take(id)
+    if payload then
       if #KEYS > 8 then pass_on_wake_up() end
-      return assignment
+      return payload
     end
   end
 end
