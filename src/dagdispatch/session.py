@@ -4,6 +4,7 @@ import os
 import shlex
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final, TypeVar
@@ -37,6 +38,16 @@ class NewRunsWorkers:
         """Call once the run is stored."""
 
 
+class _Connection:
+    """One thread's. It is closed when that thread ends."""
+
+    def __init__(self, server: Server) -> None:
+        self.pid = os.getpid()
+        self.channel = server.client_channel()
+        self.runs = Runs(server, self.channel)
+        weakref.finalize(self, self.channel.close).atexit = False
+
+
 class Session:
     """It has a connection for each thread, and is patient through outages."""
 
@@ -46,7 +57,8 @@ class Session:
     def __init__(self, server: Server) -> None:
         self.server = server
         self.keys = server.keys
-        self._stores: dict[tuple[int, int], tuple[Channel, Runs]] = {}
+        self._local = threading.local()
+        self._all: weakref.WeakSet[_Connection] = weakref.WeakSet()
 
     @staticmethod
     def at(url: str, namespace: str | None) -> "Session":
@@ -54,11 +66,11 @@ class Session:
 
     @property
     def channel(self) -> Channel:
-        return self._own()[0]
+        return self._own().channel
 
     @property
     def runs(self) -> Runs:
-        return self._own()[1]
+        return self._own().runs
 
     def fleet(self) -> Fleet:
         return read_fleet(self.channel, self.keys)
@@ -138,13 +150,17 @@ class Session:
         """The run once it has ended or after `seconds`, read `patiently`."""
         return self.patiently(lambda: self.runs.await_ending(run, seconds), until)
 
-    def close(self) -> None:
-        while self._stores:
-            self._stores.popitem()[1][0].close()
+    def remove_files(self, run: str) -> None:
+        """Of a run that was deleted. On a shared server, workers see to that."""
 
-    def _own(self) -> tuple[Channel, Runs]:
-        who = os.getpid(), threading.get_ident()
-        if who not in self._stores:
-            channel = self.server.client_channel()
-            self._stores[who] = channel, Runs(self.server, channel)
-        return self._stores[who]
+    def close(self) -> None:
+        self._local = threading.local()
+        for own in [*self._all]:
+            own.channel.close()
+
+    def _own(self) -> _Connection:
+        own: _Connection | None = getattr(self._local, "own", None)
+        if own is None or own.pid != os.getpid():
+            own = self._local.own = _Connection(self.server)
+            self._all.add(own)
+        return own

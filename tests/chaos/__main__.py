@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tests.chaos.plants import PLANTS
 from tests.chaos.run import chaos
+from tests.chaos.world import FAULTS, RESTARTS
 
 
 def main():
@@ -23,6 +24,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--heartbeat", type=float, default=0.15, help="raise it on a busy machine")
     parser.add_argument("--plant", choices=PLANTS, help="plant a bug, which the judge should find")
+    parser.add_argument("--only", choices=[fault.__name__ for fault in FAULTS | RESTARTS])
     options = parser.parse_args()
     folder, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
 
@@ -35,7 +37,13 @@ def main():
 
     with redirect_stdout(io.StringIO()):  # The fleet prints every log as it closes.
         verdict = chaos(
-            folder, options.faults, options.seed, options.heartbeat, options.plant, progress
+            folder,
+            options.faults,
+            options.seed,
+            options.heartbeat,
+            options.plant,
+            progress,
+            options.only,
         )
     print(", ".join(f"{count} {name}" for name, count in verdict.faults.most_common()))
     if verdict.violations:

@@ -3,12 +3,17 @@
 import json
 
 from dagdispatch import Graph, load
-from tests.chaos.tasks import SHELL, SIZES
+from tests.chaos.tasks import PERIOD, SHELL, SIZES, STARTS
 
 ITEMS = [1, 2, 3]
 WORK = "tests.chaos.tasks:work"
 CACHED = "cached"
 SCHEDULED = "scheduled"
+SPARED = "spared"
+"""A queue whose worker meets only the server's faults. Of a start that both the server and its
+worker have lost, nobody can know."""
+COPIES = {"copy": "source", "each": "source", "memo": "pick"}
+"""In a story, each task whose result must be that of another."""
 
 
 def _task(needs=(), *, mutex=(), build=False, memory=0, args=None, **keys):
@@ -75,9 +80,36 @@ def lingering():
 
 def scheduled(folder):
     """Like `make`, for the schedule. Its runs compete with the others for their limits."""
-    tasks = {"a": _task(mutex=["db"]), "b": _task(["a"], mutex=["cdn"])}
+    tasks = {"a": _task(mutex=["db"]), "b": _task(["a"], mutex=["cdn"]), "once": _once()}
     (folder / f"{SCHEDULED}.json").write_text(json.dumps({"tasks": tasks}))
-    return load(folder / f"{SCHEDULED}.json"), {"a": [], "b": ["a"]}
+    return load(folder / f"{SCHEDULED}.json"), {"a": [], "b": ["a"], "once": []}
+
+
+def _once(needs=(), **keys):
+    return _task(needs, args={"once": True}, onLost="fail", queue=SPARED, **keys)
+
+
+def story(folder):
+    """Its second half waits for a gate, so that a fault can have the server forget just that."""
+    source = {"result": "${{ results.source }}"}
+    tasks = {
+        "source": {"call": "random:sample", "args": [[*range(1000)], 2]},
+        "pick": {"call": "random:randrange", "args": [3]},
+        "gate": _task(args={"gated": True}),
+        "copy": _task(["source", "gate"], args=source),
+        "memo": _task(["pick", "gate"], args={"result": "${{ results.pick }}"}, cache={}),
+        "each": _task(["copy"], args={"result": "${{ item }}"}, forEach="copy"),
+        "items": _once(["copy"], forEach="copy"),
+        "child": {"graph": "once.json", "dependsOn": "copy", "when": "results.copy"},
+        "rated": _task(
+            ["gate"], args={"rated": True}, category="slow", forEach=[0] * 4, queue=SPARED
+        ),
+    }
+    document = {"name": "story", "rates": {"slow": f"{STARTS}/{PERIOD}s"}, "tasks": tasks}
+    (folder / "once.json").write_text(json.dumps({"tasks": {"once": _once()}}))
+    (folder / "story.json").write_text(json.dumps(document))
+    needs = {"gate": [], "copy": ["gate"], "items[1]": ["copy"], "child/once": ["copy"]}
+    return load(folder / "story.json"), needs
 
 
 def _needs(tasks):

@@ -1,11 +1,15 @@
 """Judges from the marks alone. It never asks the server."""
 
+from collections import Counter
+
+from tests.chaos.tasks import PERIOD, STARTS
+
 
 def judge(marks, needs, succeeded):
     """`needs` gives each run's tasks with their dependencies. Returns what went wrong."""
     faults, ended, fences = [], set(), {}
     for word, text in marks:
-        run, task, *rest = text.split()
+        run, task, *rest = *text.split(), ""
         if word == "start":
             faults += [
                 f"early start: {run} {task} before {need} had ended"
@@ -23,9 +27,37 @@ def judge(marks, needs, succeeded):
             if fence <= fences.get(mutex, 0):
                 faults.append(f"fence did not rise: {run} {task} on {mutex}")
             fences[mutex] = fence
+    faults += [*_repeats(marks), *_rate(marks), *_ticks(marks)]
     return faults + [
         f"lost task: {run} succeeded, and {task} never ended"
         for run in succeeded
         for task in needs[run]
         if (run, task) not in ended
     ]
+
+
+def _repeats(marks):
+    """An `onLost: fail` task may start again once for each command that can have come since."""
+    asked, answered, starts, before = Counter(), Counter(), Counter(), {}
+    for word, text in marks:
+        run = text.split()[0]
+        asked[run] += word == "asked"
+        answered[run] += word == "answered"
+        if word == "once":
+            if starts[text] > asked[run] - before.setdefault(text, answered[run]):
+                yield f"ran twice: {text}"
+            starts[text] += 1
+
+
+def _rate(marks):
+    spans = sorted([*map(float, text.split()[2:])] for word, text in marks if word == "rated")
+    for at, (earliest, _) in enumerate(spans):
+        if sum(latest < earliest + PERIOD - 0.01 for _, latest in spans[at:]) > STARTS:
+            yield f"exceeded rate: from {earliest}"
+
+
+def _ticks(marks):
+    runs = {}
+    for run, _, tick in (text.split() for word, text in marks if word == "tick"):
+        if runs.setdefault(tick, run) != run:
+            yield f"two runs for a tick: {tick}"

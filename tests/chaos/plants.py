@@ -11,16 +11,25 @@ PLANTS = {
     "no-cutoff": ("clocks.py", "return 9 * self.heartbeat", "return 900 * self.heartbeat"),
     "early-unlock": (
         "dispatcher/inbox.py",
-        "engine.claimed(message.token, message.worker, entry.time)",
+        "engine.claimed(message.token, message.worker, entry.time + self.lead)",
         "engine.returned(message.token) if entry.time * 1000 % 10 < 2 else None",
     ),
-    "no-stocktaking": ("dispatcher/recovery.py", "if waited > self._clocks.lease:", "if True:"),
+    "no-recovery": ("dispatcher/recovery.py", "if waited > self._clocks.lease:", "if True:"),
     "lost-is-done": (
         "dispatcher/inbox.py",
         "engine.returned(message.token, lost=message.lost)",
         "engine.report(message.token, '', "
         "[(t, 'success', 0, 0, None) for t in engine._runs[run].nodes])",
     ),
+    "any-inputs": (
+        "engine/jobs.py",
+        "(node.attempts + 1, node.whole_basis()) != job.attempts[node.id]",
+        "node.attempts + 1 != job.attempts[node.id][0]",
+    ),
+    "runs-twice": ("engine/engine.py", "and job.once:", "and False:"),
+    "forgotten-starts": ("engine/engine.py", "if job.rate and", "if False and"),
+    "blind-cache": ("worker/cache.py", "_digest([task_id, self._parts])", "_digest([task_id])"),
+    "new-id-for-a-tick": ("submission/submit.py", "if id_from_key else", "if False else"),
     "jobs-die-with-workers": (
         "state/lua/dismiss.lua",
         "give_back_all(inbox, held, epoch ~= '')",

@@ -26,14 +26,14 @@ PATIENT = 0.3
 
 
 @dataclass
-class StopReason:
+class Verdict:
     faults: Counter = field(default_factory=Counter)
     runs: int = 0
     attempts: int = 0
     violations: list = field(default_factory=list)
 
 
-def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict: None):
+def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict: None, only=None):
     """It stops after the first round that has a violation."""
     # A rewrite of the append-only file would leave `forget_writes` no tail to cut.
     fleet = Fleet(folder, "--auto-aof-rewrite-percentage", "0")
@@ -42,15 +42,16 @@ def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict
         sources = plant(planted, sources, folder / "planted")
     fleet.quick_clocks(heartbeat)
     fleet.env |= {"PYTHONPATH": f"{sources}{os.pathsep}{ROOT}", "TMPDIR": str(folder)}
-    clocks, verdict = Clocks(heartbeat), StopReason()
-    world = World(fleet, Random(seed), clocks)
+    clocks, verdict = Clocks(heartbeat), Verdict()
     traffic = Traffic(fleet, Random(seed), clocks)
+    world = World(fleet, Random(seed), clocks, traffic)
     try:
         while not verdict.violations and (left := faults - verdict.faults.total()):
             traffic.begin_round()
             for number in range(size := min(left, ROUND)):
-                # Taking stock frees any job that is stuck, so the last faults leave the server up.
+                # Recovery frees any job that is stuck, so the last faults leave the server up.
                 among = FAULTS | RESTARTS if number < 0.7 * size else FAULTS
+                among = {getattr(World, only): 1} if only else among
                 verdict.faults[_one_fault(world, traffic, among)] += 1
             _judge(verdict, world, traffic, _calm(world, traffic))
             progress(verdict)

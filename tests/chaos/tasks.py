@@ -14,6 +14,7 @@ from dagdispatch import context
 from tests.support.marks import mark
 
 SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "solo": 1, "memory": 4}
+STARTS, PERIOD = 3, 6
 MUTEXES = ("db", "cdn", "slow")
 
 SHELL = """
@@ -26,10 +27,18 @@ note end
 """
 
 
-def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False):
+def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False, **judged):
     me = context()
     who = f"{me.run_id} {me.task_id}"
     mark("start", who)
+    if judged.get("once"):
+        mark("once", who)
+    if judged.get("rated"):  # Its start lies between its job's fence and now.
+        mark("rated", f"{who} {me.fence / 1e6} {time.time()}")
+    if "tick" in me.params:
+        mark("tick", f"{who} {me.params['tick']}")
+    while judged.get("gated") and not os.path.exists(f"{os.environ['MARKS']}.{me.run_id}"):
+        time.sleep(0.02)
     with ExitStack() as locks:
         for name, amount in (holds or {}).items():
             if not _take(locks, name, amount):

@@ -15,11 +15,12 @@ class Traffic:
     def __init__(self, fleet, random, clocks):
         self._fleet, self._random, self._clocks = fleet, random, clocks
         self.needs = {}
-        self.succeeded = []
+        self.succeeded = set()
         self.complaints = []
+        self._round = []
         self.open = {}
         """Each run that has not succeeded, with the command that it waits for an answer to."""
-        self._asker = ThreadPoolExecutor(AT_ONCE)
+        self._asker = ThreadPoolExecutor(4 * AT_ONCE)
         self._calm = Path(f"{fleet.marks.path}.calm")
         self._scheduled, self._scheduled_needs = graphs.scheduled(fleet.folder)
 
@@ -34,6 +35,9 @@ class Traffic:
         self._calm.touch()
         client = self._fleet.client
         client.schedules.remove(graphs.SCHEDULED)
+        # A success that was seen may have been forgotten since.
+        self.open = dict.fromkeys(self._round) | self.open
+        self._round = []
         for status in client.runs(200):
             if status.run not in self.needs:
                 self.needs[status.run] = self._scheduled_needs
@@ -41,12 +45,45 @@ class Traffic:
 
     def top_up(self):
         """Called between faults, so that no submit is among the writes that the server forgets."""
-        while len(self.open) < AT_ONCE:
+        while sum("gate" not in self.needs[run.id] for run in self.open) < AT_ONCE:
             self._submit(*graphs.make(self._random, self._fleet.folder))
 
     def _submit(self, graph, needs):
         run = self._fleet.client.submit(graph)
         self.needs[run.id], self.open[run] = needs, None
+        self._round.append(run)
+        return run
+
+    def begin_story(self):
+        """Submit it, and wait a while for its first half."""
+        run = self._submit(*graphs.story(self._fleet.folder))
+        self._await(lambda: run.status().counts["success"] == 2 and run.status().counts["running"])
+        return run
+
+    def go_on_with(self, run):
+        """Replace its source or not, and wait a while for its second half."""
+        replace = self._random.choice(
+            (lambda: run.retry("source"), lambda: run.mark("source", "success", [1, 2]), None)
+        )
+        if replace and run.task("source").state == "success":
+            self._await(self._asker.submit(self._ask, run, replace).done)
+        self._fleet.marks.open(run.id)
+        self._await(lambda: run.status().counts["pending"] <= 2)
+
+    def _await(self, condition):
+        give_up = time.monotonic() + 1.5 * self._clocks.lease
+        while time.monotonic() < give_up and not condition():
+            time.sleep(0.03)
+
+    def _ask(self, run, command):
+        """For one that may rightly have a task run again."""
+        self._mark(f"asked {run.id}")
+        command()
+        self._mark(f"answered {run.id}")
+
+    def _mark(self, line):
+        with self._fleet.marks.path.open("a") as marks:
+            marks.write(f"{line}\n")
 
     def tend(self):
         for run, asked in tuple(self.open.items()):
@@ -57,7 +94,14 @@ class Traffic:
             state = run.status().state
             if state == "success":
                 del self.open[run]
-                self.succeeded.append(run.id)
+                self.succeeded.add(run.id)
+                for copy, source in graphs.COPIES.items() if "gate" in self.needs[run.id] else ():
+                    views = run.tasks()
+                    if (
+                        views[copy].state == "success"
+                        and views[copy].result != views[source].result
+                    ):
+                        self.complaints.append(f"wrong input: {run.id} {copy}")
                 if "list" in self.needs[run.id] and run.result("each") != graphs.ITEMS:
                     self.complaints.append(f"wrong result: {run.id} has {run.result('each')}")
             else:
@@ -65,18 +109,21 @@ class Traffic:
                 self.open[run] = self._asker.submit(step, run)
 
     def _retry(self, run):
-        """Faults may rightly fail a task in just one way: by taking its worker four times."""
+        """Faults may rightly fail a task only by taking its worker, or the record of its start."""
+        rightly = ("lost 4 times", " failed")
+        once = (*rightly, "worker lost", "onLost is fail", "was shut down")
         for name, task in run.tasks().items():
             error = task.record.notes.error
-            if task.state == "failed" and not error.endswith(("lost 4 times", " failed")):
+            if task.state == "failed" and not error.endswith(
+                once if task.task.on_lost == "fail" else rightly
+            ):
                 self.complaints.append(f"wrong failure: {run.id} {name}: {error}")
-        run.retry()
+        self._ask(run, run.retry)
 
     def _serve_external(self, run):
         time.sleep(self._clocks.heartbeat)
         for claim in run.claim(lease=self._clocks.lease):
-            with self._fleet.marks.path.open("a") as marks:
-                marks.write(f"start {run.id} {claim.task}\nend {run.id} {claim.task}\n")
+            self._mark(f"start {run.id} {claim.task}\nend {run.id} {claim.task}")
             run.mark(claim.task, "success", token=claim.token)
 
     def close(self):

@@ -1,6 +1,5 @@
 """The processes of a chaos run, each behind a proxy of its own, and the faults done to them."""
 
-import os
 import signal
 import time
 from contextlib import suppress
@@ -24,6 +23,7 @@ class Member:
         words = {
             "dispatcher": ["dagdispatch", "dispatcher", "--redis-url"],
             "worker": ["dagdispatch", "worker", "-j", 3, "--redis-url"],
+            "spared": ["dagdispatch", "worker", "-j", 3, "-q", "spared", "--redis-url"],
             "stock": ["rq.cli", "worker", "--url"],
         }[self.role]
         self.process = self._fleet.spawn(*words, self.proxy.url, env={"MEMBER": self.proxy.url})
@@ -47,9 +47,9 @@ class Member:
 class World:
     """Each method in `FAULTS` or `RESTARTS` is a fault. Those that last overlap with the next."""
 
-    def __init__(self, fleet, random, clocks):
-        self.fleet, self.random, self.clocks = fleet, random, clocks
-        self.members = [Member(fleet, role) for role in ROLES]
+    def __init__(self, fleet, random, clocks, traffic):
+        self.fleet, self.random, self.clocks, self.traffic = fleet, random, clocks, traffic
+        self.members = [Member(fleet, role) for role in (*ROLES, "spared")]
         self.complaints = []
         self._undo = []
 
@@ -125,13 +125,16 @@ class World:
 
     def forget_writes(self):
         """Restart without the last moments of the append-only file, as after a power cut."""
-        redis = self.fleet.redis
-        (file,) = redis.folder.glob("appendonlydir/*.incr.aof")
-        size = file.stat().st_size
-        self._pause(3)
-        redis.kill()
-        os.truncate(file, size)
-        redis.start()
+        checkpoint = self.fleet.redis.checkpoint()
+        self._pause(6)
+        self.fleet.redis.roll_back(checkpoint)
+
+    def forget_a_story(self):
+        """The same, around a retry or a mark, fan-outs, a child, a rate and the cache."""
+        run = self.traffic.begin_story()
+        checkpoint = self.fleet.redis.checkpoint()
+        self.traffic.go_on_with(run)
+        self.fleet.redis.roll_back(checkpoint)
 
     def fill_memory(self):
         with self.fleet.redis.client() as client:
@@ -188,4 +191,4 @@ FAULTS = {
     World.flush_scripts: 1,
 }
 """How often each comes."""
-RESTARTS = {World.restart_server: 3, World.forget_writes: 4}
+RESTARTS = {World.restart_server: 3, World.forget_writes: 4, World.forget_a_story: 3}

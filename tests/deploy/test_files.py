@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -104,3 +105,8 @@ def test_each_alert_has_a_test_and_advice():
     rules = alerts(DEPLOY / "prometheus/alerts.yml")
     assert rules == alerts(DEPLOY / "prometheus/alerts.test.yml")
     assert rules == alerts(ROOT / "docs/operations.md")
+
+
+def test_no_unit_changes_the_owner_of_the_shared_folder():
+    units = [*Path(__file__).parents[2].glob("deploy/systemd/*.service")]
+    assert units and not any("StateDirectory" in unit.read_text() for unit in units)

@@ -206,3 +206,23 @@ def test_the_timeline_and_the_report_see_one_path_to_a_finally_task(store):
     assert [step.task for step in report.path] == ["b", "last"]
     assert [bar.task for bar in bars if bar.critical] == ["b", "last"]
     assert bars[-1].ready == next(bar.ended for bar in bars if bar.task == "b") > 0
+
+
+@pytest.mark.parametrize("keys", [{"when": True}, {"for_each": [0]}], ids=str)
+def test_a_condition_or_a_fan_out_costs_a_task_nothing_of_its_weight(store, keys):
+    graph = Graph().add_node("light", **WORK).add_node("heavy", weight=9, **keys, **WORK)
+    assert assert_plan_is_the_run(store, graph).started[-1] == "light"
+
+
+def test_a_plan_lists_what_the_library_does_around_milestones_and_children():
+    chain = Graph.from_mapping({"m1": [], "m2": ["m1"]})
+    plan = make_plan(prepare(graph := chain.add_node("a", depends_on="m2", **WORK)))
+    assert (plan.ready, plan.waiting) == (get_ready(graph), {"m2": ["m1"], "a": ["m2"]})
+    assert make_plan(prepare(Graph().add_node("sub", graph=chain))).makespan_seconds == 2
+    child = Graph().add_node("a", finally_=True, **WORK).add_node("b", **WORK)
+    assert make_plan(prepare(parent_of(child))).order == ["sub/b", "sub/a", "sub", "after"]
+
+
+def test_a_failure_that_is_allowed_does_not_keep_a_graph_from_being_planned():
+    keys = {"for_each": [{"k": 1}, {}], "when": "item.k", "allow_failure": True}
+    assert make_plan(prepare(Graph().add_node("a", **keys, **WORK))).makespan_seconds == 1

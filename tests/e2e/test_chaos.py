@@ -36,6 +36,11 @@ def test_each_bug_can_still_be_planted(name, tmp_path):
         ("overlap r a db, end r a, end r b", ["overlap on a mutex"]),
         ("exceeded r a build, end r a, end r b", ["exceeded cap"]),
         ("fence r a db 2, end r a, fence r b db 2, end r b", ["fence did not rise"]),
+        ("end r a, end r b, asked r, answered r, once r a, once r a", ["ran twice"]),
+        ("end r a, end r b, asked r, once r a, answered r, once r a", []),
+        ("end r a, end r b" + ", rated r a 1 2" * 3 + ", rated r a 6 6.9", ["exceeded rate"]),
+        ("end r a, end r b" + ", rated r a 1 2" * 3 + ", rated r a 7 7", []),
+        ("end r a, end r b, tick r a 1, tick r b 1, tick s a 1", ["two runs for a tick"]),
     ],
 )
 def test_the_judge_names_what_the_marks_show(marks, found):

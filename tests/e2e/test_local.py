@@ -197,3 +197,23 @@ def test_data_that_the_server_cannot_read_gets_a_clear_message(laptop):
 def test_a_shared_server_refuses_local_options(fleet, option):
     with pytest.raises(UsageError, match="for local runs"):
         fleet.client.submit(Graph(), **option)
+
+
+def test_a_tail_of_zeros_in_the_data_is_cut_off_and_a_copy_is_kept(laptop):
+    laptop.write("g.yaml", "[{id: a, run: 'true'}]")
+    run = laptop.json("submit", "g.yaml")["run"]
+    laptop.await_quiet()
+    (file,) = laptop.home.glob("server/data/appendonlydir/*.incr.aof")
+    file.write_bytes(damaged := file.read_bytes() + b"*3\r\n$3\r\nSE" + bytes(4096))
+    assert laptop.json("status", "--run", run)["state"] == "success"
+    assert [copy.read_bytes() for copy in laptop.home.glob("server/*.damaged")] == [damaged]
+    laptop.cli("delete", "--run", run)
+    assert not (laptop.home / "runs" / run).exists()
+    laptop.cli("status", "--run", run, code=2)
+
+
+def test_a_submit_on_a_full_disk_says_so_in_one_line(laptop):
+    laptop.write("g.yaml", "[{id: a, run: 'true'}]")
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    main = f"{full}; from dagdispatch.cli import main; main()"
+    assert len(laptop.python("-c", main, "submit", "g.yaml", code=3).stderr.splitlines()) == 1

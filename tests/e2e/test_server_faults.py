@@ -1,8 +1,14 @@
 """A server that restarts, forgets, is full or cannot be reached."""
 
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from dagdispatch import Graph
+from dagdispatch import Client, Graph
 from dagdispatch.errors import ServerError
 from tests.support.faults import HEARTBEAT, LEASE, finish, gated, outlast, running, started
 from tests.support.marks import script
@@ -131,12 +137,14 @@ def test_a_full_server_frees_itself_of_runs_that_are_due(fleet):
     logs = admin.memory_usage(keys.run(old.id).logs, samples=0)
     memory = admin.info("memory")
     with admin.pipeline() as both:
-        both.zadd(keys.expiry, {old.id: fleet.client.session.channel.now() + 1})
+        both.zadd(keys.expiry, {old.id: fleet.client.session.channel.now() + 2})
         both.config_set(
             "maxmemory", memory["used_memory"] - memory["mem_not_counted_for_evict"] - logs // 2
         ).execute()
+    with pytest.raises(ServerError, match="out of memory"):
+        fleet.client.submit(chain(1))
+    wait_until(lambda: old.id not in [each.run for each in fleet.client.runs()])
     finish(fleet, run, "a")
-    assert admin.info("errorstats")["errorstat_OOM"]["count"]
     assert not admin.keys(f"*{old.id}*")
 
 
@@ -151,3 +159,66 @@ def test_an_expired_run_leaves_no_key_behind(fleet):
     assert not ours & {"run", "runs", "keys", "history", "expiry", "active", "jobs", "locks"}
     assert not admin.keys("rq:job:*")
     assert fleet.client.submit(graph, key="once").id != run.id
+
+
+def test_a_server_that_words_its_refusal_otherwise_counts_as_full(fleet, proxy):
+    usual, theirs = b"when used memory > 'maxmemory'", b"under OOM prevention"
+    proxy.rewrite = lambda reply: reply.replace(usual, theirs)
+    run = running(fleet.start(1), gated(mutex=["db"]))
+    fleet.redis.client().config_set("maxmemory", 1)
+    with Client(proxy.url) as client, pytest.raises(ServerError, match="out of memory"):
+        client.submit(chain(1))
+    outlast(LEASE)
+    fleet.redis.client().config_set("maxmemory", 0)
+    finish(fleet, run, "a")
+
+
+def test_doctor_says_what_a_server_does_not_show(fleet, proxy):
+    fleet.redis.client().config_set("maxmemory-policy", "allkeys-lru")
+    proxy.rewrite = lambda reply: reply.replace(b"\nmaxmemory:", b"\nconcealed:")
+    with Client(proxy.url) as client:
+        with pytest.raises(ServerError, match="evicts keys"):
+            client.submit(chain(1))
+        proxy.rewrite = lambda reply: reply.replace(b"\nmaxmemory", b"\nconcealed")
+        (warning,) = client.doctor().warnings
+    assert "does not show its maxmemory or maxmemory_policy" in warning
+
+
+def test_a_server_that_is_busy_with_a_script_is_called_busy(fleet):
+    admin = fleet.redis.client()
+    admin.config_set("lua-time-limit", 10)
+    with socket.create_connection(("127.0.0.1", fleet.redis.port)) as other:
+        other.sendall(b'EVAL "while true do end" 0\r\n')
+        wait_until(lambda: "busy with a script" in fleet.cli("doctor").stderr)
+        with pytest.raises(ServerError, match="busy with a script"):
+            fleet.client.submit(chain(1))
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it needs LD_PRELOAD")
+def test_a_clock_that_steps_back_delays_no_retry_no_takeover_and_no_rerun(fleet, monkeypatch):
+    library, source = fleet.folder / "clock.so", Path(__file__).parents[1] / "support/slow_clock.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("LD_PRELOAD", str(library))
+        fleet.redis.restart()
+    fleet.dispatcher()
+    worker, now = fleet.worker(1), fleet.client.session.channel.now
+    again = Graph().add_node("r", run='[ "$DAGDISPATCH_ATTEMPT" = 2 ]', retries=1, retry_delay=1)
+    fleet.leader()
+
+    def step_back(hours):
+        before = now()
+        (fleet.redis.folder / f"back{hours}").touch()
+        assert now() < before - 3000
+
+    step_back(1)
+    assert fleet.client.submit(again).wait(30).state == "success"
+    run, leader = running(fleet, gated()), fleet.leader()
+    fleet.dispatcher()
+    for process in (leader, worker):
+        process.kill()
+    step_back(2)
+    fleet.worker(1)
+    started(fleet, 2)
+    fleet.marks.open("a")
+    assert run.wait(30).state == "success"

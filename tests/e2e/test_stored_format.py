@@ -12,9 +12,14 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
-def runs(fleet, request):
+def format_(request):
+    return request.param
+
+
+@pytest.fixture
+def runs(fleet, format_):
     """The snapshot's runs by name, on a server that holds it."""
-    text = Path(dump.__file__).with_name(f"format-{request.param}.json").read_text()
+    text = Path(dump.__file__).with_name(f"format-{format_}.json").read_text()
     snapshot = json.loads(dump.as_of_now(text, json.loads(text)["taken"]))
     with fleet.redis.client() as redis:
         dump.write(redis, snapshot["keys"])
@@ -42,7 +47,7 @@ def test_a_snapshot_opens_whole(fleet, runs):
     assert [schedule.name for schedule in client.schedules.all()] == ["tick"]
 
 
-def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs):
+def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
     client = fleet.client
     (fleet.folder / "open").touch()
     fleet.quick_clocks()
@@ -57,6 +62,7 @@ def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs):
     assert runs["running"].task("list").attempts == 1
 
     again = client.submit(Graph(name="cached").add_node("a", run="true", cache={}))
-    assert again.wait(60).state == "success" and again.task("a").cached
+    assert again.wait(60).state == "success"
+    assert again.task("a").cached == (format_ > 1)  # The cache keys of format 1 were unsafe.
     wait_until(lambda: ("tick", "success") in {(run.name, run.state) for run in client.runs()})
     assert fleet.audit() == []

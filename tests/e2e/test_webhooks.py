@@ -110,3 +110,16 @@ def test_a_local_run_posts_through_the_users_proxy(fleet, receiver):
     fleet.cli("submit", "hooked.json")
     wait_until(lambda: receiver.requests)
     assert receiver.requests[0].path.startswith("http://127.0.0.1:")  # Only a proxy gets the host.
+
+
+def test_an_ending_that_the_server_forgot_is_told_again_with_the_same_id(fleet, receiver):
+    fleet.dispatcher()
+    run = fleet.client.submit(load(receiver.file))
+    checkpoint = fleet.redis.checkpoint()
+    fleet.worker(1)
+    receiver.answer(200, 200)
+    wait_until(lambda: receiver.requests)
+    fleet.redis.roll_back(checkpoint)
+    wait_until(lambda: len(receiver.requests) == 2)
+    assert len({request.body["id"] for request in receiver.requests}) == 1
+    assert run.task("a").attempts == 1

@@ -176,7 +176,8 @@ def test_a_bare_rq_worker_runs_jobs(desk, options):
     wait_until(lambda: desk.channel.one("ZCARD", desk.keys.leases) == 0)
 
 
-def test_a_bare_rq_worker_removes_the_folders_of_vanished_runs(desk):
+def test_a_bare_rq_worker_removes_the_folders_of_deleted_runs(desk):
+    desk.channel.one("ZADD", desk.keys.deleted, 1, "run")
     desk.rq_worker()
     assert desk.run({"run": "test -d runs/run"}).ending == "success"
     wait_until(lambda: not (desk.folder / "runs/run").exists())
@@ -188,13 +189,6 @@ def test_a_task_dies_with_its_bare_rq_worker(desk):
     worker.kill()
     assert desk.outcome(token).ending == "lost"
     assert not any(map(is_alive, pids))
-
-
-def test_an_rq_worker_with_another_serializer_fails_the_task_and_says_why(desk):
-    desk.rq_worker("--serializer", "json")
-    outcome = desk.run(call("nothing"))
-    assert outcome.ending == "fatal"
-    assert "--serializer" in outcome.detail.error
 
 
 def test_the_cache_reuses_only_an_identical_success(desk):

@@ -249,11 +249,16 @@ def test_a_task_is_killed_and_lost_when_the_fork_server_dies(slot, tmp_path):
     assert not any(map(is_alive, pids))
 
 
-def test_a_sweep_removes_only_this_namespaces_folders_of_vanished_runs(tmp_path):
+def test_a_sweep_removes_only_this_namespaces_folders_of_deleted_runs(tmp_path):
     ours, theirs = RunFolders(tmp_path, "ours"), RunFolders(tmp_path, "theirs")
-    for folders, run in ((ours, "gone"), (ours, "kept"), (theirs, "other")):
-        folders.make(run)
+    for run in ("gone", "kept", "old", "unknown", "forgotten"):
+        ours.make(run)
+    theirs.make("other")
     (tmp_path / "photos").mkdir()
-    ours.sweep(lambda run: run == "kept")
-    assert {path.name for path in tmp_path.glob("[a-z]*")} == {"kept", "other", "photos"}
+    for run in ("old", "forgotten"):
+        os.utime(next(tmp_path.glob(f".dagdispatch/*/{run}")), (1, 1))
+    ours.sweep({"gone": True, "kept": False, "old": False}.get)
+    left = {path.name for path in tmp_path.glob("[a-z]*")}
+    assert left == {"kept", "old", "unknown", "other", "photos"}
+    assert next(tmp_path.glob(".dagdispatch/*/old")).stat().st_mtime > 1
     RunFolders(tmp_path, "ours").sweep(lambda run: pytest.fail("no sweep is due yet"))

@@ -22,7 +22,7 @@ def lapse(store, link):
 
 
 def dismiss(store, link):
-    return store.channel.call(store.script("dismiss", link.name, link.queues))[0]
+    return store.channel.call(store.script("dismiss", link.name, link.queues, 0))[0]
 
 
 def test_a_job_goes_to_one_slot(store):
@@ -133,7 +133,10 @@ def test_a_worker_that_has_renewed_in_the_meantime_is_not_dismissed(store):
 def test_a_deposed_leader_neither_dismisses_nor_withdraws(store):
     link, _ = store.queued()
     lapse(store, link)
-    calls = store.script("dismiss", link.name, link.queues), store.script("withdraw", store.job())
+    calls = (
+        store.script("dismiss", link.name, link.queues, 0),
+        store.script("withdraw", store.job()),
+    )
     store.lead()
     for call in calls:
         with pytest.raises(StaleError):

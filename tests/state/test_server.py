@@ -28,10 +28,10 @@ def refusal(url, kind=DagDispatchError):
 
 def test_a_new_namespace_is_stamped_and_another_format_is_refused(store):
     store.server.check()
-    assert store.redis.hget(store.keys.meta, "format") == b"1"
-    store.redis.hset(store.keys.meta, "format", 2)
+    assert store.redis.hget(store.keys.meta, "format") == b"2"
+    store.redis.hset(store.keys.meta, "format", 3)
     for use in (store.server.check, lambda: store.runs.find(None)):
-        with pytest.raises(UnfitServerError, match="format 2"):
+        with pytest.raises(UnfitServerError, match="format 3"):
             use()
 
 

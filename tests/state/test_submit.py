@@ -50,7 +50,7 @@ def test_a_submit_that_fails_deletes_its_upload(store):
 
 
 def test_the_dispatcher_deletes_the_upload_of_a_submit_that_died(store):
-    channel = faulty(store, lambda calls: is_last_page(calls) or calls[0][0] == "EVALSHA")
+    channel = faulty(store, lambda calls: is_last_page(calls) or calls[-1][0] == "EVALSHA")
     with pytest.raises(ServerError):
         store.submit(TWO_PAGES, channel=channel)
     ((run, due),) = store.redis.zrange(store.keys.expiry, 0, -1, withscores=True)
@@ -62,13 +62,13 @@ def test_the_dispatcher_deletes_the_upload_of_a_submit_that_died(store):
 
 def test_a_submit_whose_reply_is_lost_makes_one_run(store):
     losses = iter([True])
-    channel = faulty(store, lambda c: c[0][0] == "EVALSHA" and next(losses, 0), after_sending=True)
+    channel = faulty(store, lambda c: c[-1][0] == "EVALSHA" and next(losses, 0), after_sending=True)
     assert [store.submit(one_task(), channel=channel)] == store.runs.latest(9)
     assert store.redis.xlen(store.keys.inbox) == 1
 
 
 def test_a_submit_that_never_hears_back_names_its_run_and_leaves_it_whole(store):
-    channel = faulty(store, lambda calls: calls[0][0] == "EVALSHA", after_sending=True)
+    channel = faulty(store, lambda calls: calls[-1][0] == "EVALSHA", after_sending=True)
     with pytest.raises(ServerError, match="may have been submitted") as error:
         store.submit(one_task(), channel=channel)
     (run,) = store.runs.latest(9)
@@ -91,7 +91,7 @@ def test_a_key_with_another_graph_is_refused(store):
     assert store.contents() == before
 
 
-def test_an_expired_run_leaves_no_trace_and_frees_its_key(store):
+def test_an_expired_run_leaves_only_word_of_its_deletion_and_frees_its_key(store):
     link, run = store.worker(), store.submit(one_task(), "k")
     store.step()
     job, _ = link.slot(0).exchange(None)
@@ -100,7 +100,7 @@ def test_an_expired_run_leaves_no_trace_and_frees_its_key(store):
     store.step()
     assert store.redis.zscore(store.keys.expiry, run) > store.channel.now() + 6 * 86400
     expire(store, run)
-    assert traces(store, run) == []
+    assert traces(store, run) == [store.keys.deleted.encode()]
     assert store.submit(one_task(retries=1), "k") != run
 
 

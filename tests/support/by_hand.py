@@ -59,12 +59,12 @@ class Store:
         info = RunInfo(new_run_id(), "graph", 1.0, graph.settings.limits, key=key)
         return store_run(channel or self.channel, self.keys, info, graph, range(len(graph)), {})
 
-    def decide(self):
+    def decide(self, out_of_time=bool):
         """The calls of the dispatcher's next step, not yet sent. The last is its commit."""
         leader = self.leader
         leader._next_upkeep = 0
         leader._entries = self.leadership.exchange([], leader._inbox.last_read, 0)
-        leader._slice = lambda: bool
+        leader._slice = lambda: out_of_time
         leader.decide()
         return leader.unsent
 

@@ -36,7 +36,7 @@ class Desk:
         job = encode(payload(token, tasks, **options))
         self.channel.call(
             ("HSET", keys.jobs, token, "{}"),
-            *keys.rq.enqueue(token, "default", keys.run("run").meta, "plain", job),
+            *keys.rq.enqueue(token, "default", keys.run("run").meta, "plain", job, listed=True),
             ("RPUSH", keys.offers("default"), JOB_PREFIX + token),
             ("RPUSH", keys.wake("default"), ""),
         )

@@ -13,7 +13,9 @@ LEASE = 12 * HEARTBEAT
 def gated(task="a", graph=None, **keys):
     """It runs until `marks.open(task)`, and marks an overlap with any other attempt of its own."""
     alone = 'exec 9> "$MARKS.$DAGDISPATCH_TASK_ID.lock"; flock -n 9 || echo overlap it >> "$MARKS"'
-    return (graph or Graph()).add_node(task, run=script(f"{alone}\n{until_opened(task)}"), **keys)
+    return (Graph() if graph is None else graph).add_node(
+        task, run=script(f"{alone}\n{until_opened(task)}"), **keys
+    )
 
 
 def running(fleet, graph, task="a"):

@@ -12,4 +12,5 @@ def problems_of(read, text, **others):
 
 
 def members(task, lookup, children):
-    return [row.task for row in expansion.members(Row(task, 0), lookup, children, 1)]
+    _, rows = expansion.members(Row(task, 0), lookup, lambda k: expansion.Child.of(children[k]), 1)
+    return [row.task for row in rows]

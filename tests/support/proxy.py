@@ -13,6 +13,7 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.lost_replies = 0
+        self.rewrite = lambda reply: reply
         self._sockets = set()
         self._doomed = set()
         self._black = False
@@ -79,4 +80,4 @@ class Proxy:
                 self.lost_replies += 1
                 return
             else:
-                client.sendall(data)
+                client.sendall(self.rewrite(data))

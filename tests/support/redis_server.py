@@ -1,5 +1,6 @@
 """A real server for a test, on a loopback port."""
 
+import os
 import socket
 import subprocess
 
@@ -36,6 +37,20 @@ class RedisServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def checkpoint(self):
+        """How long the append-only file is now."""
+        return self._file().stat().st_size
+
+    def roll_back(self, checkpoint):
+        """Restart without what was written since, as after a power cut."""
+        self.kill()
+        os.truncate(self._file(), checkpoint)
+        self.start()
+
+    def _file(self):
+        (file,) = self.folder.glob("appendonlydir/*.incr.aof")
+        return file
 
     def restart(self):
         self.kill()

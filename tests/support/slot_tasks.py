@@ -84,3 +84,9 @@ def leave_behind(pid_file, daemon):
     child = subprocess.Popen(["sleep", "600"], start_new_session=daemon)
     Path(pid_file).write_text(f"{child.pid}\n")
     return "done"
+
+
+def big_after_a_mark():
+    from tests.support.marks import marked
+
+    return marked(result="x" * 10**6)

@@ -7,7 +7,7 @@ import pytest
 from dagdispatch.engine import commands
 from dagdispatch.engine.engine import Engine
 from dagdispatch.model.graph import Graph, Limits
-from dagdispatch.model.records import Counts, Header, Record, RunSpec
+from dagdispatch.model.records import Counts, ForgottenJob, Header, Record, RunSpec
 from dagdispatch.model.states import Outcome
 from dagdispatch.model.task import Task
 from tests.support.simulation.store import StoredRun
@@ -26,7 +26,9 @@ def live_run(*tasks):
 
 def test_an_adopted_batch_is_stored_without_the_tasks_that_were_reported_meanwhile():
     engine = live_run(*(Task(id, run="true") for id in "abc"))
-    assert engine.adopt("run", "token", 1, "worker", dict.fromkeys("abc", 1))
+    attempts = dict.fromkeys("abc", (1, 0))
+    assert engine.is_settled("run")
+    engine.adopt(ForgottenJob("token", "run", 1, "worker", 0, 0, attempts, False, None))
     engine.report("token", "worker", [Outcome("a", "success", 1, 2)], running="b")
     assert [new.job.tasks for new in engine.step().opened] == [["b"]]
 

@@ -6,7 +6,8 @@ import pytest
 
 from dagdispatch.model.graph import Graph, Rate
 from dagdispatch.model.rules import RULES
-from dagdispatch.planning import priority
+from dagdispatch.model.task import Task
+from dagdispatch.planning import priority, rehearsal
 from dagdispatch.planning.plan import make_plan
 from dagdispatch.planning.priority import ranks
 from dagdispatch.planning.simulation import SECOND, Workload, simulate
@@ -41,3 +42,17 @@ def test_the_quick_simulation_starts_each_task_when_the_engine_does(seed, monkey
     quick, ids = simulate(Workload.of(graph, slots, {}), ranks(graph, slots)), graph.edges.ids
     by_engine = {span.task: span.start for span in make_plan(graph, slots).timeline}
     assert {ids[at]: quick.starts[at] / SECOND for at in quick.started} == by_engine
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_large_plain_graph_gets_the_plan_that_the_engine_would_give(seed, monkeypatch):
+    monkeypatch.setattr(priority, "MOST_STEPS", 600)
+    rng = random.Random(seed)
+    graph, slots = contended_graph(rng), rng.choice((None, 2, 5))
+    odd = {"trigger", "completed", "finally_", *(["estimate"] * (seed % 2))}
+    tasks = ({k: v for k, v in vars(task).items() if k not in odd} for task in graph.tasks.values())
+    graph = Graph.of(map(Task.of, tasks), graph.settings)
+    by_engine = make_plan(graph, slots)
+    monkeypatch.setattr(rehearsal, "LARGE", 0)
+    monkeypatch.setattr(rehearsal, "Engine", None)
+    assert make_plan(graph, slots) == by_engine

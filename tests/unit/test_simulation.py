@@ -83,9 +83,11 @@ def unlimited(kind):
 
 
 def shallow_reset(affected):
-    return lambda run, reset: {
-        node: replaced for node, replaced in affected(run, reset).items() if node.state != "success"
-    }
+    def shallow(run, reset):
+        found = yield from affected(run, reset)
+        return {node: replaced for node, replaced in found.items() if node.state != "success"}
+
+    return shallow
 
 
 def nothing(_):

@@ -30,7 +30,7 @@ def audit(
     default a little over a worker's lease, and more for large runs.
     """
     with closing(server.channel()) as channel:
-        server.check_format(channel.one("HGET", server.keys.meta, "format"))
+        server.check_format(channel.one("HGET", server.keys.meta, "format"), channel)
         reader = AuditReader(server, channel)
         runs = [] if finished == 0 else reader.runs.latest(finished or 0)
         suspects = {finding.key: finding for finding in _inspect(reader, runs)}

@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 
 from dagdispatch.admission.admission import Admission
 from dagdispatch.admission.ready_queues import RunQueues
+from dagdispatch.audit.bases import Bases
 from dagdispatch.audit.reading import FleetReading, RunReading
 from dagdispatch.model.demand import BUDGET, CAP, MUTEX, Demand
 from dagdispatch.model.records import Record, Row
@@ -99,6 +100,7 @@ def _jobs(run: RunReading) -> Iterator[Finding]:
 
 def _rules(run: RunReading) -> Iterator[Finding]:
     id, snapshot = run.info.id, run.snapshot
+    bases = Bases(snapshot)
     others_finished = cache(lambda group: snapshot.finished(snapshot.ordinary(group)))
     for task, row in snapshot.rows.items():
         record = snapshot.record(task)
@@ -107,6 +109,10 @@ def _rules(run: RunReading) -> Iterator[Finding]:
         if not _follows_rule(snapshot, row, record):
             rule = row.task.trigger
             yield about(id, "rule", task, f"is {record.state}, against its trigger rule {rule}")
+        elif record.notes.adopted is not None and bases.differs(task, record.notes.adopted):
+            yield about(
+                id, "basis", task, "was adopted, though its inputs were not the accepted ones"
+            )
         elif row.task.finally_ and not others_finished(row.group):
             yield about(id, "rule", task, f"is {record.state}, ahead of the tasks that it follows")
         elif (
@@ -148,7 +154,9 @@ def verdict_on(snapshot: RunSnapshot, row: Row, by: float | None = None) -> str 
 
 
 def _follows_rule(snapshot: RunSnapshot, row: Row, record: Record) -> bool:
-    verdict = verdict_on(snapshot, row, record.queued and record.queued + SKEW)
+    # What an adopted task waited for may have been decided again, later.
+    by = record.queued and record.queued + SKEW if record.notes.adopted is None else None
+    verdict = verdict_on(snapshot, row, by)
     if verdict == RUN:
         return record.state != BLOCKED or row.task.trigger not in RULES
     return verdict == record.state and verdict in (SKIPPED, BLOCKED)

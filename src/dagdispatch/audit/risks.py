@@ -23,6 +23,11 @@ def risks(channel: Channel) -> list[str]:
 def _memory(info: dict[str, str]) -> Iterator[str]:
     used, most = int(info.get("used_memory", 0)), int(info.get("maxmemory", 0))
     policy = info.get("maxmemory_policy", "noeviction")
+    if hidden := [name for name in ("maxmemory", "maxmemory_policy") if name not in info]:
+        yield (
+            f"The server does not show its {' or '.join(hidden)}, so whether it evicts keys could "
+            "not be checked. See that its maxmemory-policy is noeviction."
+        )
     if most and policy != "noeviction":
         lost = "any part of a run" if policy.startswith("allkeys") else "cache entries and replies"
         yield (
@@ -31,13 +36,15 @@ def _memory(info: dict[str, str]) -> Iterator[str]:
         )
     if most and used > NEARLY_FULL * most:
         yield (
-            f"Memory is at {used / most:.0%} of maxmemory, and a full server stops every run. "
-            "Raise maxmemory, or lower DAGDISPATCH_RETENTION on the dispatchers."
+            f"Memory is at {used / most:.0%} of maxmemory, and on a full server no task starts. "
+            "Raise maxmemory, delete runs, or lower DAGDISPATCH_RETENTION on the dispatchers."
         )
 
 
 def _persistence(channel: Channel, info: dict[str, str]) -> Iterator[str]:
-    if info.get("aof_enabled") == "0":
+    if "aof_enabled" not in info:
+        yield "The server does not show aof_enabled, so its persistence could not be checked."
+    elif info["aof_enabled"] == "0":
         yield (
             "The append-only file is off, so a restart loses all since the last snapshot. "
             "Set appendonly to yes."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from dagdispatch.cli.options import json_option, server_options
-from dagdispatch.cli.terminal import say_json, table
+from dagdispatch.cli.terminal import say, say_json, table
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import duration, some
 
@@ -44,6 +44,7 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     ]
     heads = "WORKER", "HOST", "PID", "STATE", "SLOTS", "QUEUES", "RUNNING"
     click.echo(table(heads, rows) if rows else "No worker is up.")
+    say([f"{each.name} is unfit: {each.trouble}" for each in views if each.trouble])
     if queues:
         loads = [(q.name, q.workers, q.slots, q.in_flight, q.backlog) for q in queues]
         click.echo("\n" + table(("QUEUE", "WORKERS", "SLOTS", "IN FLIGHT", "READY"), loads))

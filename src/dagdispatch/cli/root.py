@@ -1,5 +1,6 @@
 """The `dagdispatch` command: it finds a subcommand, and turns errors into exit codes."""
 
+import errno
 import sys
 from importlib import import_module
 from io import TextIOWrapper
@@ -9,7 +10,7 @@ import click
 
 from dagdispatch.cli.options import server_options
 from dagdispatch.cli.terminal import INTERRUPTED, say
-from dagdispatch.errors import DagDispatchError
+from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.phrases import printable, quoted
 from dagdispatch.version import __version__
 
@@ -25,6 +26,7 @@ COMMANDS: dict[str, str] = {
     "logs": "logs",
     "events": "logs",
     "cancel": "steer",
+    "delete": "steer",
     "pause": "steer",
     "resume": "steer",
     "mark": "steer",
@@ -46,7 +48,7 @@ COMMANDS: dict[str, str] = {
 _GROUPS = {
     "Run a graph": "submit wait",
     "Look at a run": "status why logs events runs report dashboard",
-    "Steer a run": "retry cancel pause resume mark claim",
+    "Steer a run": "retry cancel pause resume mark claim delete",
     "Check a file, with no server": "validate plan graph schema",
     "Operate a fleet": "dispatcher worker workers locks cap doctor schedule",
 }
@@ -58,6 +60,7 @@ _SYNONYMS = {
     "list": "runs",
     "stop": "cancel",
     "kill": "cancel",
+    "rm": "delete",
     "check": "validate",
     "lint": "validate",
     "explain": "why",
@@ -102,6 +105,11 @@ class Root(click.Group):
         except DagDispatchError as error:
             say(str(error).split("\n"), err=True)
             ctx.exit(error.exit_code)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG):
+                raise
+            say([f"Cannot write {error.filename or 'a file'}: {error.strerror}."], err=True)
+            ctx.exit(ServerError.exit_code)
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
 

@@ -35,7 +35,12 @@ def dispatcher(
     from dagdispatch.dispatcher.service import Dispatcher
     from dagdispatch.model.plugins import load_plugins
 
-    load_plugins(plugins)
+    try:
+        load_plugins(plugins)
+    except UsageError as error:
+        if not isinstance(error.__cause__, ImportError | SyntaxError):
+            error.exit_code = 1  # No wrong setting: a restart may mend it.
+        raise
     session = shared_session(url, namespace)
     service = Dispatcher(session.server)
     if port:

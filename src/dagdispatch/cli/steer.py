@@ -1,4 +1,4 @@
-"""`cancel`, `pause`, `resume`, `mark` and `claim`: the commands that steer a run."""
+"""`cancel`, `pause`, `resume`, `mark`, `claim` and `delete`: the commands that steer a run."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from dagdispatch.cli.options import (
 )
 from dagdispatch.cli.terminal import say, say_json
 from dagdispatch.errors import UsageError
+from dagdispatch.phrases import counted
 
 if TYPE_CHECKING:
     from dagdispatch.client.handle import RunHandle
@@ -39,6 +40,37 @@ def cancel(run_id: str, force: bool, as_json: bool, url: str | None, namespace: 
     """
     run = open_run(url, namespace, run_id)
     _tell(run, run.cancel(force=force), "cancel", "is being cancelled", as_json)
+
+
+@click.command()
+@click.option("--run", "run_id", metavar="ID", help="A run's id, or a unique prefix.")
+@click.option("--older-than", type=Duration(), help="Every run that ended so long ago, as in 2d.")
+@json_option
+@server_options
+def delete(
+    run_id: str | None, older_than: float | None, as_json: bool, url: str | None, namespace: str
+) -> None:
+    """Remove finished runs now, with their results, logs and folders.
+
+    \b
+    Examples:
+      dagdispatch delete --run 3f2a
+      dagdispatch delete --older-than 2d
+    """
+    from dagdispatch.client.client import Client
+
+    if (run_id is None) == (older_than is None):
+        raise UsageError("Give either --run ID or --older-than DURATION.")
+    if older_than is None:
+        (run := open_run(url, namespace, run_id)).delete()
+        deleted = [run.id]
+    else:
+        with Client(url, namespace) as client:
+            deleted = client.delete_runs(older_than)
+    if as_json:
+        say_json({"deleted": deleted})
+    else:
+        say([f"Deleted {counted(len(deleted), 'run')}."])
 
 
 @click.command()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from dagdispatch.client.handle import RunHandle
+from dagdispatch.errors import UsageError
 from dagdispatch.local.session import LocalSession
 from dagdispatch.model.graph import Graph
 from dagdispatch.queries.fleet import Operations
@@ -74,6 +75,18 @@ class Client(Operations):
             return []
         runs = self.session.runs
         return [Status.of(summary) for summary in runs.summaries(runs.latest(limit))]
+
+    def delete_runs(self, older_than: float) -> list[str]:
+        """Delete the runs that ended more than so many seconds ago. Give their ids."""
+        if not (isinstance(older_than, int | float) and older_than >= 0):
+            raise UsageError(f"older_than is a number of seconds, not {older_than!r}.")
+        if self.session.is_unused():
+            return []
+        runs, before = self.session.runs, self.session.channel.now() - older_than
+        deleted = [run for run in runs.ended_before(before) if runs.delete(run)]
+        for run in deleted:
+            self.session.remove_files(run)
+        return deleted
 
     @property
     def schedules(self) -> Scheduling:

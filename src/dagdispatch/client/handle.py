@@ -106,6 +106,14 @@ class RunHandle:
         """
         return tell(self.session, self.id, "cancel", force=bool(force))
 
+    def delete(self) -> None:
+        """Remove a run that has ended, with its results, logs and folder."""
+        runs = self.session.runs
+        if not runs.delete(self.id):
+            state = runs.summary(self.id).header.state
+            raise RefusedError(f"Run {self.id} is {state}. Cancel it, or wait for it, first.")
+        self.session.remove_files(self.id)
+
     def pause(self) -> bool:
         """Start nothing more until `resume`. What runs goes on."""
         return tell(self.session, self.id, "pause")

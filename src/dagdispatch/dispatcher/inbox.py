@@ -2,7 +2,7 @@
 
 from dagdispatch.dispatcher.loading import LoadedRuns
 from dagdispatch.engine import commands
-from dagdispatch.engine.engine import Engine
+from dagdispatch.engine.engine import Engine, Later
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.leadership import Entry
@@ -23,6 +23,8 @@ class Inbox:
         self._engine = engine
         self._runs = runs
         self.last_read = cursor
+        self.lead = 0.0
+        """Seconds by which the engine's clock is ahead of the server's."""
         self.deferred: dict[str, list[Entry]] = {}
         """By run, the run that has waited longest first."""
         self._before_deferred: dict[str, bytes] = {}
@@ -66,24 +68,27 @@ class Inbox:
         if isinstance(message, Report):
             engine.report(message.token, message.worker, message.outcomes, message.running)
         elif isinstance(message, Claimed):
-            engine.claimed(message.token, message.worker, entry.time)
+            engine.claimed(message.token, message.worker, entry.time + self.lead)
         elif isinstance(message, Returned):
             engine.returned(message.token, lost=message.lost)
         elif isinstance(message, Command):
             if engine.header(run) is None:
                 return self._answer_for_ended_run(message, commit)
-            self._obey_once(message, entry.id, commit)
+            try:
+                self._obey_once(message, entry.id, commit)
+            except Later:
+                return False
         return True
 
     def _obey_once(self, command: Command, id: bytes, commit: Commit) -> None:
         cursors = self._runs.command_cursors
         if stream_position(id) <= stream_position(cursors[command.run]):
             return
-        cursors[command.run] = id
         try:
             reply = self._obey(command)
         except DagDispatchError as error:
             reply = Reply(refusal=str(error))
+        cursors[command.run] = id
         if header := self._engine.header(command.run):
             commit.add_command_cursor(command.run, header, id)
         commit.add_reply(command.id, reply)

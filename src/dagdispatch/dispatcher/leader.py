@@ -13,6 +13,7 @@ from dagdispatch.clocks import Clocks, refine_offset
 from dagdispatch.dispatcher import upkeep
 from dagdispatch.dispatcher.inbox import Inbox
 from dagdispatch.dispatcher.loading import LoadedRuns
+from dagdispatch.dispatcher.memory import Memory
 from dagdispatch.dispatcher.publishing import Digests, Totals
 from dagdispatch.dispatcher.recovery import Recovery
 from dagdispatch.engine.engine import Engine
@@ -23,6 +24,7 @@ from dagdispatch.state.webhooks import queue_webhook
 
 SLICE: Final = 0.01
 """Seconds of long work between two commits."""
+_SLEW: Final = 0.1
 
 
 class Leader:
@@ -49,10 +51,12 @@ class Leader:
         self._clock = clock
         self._first_cursor = handover.cursor
         self._fleet = store.fleet()
-        self._clock_offset = self._fleet.now - clock()
+        self._clock_offset = self._server_offset = self._fleet.now - clock()
         self.engine = engine = Engine(random or Random(), self._fleet.now, handover.fence)
         self._runs = LoadedRuns(engine, store, private=private)
-        self._runs.rebuild(handover.active)
+        self._damaged_jobs = self._runs.rebuild(handover.active)
+        self._memory = Memory(engine, store)
+        self._hidden: set[str] = set()
         self._inbox = Inbox(engine, self._runs, handover.cursor)
         self._capacity = upkeep.Capacity()
         self._leases = upkeep.Leases(clocks, self._fleet.now, clock())
@@ -92,15 +96,21 @@ class Leader:
             self._spare_the_collector()
         if self._inbox.deferred:
             self._inbox.redeliver(commit)
-        if self._clock() >= self._next_upkeep:
+        if self._clock() >= self._next_upkeep or self._memory.is_due:
             self._upkeep(commit)
         if self._recovery and self._recovery.advance(self._fleet, self._read_up_to, commit):
             self._recovery = None
         if self._capacity.is_uneven:
             engine.set_slots(self._capacity.slots(engine.jobs()))
 
+        engine.admitting = not (self._recovery or self._memory.full or self._damaged_jobs)
         changes = engine.step()
-        commit.add_changes(changes, self._runs.contexts, self._retention)
+        commit.hidden = self._hidden
+        for token in self._damaged_jobs:
+            commit.drop_job(token, self._store.mutexes_of(token))
+        self._damaged_jobs = ()
+        commit.add_changes(changes, self._runs.codecs, self._retention)
+        self._memory.note(changes)
         self._digests.note(changes, commit, at_once=last)
         self._totals.note(changes)
         for run in changes.ended:
@@ -150,7 +160,10 @@ class Leader:
         self._next_upkeep = asked + self._clocks.heartbeat / 2
         known, fleet = self._fleet, store.fleet()
         self._fleet = fleet
-        self._clock_offset = refine_offset(self._clock_offset, fleet.now, asked, self._clock())
+        self._follow_clock(fleet.now, asked)
+        self._memory.check()
+        upkeep.recall_failed(engine, store, fleet, commit)
+        self._hidden = fleet.hidden_queues()
         engine.set_slots(self._capacity.update(fleet))
         engine.set_ceilings(fleet.ceilings)
         if fleet.ceilings != known.ceilings:
@@ -170,9 +183,18 @@ class Leader:
         store.renew(commit)
         commit.trim(self._cursor, engine.now)
 
+    def _follow_clock(self, told: float, asked: float) -> None:
+        """If the server's clock steps back, the engine's runs a little slow until they agree."""
+        self._server_offset = refine_offset(self._server_offset, told, asked, self._clock())
+        slowed = self._clock_offset - _SLEW * self._clocks.heartbeat / 2
+        self._clock_offset = max(self._server_offset, slowed)
+        self._inbox.lead = self._clock_offset - self._server_offset
+
     def _patience(self) -> float:
         """How long to wait for the inbox."""
         if self.engine.has_work or self._inbox.deferred:
+            return 0
+        if self._recovery and self._recovery.is_reconciling:
             return 0
         seconds = min(self._next_upkeep, self._digests.due) - self._clock()
         if (timer := self.engine.next_timer) is not None:

@@ -6,12 +6,14 @@ declared what they hold and what they lately reported, for at most one lease.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
 from typing import Final
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.engine.engine import Engine
 from dagdispatch.model.demand import EXTERNAL
+from dagdispatch.model.records import ForgottenJob
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.fleet import Fleet
 from dagdispatch.state.leadership import Entry, Leadership
@@ -19,6 +21,7 @@ from dagdispatch.state.messages import Declared, DeclaredJob, Report
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
+TICK_SECONDS: Final = 10.0
 STRANGER_BEATS: Final = 2.5
 """Time for workers that the server has forgotten altogether to make themselves known."""
 
@@ -45,47 +48,72 @@ class Recovery:
         self._had_work = doubted or bool(engine.job_count)
         self._stored_fence = engine.fence
         self._behind = False
-        self._declared: dict[str, list[DeclaredJob]] = {}
+        self._tick_due_at = -inf
+        self._declared: dict[str, DeclaredJob] = {}
         self._reports: defaultdict[str, list[Report]] = defaultdict(list)
-        self._strays: set[str] | None = None
-        """After reconciling: jobs that hold a limit, could not be adopted, and must stop."""
+        self._heard: set[str] = set()
+        """The workers whose declarations are complete."""
+        self._work: Iterator[None] | None = None
+        self.is_reconciling = False
+        self._strays: set[str] = set()
+        """Jobs that hold a limit, could not be adopted, and must stop."""
 
     def hear(self, entries: Iterable[Entry]) -> None:
         for _, message in entries:
             if isinstance(message, Declared) and message.server_id == self._store.server_id:
-                self._declared.setdefault(message.worker, []).extend(message.jobs)
+                self._declared |= {each.job.token: each for each in message.jobs}
+                if not message.more:
+                    self._heard.add(message.worker)
             elif isinstance(message, Report):
                 self._reports[message.token].append(message)
-                if self._strays and message.running is None:
+                if message.running is None:
                     self._strays.discard(message.token)
 
     def advance(self, fleet: Fleet, read_up_to: float, commit: Commit) -> bool:
         """True once it is over. Time counts up to `read_up_to`: this process may have slept."""
         engine = self._engine
-        if self._strays is None:
-            if any(map(engine.is_busy, engine.runs())):
+        if self._work is None:
+            waited = read_up_to - self._began
+            if any(map(engine.is_busy, engine.runs())) or not self._all_heard(fleet, waited):
                 return False
-            if not self._all_heard(fleet, read_up_to - self._began):
+            if self._awaits_a_tick(fleet, waited):
                 return False
-            self._strays = self._reconcile(commit)
-            self._began = self._clock()
+            self._close_undeclared(commit)
+            self._work, self.is_reconciling = self._reconcile(), True
+        if self.is_reconciling:
+            if next(self._work, True) is None:
+                return False
+            self._began, self.is_reconciling = self._clock(), False
             commit.stop_strays([*self._strays])
         if self._strays and read_up_to - self._began <= self._clocks.lease:
             return False
         # Accept the server last, so that a leader that takes over sooner recovers again.
-        declared = [job.token for jobs in self._declared.values() for job in jobs if job.guarded]
-        commit.accept_server(self._store.server_id, [t for t in declared if not engine.run_of(t)])
-        engine.admitting = True
+        guarded = [token for token, each in self._declared.items() if each.guarded]
+        commit.accept_server(self._store.server_id, [t for t in guarded if not engine.run_of(t)])
         return True
+
+    def _awaits_a_tick(self, fleet: Fleet, waited: float) -> bool:
+        """A schedule submits a forgotten run again under the same id, and its work is then kept."""
+        runs = set(self._engine.runs())
+        lost = any(
+            each.job.fence > self._stored_fence and each.job.run not in runs
+            for each in self._declared.values()
+        )
+        if not lost or self._private or waited > self._clocks.lease + TICK_SECONDS:
+            return False
+        # Its submit may not have been read yet.
+        now = self._clock()
+        self._tick_due_at = now if self._store.a_tick_is_due(fleet.now) else self._tick_due_at
+        return self._began + waited <= self._tick_due_at + self._clocks.reconnect
 
     def _all_heard(self, fleet: Fleet, waited: float) -> bool:
         if waited > self._clocks.lease:
             return True
         if not self._had_work:
-            return all(w in self._declared or ends <= fleet.now for w, ends in fleet.leases.items())
+            return all(w in self._heard or ends <= fleet.now for w, ends in fleet.leases.items())
         return (
             waited > STRANGER_BEATS * self._clocks.heartbeat
-            and fleet.leases.keys() <= self._declared.keys()
+            and fleet.leases.keys() <= self._heard
             and not self._may_hide_a_holder()
         )
 
@@ -95,7 +123,7 @@ class Recovery:
         Nothing can be heard from such a worker, but after a lease it has killed those tasks.
         """
         if not (self._behind or self._private):
-            declared = {job.token: job.fence for jobs in self._declared.values() for job in jobs}
+            declared = {token: each.job.fence for token, each in self._declared.items()}
             unclaimed = (
                 job for job, worker, guarded in self._engine.jobs() if guarded and not worker
             )
@@ -106,40 +134,47 @@ class Recovery:
             )
         return self._behind
 
-    def _reconcile(self, commit: Commit) -> set[str]:
-        """Make the engine's jobs those that the workers have declared. Give the strays."""
-        engine = self._engine
-        held = {job.token: (job, worker) for worker, jobs in self._declared.items() for job in jobs}
-        for job, holder, _ in engine.jobs():
+    def _close_undeclared(self, commit: Commit) -> None:
+        for job, holder, _ in self._engine.jobs():
             if job.demand.queue != EXTERNAL:
                 commit.withdraw(job, "quiet")
-                if job.token not in held:
-                    engine.returned(job.token, lost=holder not in (None, *self._declared))
-        strays, touched = set(), dict[str, None]()
-        for declared, worker in sorted(held.values(), key=lambda pair: pair[0].fence):
-            token, reports = declared.token, declared.reports + self._reports[declared.token]
-            if engine.run_of(token):
-                engine.claimed(token, worker, engine.now, for_sure=True)
+                if job.token not in self._declared:
+                    self._engine.returned(job.token, lost=holder not in (None, *self._heard))
+
+    def _reconcile(self) -> Iterator[None]:
+        """Replay the declared jobs. It yields for the commits that `when` and fan-outs read."""
+        engine, touched = self._engine, dict[str, None]()
+        for declared in sorted(self._declared.values(), key=lambda each: each.job.fence):
+            job = declared.job
+            while not engine.is_settled(job.run):
+                yield
+            reports = declared.reports + self._reports[job.token]
+            if engine.run_of(job.token):
+                engine.claimed(job.token, job.worker, job.started, for_sure=True)
             # An older job was not forgotten: it was closed, or turned down the last time.
-            elif declared.fence > self._stored_fence and engine.adopt(
-                declared.run, token, declared.fence, worker, _begun(declared, reports)
+            elif job.fence > self._stored_fence:
+                touched[job.run] = None
+                engine.adopt(_begun(job, reports))
+            if (
+                not engine.run_of(job.token)
+                and declared.guarded
+                and all(r.running for r in reports)
             ):
-                touched[declared.run] = None
-            elif declared.guarded and all(report.running for report in reports):
-                strays.add(token)
+                self._strays.add(job.token)
             for report in reports:
-                engine.report(token, worker, report.outcomes, report.running)
+                engine.report(job.token, job.worker, report.outcomes, report.running)
         for run in touched:
+            while not engine.is_settled(run):
+                yield
             engine.survey(run)
         if self._had_work:
-            log.info("The server is new: %d workers have declared their jobs.", len(self._declared))
-        return strays
+            log.info("The server is new: %d workers have declared their jobs.", len(self._heard))
 
 
-def _begun(declared: DeclaredJob, reports: list[Report]) -> dict[str, int]:
-    """The attempts of a job, without those that its worker handed back."""
+def _begun(job: ForgottenJob, reports: list[Report]) -> ForgottenJob:
+    """The job without the attempts that its worker handed back."""
     if not reports:
-        return declared.attempts
+        return job
     begun = {outcome.task for report in reports for outcome in report.outcomes}
     begun.update(report.running for report in reports if report.running)
-    return {task: attempt for task, attempt in declared.attempts.items() if task in begun}
+    return job._replace(attempts={t: each for t, each in job.attempts.items() if t in begun})

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from math import inf
 from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
@@ -11,15 +12,19 @@ from dagdispatch.dispatcher.leader import Leader
 from dagdispatch.dispatcher.schedules import Firing
 from dagdispatch.dispatcher.webhooks import Webhooks
 from dagdispatch.errors import ServerError, UnfitServerError
+from dagdispatch.phrases import some
 from dagdispatch.state.channel import FullError, StaleError
 from dagdispatch.state.leadership import Leadership
+from dagdispatch.state.migration import migrate
 from dagdispatch.state.schedules import Schedules
-from dagdispatch.state.server import Server
+from dagdispatch.state.server import OutdatedError, Server
 from dagdispatch.state.webhooks import Outbox
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
 RETENTION: Final = 7 * 86400
+LONGEST_STEP: Final = 30.0
+"""A leader whose step takes longer is taken to hang, and loses the lead."""
 
 
 class Dispatcher:
@@ -34,10 +39,13 @@ class Dispatcher:
         self._leader: Leader | None = None
         """Set while it leads."""
         self._last_said = ""
+        self._deciding_since = inf
 
     def run(self) -> None:
         """Serve until `stop`. A server that cannot be reached at the start is an error."""
-        self.server.check(self.store.channel)
+        with suppress(OutdatedError):
+            self.server.check(self.store.channel)
+        threading.Thread(target=self._prolong_lease, name="lease", daemon=True).start()
         known_server = self.store.channel.server_id
         while not self.stopping.is_set():
             try:
@@ -90,6 +98,12 @@ class Dispatcher:
             self.stopping.wait(self.clocks.reconnect)
 
     def _lead_if_vacant(self, known_server: str) -> None:
+        if holders := migrate(self.store.channel, self.store.keys):
+            self.say(
+                f"Waiting to migrate, until these of the earlier version stop: {some(holders)}."
+            )
+            self.stopping.wait(self.clocks.heartbeat / 2)
+            return
         handover = self.store.try_to_lead()
         if handover is None:
             self.say(f"Standing by on {self.server}.")
@@ -115,8 +129,19 @@ class Dispatcher:
         last = False
         while not last:
             last = self.stopping.is_set()
-            leader.decide(last=last)
+            self._deciding_since = time.monotonic()
+            try:
+                leader.decide(last=last)
+            finally:
+                self._deciding_since = inf
             self._send(leader, wait=not last)
+
+    def _prolong_lease(self) -> None:
+        """A step that outlasted the lease would do so for each new leader, for ever."""
+        pause = self.clocks.heartbeat / 2
+        while not self.stopping.wait(pause):
+            if pause < time.monotonic() - self._deciding_since < LONGEST_STEP:
+                self.store.prolong()
 
     def _send(self, leader: Leader, *, wait: bool) -> None:
         """Through an outage, keep sending the same commit."""

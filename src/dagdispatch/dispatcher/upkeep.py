@@ -12,6 +12,7 @@ from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.records import Job
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.fleet import Fleet
+from dagdispatch.state.leadership import Leadership
 from dagdispatch.state.stored import RunInfo, WorkerInfo
 
 log = logging.getLogger("dagdispatch.dispatcher")
@@ -76,9 +77,12 @@ class Leases:
             self.lost_contact(now)
         self._last_check = fleet.now
         for worker, ends in fleet.leases.items() if now - self._in_contact_since >= grace else ():
+            info = fleet.workers.get(worker)
+            queues, lease = (info.queues, info.lease) if info else ((), 0)
             if ends <= fleet.now:
                 log.warning("Worker %s is lost: its lease has run out.", worker)
-                commit.dismiss(worker, info.queues if (info := fleet.workers.get(worker)) else ())
+            if ends <= fleet.now or 0 < lease < ends - fleet.now - self._clocks.heartbeat:
+                commit.dismiss(worker, queues, lease)
         if now >= self.next_confirmation:
             self.next_confirmation = now + self._clocks.lease
             claims: defaultdict[str, list[str]] = defaultdict(list)
@@ -98,6 +102,22 @@ def recall_stale(
             commit.withdraw(job)
         elif now - job.issued > STRAY_BEATS * clocks.heartbeat:
             commit.withdraw(job, "stray")
+
+
+def recall_failed(engine: Engine, store: Leadership, fleet: Fleet, commit: Commit) -> None:
+    """Take back the jobs that bare workers could not start, and note which workers are unfit."""
+    queues = {queue for each in fleet.workers.values() if each.stock for queue in each.queues}
+    failures = [each for queue in sorted(queues) for each in store.rq_failures(queue, fleet.now)]
+    jobs = {job.token: job for job, _, _ in engine.jobs()} if failures else {}
+    for failure in failures:
+        if failure.token in jobs:
+            commit.withdraw(jobs[failure.token], "stray")
+        worker = fleet.workers.get(failure.worker)
+        commit.note_failure(failure, worker.pid if worker else None, fleet.now)
+        if worker and failure.cause:
+            if not worker.trouble:
+                log.warning("The rq worker %s cannot run jobs: %s.", failure.worker, failure.cause)
+            worker.trouble, worker.slots = failure.cause, 0
 
 
 def cancel_orphans(engine: Engine, runs: Iterable[RunInfo], fleet: Fleet, clocks: Clocks) -> None:

@@ -7,8 +7,8 @@ from dagdispatch.model.records import Counts, Digest, Header, Job, Record
 
 RawEvent = tuple[float, str | None, str, int, str | None]
 """The fields of an `Event`. A bare tuple is several times quicker to make."""
-RawAttempt = tuple[str, int, float | None, bool, Any]
-"""A task, the attempt's number, its timeout, whether its inputs are plain, and its stored row."""
+RawAttempt = tuple[str, int, float | None, bool, Any, int]
+"""A task, the attempt's number, its timeout, if its inputs are plain, its stored row and basis."""
 
 
 class RunChanges:

@@ -1,16 +1,16 @@
 """What operators and outside executors ask of a run, and the resets that follow from it."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from itertools import islice
 
 from dagdispatch.engine import jobs
 from dagdispatch.engine.context import LiveJob
 from dagdispatch.engine.deciding import verdict_on
 from dagdispatch.engine.nodes import Node
-from dagdispatch.engine.run import Run, Slices, pages
+from dagdispatch.engine.run import PAGE, Run, Slices, pages
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.model.demand import EXTERNAL
-from dagdispatch.model.records import NO_NOTES, Claim, Header, Notes, Record, Reset
+from dagdispatch.model.records import NO_NOTES, Claim, Header, Notes, Record, Reset, stamp_of
 from dagdispatch.model.rules import RUN
 from dagdispatch.model.states import (
     BLOCKED,
@@ -48,13 +48,16 @@ def resume(run: Run) -> None:
 def retry(run: Run, redo: list[str]) -> int:
     """Begin to reset what failed, and the tasks in `redo`. Returns how many tasks that is."""
     header = run.header
+    _require_sound(run)
     if header.stopping and header.ended is None:
         raise RefusedError(f"Run {run.id} is still stopping. Retry it once it has ended.")
     reset = Reset([_find(run, task).id for task in redo], failures=True)
     affected = _check_reset(run, reset)
     if affected or header.stopping:
         state = PAUSED if run.paused else RUNNING
-        run.set_header(Header(state, reset=reset, started=run.context.now))
+        run.set_header(
+            Header(state, reset=reset, started=run.context.now, forgotten=header.forgotten)
+        )
     return affected
 
 
@@ -76,6 +79,7 @@ def mark(
     """Put a task into a finished state. That may begin a reset."""
     if state not in MARKS:
         raise RefusedError(f"A task is marked success, failed or skipped, not {quoted(state)}.")
+    _require_sound(run)
     node = _find(run, task)
     live, external = run.job_of(node), node.policy.task.external
     if token and (live is None or live.job.token != token):
@@ -89,7 +93,9 @@ def mark(
         notes = node.notes._replace(marking=(state, result))
         facts = node.attempts, live.job.issued, live.started, None, live.worker
         run.move(node, Record(node.state, *facts, notes), f"stopping, to be marked {state}")
-        run.stop_job(live)
+        run.stop_if_unwanted(live)
+        if not live.worker:
+            run.context.changes.recalled.append(live.job)
     elif node.state not in FINISHED:
         _mark_pending(run, node, state, result)
     elif state == SUCCESS and external and _was_ruled_out(node):
@@ -105,6 +111,11 @@ def _find(run: Run, task: str) -> Node:
     if task not in run.nodes:
         raise NotFoundError(f"Run {run.id} has no task {quoted(task)}.")
     return run.nodes[task]
+
+
+def _require_sound(run: Run) -> None:
+    if run.policies.problem:
+        raise RefusedError(f"Run {run.id} cannot go on: {run.policies.problem}")
 
 
 def _require_unfinished(run: Run) -> None:
@@ -156,11 +167,12 @@ def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None
     if before.ended is None:
         _check_reset(run, reset)
     elif before.stopping == FAILED and node.state == FAILED != state:
-        header = Header(reset=reset, started=now)
+        header = Header(reset=reset, started=now, forgotten=before.forgotten)
     else:
         header = header._replace(state=RUNNING, started=now)
     notes = jobs.marked(run, node, state, result)
-    run.move(node, Record(state, node.attempts, ended=now, notes=notes), "marked")
+    run.move(node, record := Record(state, node.attempts, ended=now, notes=notes), "marked")
+    node.stamp = stamp_of(record)
     run.set_header(header)
     if state == FAILED:
         run.fail_fast(node)
@@ -169,7 +181,7 @@ def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None
 def finish_reset(run: Run) -> Slices:
     """Put the tasks of `run.header.reset` back to pending. It can be cut off and begun again."""
     if reset := run.header.reset:
-        affected, asked = _affected(run, reset), set(reset.redo)
+        affected, asked = (yield from _affected(run, reset)), set(reset.redo)
         # The failures go last: if this is cut off, the others are found from them again.
         last = [node for node, replaced in affected.items() if not replaced]
         for page in pages([*filter(affected.get, affected), *reversed(last)]):
@@ -182,7 +194,7 @@ def finish_reset(run: Run) -> Slices:
 
 def _check_reset(run: Run, reset: Reset) -> int:
     """How many tasks it reaches. Refuses if one of them is in flight."""
-    affected = _affected(run, reset)
+    affected = run.now_or_later(Reset, _affected(run, reset))
     for node in (node for live in run.jobs() for node in run.nodes_of(live)):
         if node in affected or any(affected.get(owner) for owner in node.lineage()):
             raise RefusedError(
@@ -192,14 +204,18 @@ def _check_reset(run: Run, reset: Reset) -> int:
     return len(affected)
 
 
-def _affected(run: Run, reset: Reset) -> dict[Node, bool]:
+def _affected(run: Run, reset: Reset) -> Generator[None, None, dict[Node, bool]]:
     """The tasks to reset, the starting points first; true if their own inputs are replaced.
 
     Whatever is downstream of a task that runs again is reset too, so that no result rests on a
     replaced one. The walk ends at a completed task. It ends at a marked one too, unless that is an
     approval of what is being replaced, a group, or downstream of a task that was named.
     """
-    affected = dict.fromkeys(_failures(run) if reset.failures else (), False)
+    affected: dict[Node, bool] = {}
+    for page in pages(run.nodes.values() if reset.failures else ()):
+        affected |= dict.fromkeys(filter(_is_to_be_retried, page), False)
+        if len(page) == PAGE:
+            yield
     named = [run.nodes[task] for task in reset.redo]
     others = [*affected, *(run.nodes[task] for task in reset.after)]
     affected.update(dict.fromkeys(named, True))
@@ -209,6 +225,8 @@ def _affected(run: Run, reset: Reset) -> dict[Node, bool]:
     for walk in (named, others):
         for node in (each for each in walk if each not in seen):
             seen.add(node)
+            if not len(seen) % PAGE:
+                yield
             followers, group = node.dependents, node.group
             if group.owner:
                 affected.setdefault(group.owner, False)
@@ -225,10 +243,8 @@ def _affected(run: Run, reset: Reset) -> dict[Node, bool]:
     return affected
 
 
-def _failures(run: Run) -> Iterator[Node]:
-    for node in run.nodes.values():
-        if node.state in (FAILED, BLOCKED, CANCELLED) and not _stays(node):
-            yield node
+def _is_to_be_retried(node: Node) -> bool:
+    return node.state in (FAILED, BLOCKED, CANCELLED) and not _stays(node)
 
 
 def _stays(node: Node) -> bool:

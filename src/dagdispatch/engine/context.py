@@ -1,6 +1,6 @@
 """What all the runs of one engine share: the time, admission, the jobs in flight and the timers."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
 from random import Random
@@ -33,6 +33,14 @@ class Timers:
         if self._live.pop(timer, None) and len(self._heap) > 2 * len(self._live):
             self._heap = [*self._live.values()]
             heapify(self._heap)
+
+    def cancel_all(self, subjects: Container[Any]) -> None:
+        for _, _, timer in [*self._live.values()]:
+            if timer[1] in subjects:
+                self.cancel(timer)
+
+    def __contains__(self, timer: Timer) -> bool:
+        return timer in self._live
 
     @property
     def next(self) -> float | None:

@@ -1,19 +1,18 @@
 """What becomes of a pending task: it waits, ends without running, expands, or is offered a slot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
-from dagdispatch.engine.nodes import RANK_SHIFT, Group, Node, with_rank
-from dagdispatch.engine.run import Run, Slices, pages
+from dagdispatch.engine.nodes import MOVE_BYTES, RANK_SHIFT, Group, Node, with_rank
+from dagdispatch.engine.run import PAGE, Run, Slices, pages
 from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.model.errors import ExpansionError, UnknownResultError
 from dagdispatch.model.expansion import MAX_TASKS, lookup_for, members, when_is_per_item
 from dagdispatch.model.plugins import BUILT_IN_SORTERS
-from dagdispatch.model.records import Record, Row, members_note
+from dagdispatch.model.records import Record, Row, amended, members_note
 from dagdispatch.model.references import holds
 from dagdispatch.model.rules import RUN, decide
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, SKIPPED, SUCCESS
-from dagdispatch.model.task import Task
 from dagdispatch.phrases import counted
 
 FILTER_PERIOD: Final = 1.0
@@ -32,7 +31,7 @@ def consider(run: Run, node: Node) -> None:
     elif task.completed and not notes.redo:
         run.settle(node, SUCCESS, notes._replace(how="completed"))
     elif run.header.stopping and run.halts(node):
-        run.settle(node, CANCELLED, notes._replace(note=run.header.reason or "cancelled"))
+        run.settle(node, CANCELLED, amended(notes, note=run.header.reason or "cancelled"))
     elif node.decided:
         return
     elif (verdict := verdict_on(node)) == RUN:
@@ -51,10 +50,10 @@ def consider(run: Run, node: Node) -> None:
         if notes.ready_at is not None:  # A reset has put back something that it waits for.
             run.annotate(node, notes._replace(ready_at=None))
     elif verdict == BLOCKED and node.cause:
-        run.settle(node, BLOCKED, notes._replace(cause=node.cause))
+        run.settle(node, BLOCKED, amended(notes, cause=node.cause))
     else:
         note = f"its trigger rule {task.trigger} did not hold"
-        run.settle(node, verdict, notes._replace(note=note))
+        run.settle(node, verdict, amended(notes, note=note))
 
 
 def verdict_on(node: Node) -> str | None:
@@ -74,8 +73,8 @@ def verdict_on(node: Node) -> str | None:
     return verdict
 
 
-def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> list[Row] | None:
-    """Test the `when` of a task whose rule holds. Give its members if it is to expand.
+def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> Slices | None:
+    """Test the `when` of a task whose rule holds. Give the work of expanding it, if any.
 
     In a plan no result is known. A `when` that reads one then holds, and such a group is one task.
     """
@@ -90,12 +89,10 @@ def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> list[Row] | N
             run.settle(node, SKIPPED, node.notes._replace(note=f"when is false: {row.task.when}"))
             return None
         if node.policy.expands:
-            rows = members(row, lookup, run.source.children(), run.positions)
-            if len(run.nodes) + len(rows) > MAX_TASKS:
+            size, rows = members(row, lookup, run.source.child, run.positions)
+            if len(run.nodes) + size > MAX_TASKS:
                 raise ExpansionError(f"it would take the run past the limit of {MAX_TASKS:,} tasks")
-            scopes = Task.of({"scopes": [each.task.scope for each in rows]})
-            run.source.encode(Row(scopes, 0))  # Refuse what cannot be stored before storing any.
-            return rows
+            return _expand(run, node, rows)
     except UnknownResultError:
         pass
     except ServerError:
@@ -107,26 +104,50 @@ def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> list[Row] | N
     return None
 
 
-def expand(run: Run, owner: Node, rows: list[Row]) -> Slices:
+def _expand(run: Run, owner: Node, rows: Iterator[Row]) -> Slices:
     """Add what `owner` stands for. Its note comes last: without that, they are orphans."""
     owner.members = group = Group(run.id, owner)
-    for page in pages(rows):
+    try:
+        for page in _encoded(run, rows):
+            if group.nodes:
+                yield
+            if run.policies.problem:
+                raise ExpansionError(run.policies.problem)
+            new = run.context.changes_of(run.id).rows
+            for row, stored in page:
+                new[row.task.id] = stored
+                run.enrol(run.add(row, stored))
+            run.context.changes.moves += len(page)
+    except ServerError:
+        raise
+    except DagDispatchError as error:
+        owner.members = None
+        run.settle(owner, FAILED, owner.notes._replace(error=str(error)))
         if group.nodes:
-            yield
-        new = run.context.changes_of(run.id).rows
-        for row in page:
-            new[row.task.id] = stored = run.source.encode(row)
-            run.enrol(run.add(row, stored))
-        run.context.changes.moves += len(page)
-    yield from sort(run, group)
-    group.reopen()
-    run.unexpanded -= 1
-    notes = owner.notes._replace(members=members_note(run.row(owner).task, rows))
-    text = f"expanded into {counted(len(rows), 'task')}"
-    run.move(owner, Record(PENDING, owner.attempts, notes=notes), text)
-    run.agenda.append(owner)
+            yield from run.survey()
+    else:
+        yield from sort(run, group)
+        group.reopen()
+        run.unexpanded -= 1
+        note = members_note(run.row(owner).task, [node.id for node in group.nodes])
+        record = Record(PENDING, owner.attempts, notes=owner.notes._replace(members=note))
+        run.move(owner, record, f"expanded into {counted(len(group.nodes), 'task')}")
+        run.agenda.append(owner)
     if run.policies.problem:
         run.stop(FAILED, run.policies.problem, force=True)
+
+
+def _encoded(run: Run, rows: Iterator[Row]) -> Iterator[list[tuple[Row, Any]]]:
+    """Each row with its stored form, in pages that are bounded in bytes too."""
+    page, size = list[tuple[Row, Any]](), 0
+    for row in rows:
+        page.append((row, stored := run.source.encode(row)))
+        size += len(stored)
+        if len(page) == PAGE or size > PAGE * MOVE_BYTES:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page
 
 
 def sort(run: Run, group: Group) -> Slices:
@@ -153,6 +174,11 @@ def sort(run: Run, group: Group) -> Slices:
 def offer(run: Run, node: Node) -> None:
     """A task may go ahead: its rule and its `when` hold. Raises `PluginError`."""
     policy, context = node.policy, run.context
+    if run.header.forgotten and node.attempts < run.header.forgotten.get(node.id, 0):
+        node.attempts = run.header.forgotten[node.id]
+        error = "the server forgot an attempt that had begun, and onLost is fail"
+        run.settle(node, FAILED, node.notes._replace(error=error))
+        return
     if run.spec.filters:
         if (held := not _passes_filters(run, node)) != node.notes.filtered:
             run.annotate(node, node.notes._replace(filtered=held))
@@ -190,6 +216,8 @@ def _join(run: Run, node: Node) -> None:
         if group.failed:
             cause = group.failed.notes.cause or group.failed.id
             notes = notes._replace(cause=cause, error=f"{cause} failed")
+        elif group.cancelled:
+            notes = notes._replace(note=run.header.reason)
         run.settle(node, group.outcome, notes)
 
 

@@ -6,31 +6,32 @@ event may come late, or twice. Events of a run that `is_busy` have to wait.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from heapq import heappop, heappush
 from itertools import count, islice
 from random import Random
-from typing import Concatenate, Final, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, TypeVar
 
 from dagdispatch.engine import commands, deciding, jobs
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
-from dagdispatch.engine.run import PAGE, Run, Slices, Source
-from dagdispatch.errors import ServerError, UsageError
-from dagdispatch.model.demand import MUTEX
+from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
+from dagdispatch.errors import UsageError
 from dagdispatch.model.plugins import SHARED, Registries
 from dagdispatch.model.records import (
     Claim,
     Counts,
     Digest,
     Failure,
+    ForgottenJob,
     Header,
     Job,
     LimitInForce,
+    Reset,
     RunSpec,
     Waiting,
 )
-from dagdispatch.model.states import FAILED, FINISHED, PENDING, RUNNING, Outcome
+from dagdispatch.model.states import FAILED, FINISHED, IN_FLIGHT, PENDING, RUNNING, Outcome
 
 MOST_MOVES: Final = 2000
 """Transitions after which a step stops deciding, so that no commit holds Redis for long."""
@@ -40,8 +41,19 @@ LARGE: Final = 20_000
 DEMANDS: Final = 200
 LISTED: Final = 20
 
+_SIGNS_OF_DAMAGE: Final = (ValueError, LookupError, TypeError, AttributeError)
+
 P = ParamSpec("P")
 T = TypeVar("T")
+__all__ = ["Engine", "JobStatus", "Later"]
+
+
+def _unreadable(error: Exception) -> str:
+    return f"what is stored of it cannot be read: {error!r}"
+
+
+def _result(run: Run, task: str) -> Any:
+    return run.now_or_later(task, run.source.result(task))
 
 
 class JobStatus(NamedTuple):
@@ -109,6 +121,7 @@ class Engine:
     def claimed(self, token: str, worker: str, when: float, *, for_sure: bool = False) -> None:
         """A quick job's claim is not announced, and so is noted only `for_sure`."""
         if live := self._jobs.get(token):
+            when = min(max(when, live.job.issued), self.now)
             jobs.claim_job(self._runs[live.job.run], live, worker, when)
             live.worker = worker if for_sure else live.worker
 
@@ -126,43 +139,56 @@ class Engine:
     def obey(
         self, run: str, command: Callable[Concatenate[Run, P], T], *args: P.args, **keys: P.kwargs
     ) -> T:
-        """Carry out one of `engine.commands`."""
+        """Carry out one of `engine.commands`. After `Later`, repeat it when the run is not busy."""
         found = self._runs[run]
-        answer = command(found, *args, **keys)
+        try:
+            answer = command(found, *args, **keys)
+        except Later as later:
+            self._begin(found, later.work)
+            raise
+        finally:
+            found.answers.pop(Reset, None)
         if found.header.reset:
             self._begin(found, commands.finish_reset(found))
         return answer
 
     def claim(self, run: str, most: int, claimer: str, lease: float | None) -> list[Claim]:
-        self._catch_up()
+        """Raises `Later` while it is not yet known which tasks are ready."""
+        if not self.is_settled(run):
+            raise Later(iter(()))
         if self.admitting and run in self._runs:
             return commands.claim(self._runs[run], most, claimer, lease)
         return []
 
-    def adopt(
-        self, run_id: str, token: str, fence: int, worker: str, attempts: Mapping[str, int]
-    ) -> bool:
-        """Open a forgotten job again, if its tasks are just where they were the first time.
-
-        Adopt jobs in the order of their fences, before any is admitted. Then `survey` the run.
-        """
+    def is_settled(self, run_id: str) -> bool:
+        """Whether all that follows from a run's events is decided, and this step has room left."""
         self._catch_up()
-        while (run := self._runs.get(run_id)) and run.agenda and not run.busy:
-            self._catch_up()
-        nodes = [run.nodes[task] for task in attempts if task in run.nodes] if run else []
-        if not (run and nodes) or len(nodes) < len(attempts):
-            return False
-        for node in nodes:
-            ready = node.state == PENDING and node.decided and not node.policy.expands
-            if not ready or node.attempts + 1 != attempts[node.id]:
-                return False
-        lacks = self._admission.obstacles(run.queues, nodes[0].policy.demand)
-        if any(lack.kind == MUTEX and lack.used for lack in lacks):
-            return False
-        allocation = self._admission.hold(run.queues, nodes[0].policy.demand)
-        allocation.items = nodes
-        jobs.claim_job(run, jobs.open_job(run, allocation, None, token, fence), worker, self.now)
-        return True
+        run = self._runs.get(run_id)
+        deciding = run and (run.busy or run.agenda or run.unresolved)
+        return not deciding and self._context.changes.moves <= MOST_MOVES
+
+    def adopt(self, job: ForgottenJob) -> None:
+        """Take on a forgotten job. If its work has to be done again, only its start counts.
+
+        Offer jobs in the order of their fences, each once its run `is_settled`, before any is
+        admitted. Then `survey` the runs.
+        """
+        context, run = self._context, self._runs.get(job.run)
+        context.fence = max(context.fence, job.fence)
+        if job.rate and ("cool", (job.token, job.rate[0])) not in context.timers:
+            start = job.token, job.rate[0], job.started + job.rate[1]
+            context.changes.cooling.append(start)
+            self.restore_start(*start)
+        if run and not jobs.adopt(run, job) and job.once:
+            begun = {task: number for task, (number, _) in job.attempts.items()}
+            run.set_header(run.header._replace(forgotten=run.header.forgotten | begun))
+
+    def give_up(self, run_id: str, reason: str) -> None:
+        """Fail a run. One that is busy only stops growing, so call this again."""
+        run = self._runs[run_id]
+        run.policies.problem = reason
+        if not (run.busy or run.header.forced or run.header.ended):
+            run.stop(FAILED, reason, force=True)
 
     def survey(self, run: str) -> None:
         """Decide a run afresh from its tasks' states."""
@@ -174,23 +200,17 @@ class Engine:
     def resolve(self, out_of_time: Callable[[], bool]) -> None:
         """Test conditions and expand groups. Call it while every accepted result is stored."""
         for run in tuple(self._resolving):
-            result = cache(run.source.result)
+            result = cache(partial(_result, run))
             while run.unresolved and not run.busy:
-                node = run.unresolved.popleft()
                 try:
-                    wanted = node.state == PENDING and not run.halts(node)
-                    rows = deciding.resolve(run, node, result) if wanted else None
-                except deciding.PluginError as error:
-                    deciding.fail_run(run, node, error)
-                    continue
-                if rows is not None and len(rows) > PAGE:
-                    self._begin(run, deciding.expand(run, node, rows), len(run.nodes) + len(rows))
-                elif rows is not None:
-                    next(deciding.expand(run, node, rows), None)
+                    self._resolve_next(run, result)
+                except _SIGNS_OF_DAMAGE as error:
+                    run.abandon(_unreadable(error))
                 if out_of_time() or self._context.changes.moves > MOST_MOVES:
                     break
             if not run.unresolved:
                 del self._resolving[run]
+                run.answers.clear()
             run.stir()
 
     def work(self, out_of_time: Callable[[], bool]) -> None:
@@ -199,7 +219,12 @@ class Engine:
         most = changes.moves + MOST_MOVES
         while heap and changes.moves < most:
             run = (entry := heappop(heap))[2]
-            if next(entry[3], entry) is None:
+            try:
+                unfinished = next(entry[3], entry) is None
+            except _SIGNS_OF_DAMAGE as error:
+                unfinished = False
+                run.abandon(_unreadable(error))
+            if unfinished:
                 heappush(heap, entry)
             elif self._runs.get(run.id) is run:
                 run.busy = False
@@ -326,18 +351,30 @@ class Engine:
             self._large.add(run)
         heappush(self._long_work, (size, next(self._arrivals), run, slices))
 
+    def _resolve_next(self, run: Run, result: Callable[[str], Any]) -> None:
+        node = run.unresolved.popleft()
+        try:
+            wanted = node.state == PENDING and not run.halts(node)
+            expansion = deciding.resolve(run, node, result) if wanted else None
+        except Later as later:
+            run.unresolved.appendleft(node)
+            self._begin(run, later.work)
+            return
+        except deciding.PluginError as error:
+            deciding.fail_run(run, node, error)
+            return
+        # A group's result is final. That of a matrix, which is no task, may yet grow.
+        for matrix in [each for each in run.answers if each not in run.nodes]:
+            del run.answers[matrix]
+        if expansion and next(expansion, True) is None:
+            self._begin(run, expansion, len(run.nodes) + LARGE)
+
     def _load(self, run: Run, counts: Counts) -> Slices:
         try:
             yield from self._read(run)
-        except ServerError:
+        except _SIGNS_OF_DAMAGE:
+            run.counts = dict.fromkeys(run.counts, 0) | counts.states
             raise
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            if run.queues.in_flight:
-                raise
-            run.counts = counts.states
-            reason = f"its stored tasks cannot be read: {error!r}"
-            run.set_header(Header(FAILED, FAILED, True, reason, ended=self.now))
-            self._remove(run)
 
     def _read(self, run: Run) -> Slices:
         add, decode = run.add, run.source.decode
@@ -349,6 +386,8 @@ class Engine:
         for records in run.source.record_pages():
             for task, record in records.items():
                 run.restore(task, record)
+                if record.state in IN_FLIGHT and task not in held:
+                    raise LookupError(f"{task} is {record.state}, and has no job")
                 if record.state == RUNNING:
                     held[task].worker, held[task].started = record.worker, record.started
                     if record.notes.due:
@@ -392,7 +431,7 @@ class Engine:
             self._work_through(run)
             if run.unresolved:
                 self._resolving[run] = None
-            if run.agenda:
+            if run.agenda or run.unresolved:
                 # Until all that is ready has been offered, the best of it is not known.
                 run.queues.paused = self._cut_short = True
                 context.stirred[run.id] = None
@@ -439,7 +478,14 @@ class Engine:
         for live in self._context.opened.values():
             nodes = [] if live.worker else self._runs[live.job.run].nodes_of(live)
             attempts = [
-                (node.id, node.attempts + 1, node.policy.task.timeout, node.plain_inputs, node.row)
+                (
+                    node.id,
+                    node.attempts + 1,
+                    node.policy.task.timeout,
+                    node.plain_inputs,
+                    node.row,
+                    node.whole_basis(),
+                )
                 for node in nodes
             ]
             cleans_up = bool(nodes) and not live.job.quick and nodes[0].cleans_up

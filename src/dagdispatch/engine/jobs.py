@@ -7,8 +7,8 @@ from dagdispatch.admission.admission import Allocation
 from dagdispatch.engine.context import LiveJob
 from dagdispatch.engine.nodes import Node
 from dagdispatch.engine.run import Run
-from dagdispatch.model.demand import EXTERNAL
-from dagdispatch.model.records import NO_NOTES, Job, Notes, Record
+from dagdispatch.model.demand import EXTERNAL, MUTEX
+from dagdispatch.model.records import NO_NOTES, ForgottenJob, Job, Notes, Record, amended
 from dagdispatch.model.states import (
     CANCELLED,
     FAILED,
@@ -27,36 +27,46 @@ from dagdispatch.model.states import (
 LOST_RERUNS: Final = 3
 
 
-def open_job(
-    run: Run,
-    allocation: Allocation[Node],
-    expires: float | None = None,
-    token: str = "",
-    fence: int = 0,
-) -> LiveJob:
+def open_job(run: Run, allocation: Allocation[Node], expires: float | None = None) -> LiveJob:
     """Queue the tasks that admission has let through."""
-    context, nodes, lacked = run.context, allocation.items, allocation.lacked
-    now = context.now
-    context.fence = max(context.fence + 1, int(now * 1_000_000), fence)
-    token = token or f"{context.random.getrandbits(64):016x}"
-    ids, fence = [node.id for node in nodes], fence or context.fence
-    job = Job(
-        token,
-        run.id,
-        allocation.demand,
-        ids,
-        fence,
-        now,
-        allocation.quick,
-        allocation.period,
-        expires,
-    )
-    live = context.jobs[token] = context.opened[token] = LiveJob(job, allocation)
-    for node in nodes:
-        notes = node.notes._replace(lacked=lacked) if lacked else node.notes
-        run.move(node, Record(QUEUED, node.attempts, now, None, None, None, notes))
+    context, ids = run.context, [node.id for node in allocation.items]
+    fence = context.fence = max(context.fence + 1, int(context.now * 1_000_000))
+    token, demand = f"{context.random.getrandbits(64):016x}", allocation.demand
+    timing = context.now, allocation.quick, allocation.period, expires
     if expires:
         context.timers.set(("lapse", token), expires)
+    return _open(run, Job(token, run.id, demand, ids, fence, *timing), allocation)
+
+
+def adopt(run: Run, job: ForgottenJob) -> bool:
+    """Open a job again, if its tasks are just where they were, with the same inputs."""
+    nodes, context = [run.nodes[task] for task in job.attempts if task in run.nodes], run.context
+    if not nodes or len(nodes) < len(job.attempts):
+        return False
+    for node in nodes:
+        ready = node.state == PENDING and node.decided and not node.policy.expands
+        if not ready or (node.attempts + 1, node.whole_basis()) != job.attempts[node.id]:
+            return False
+    demand = nodes[0].policy.demand
+    lacks = context.admission.obstacles(run.queues, demand)
+    if any(lack.kind == MUTEX and lack.used for lack in lacks):
+        return False
+    allocation = context.admission.hold(run.queues, demand)
+    allocation.items = nodes
+    for node in nodes:
+        node.notes = node.notes._replace(adopted=job.attempts[node.id][1])
+    opened = Job(job.token, run.id, demand, [*job.attempts], job.fence, job.issued)
+    claim_job(run, _open(run, opened, allocation), job.worker, job.started)
+    return True
+
+
+def _open(run: Run, job: Job, allocation: Allocation[Node]) -> LiveJob:
+    context, nodes, lacked = run.context, allocation.items, allocation.lacked
+    live = context.jobs[job.token] = context.opened[job.token] = LiveJob(job, allocation)
+    for node in nodes:
+        notes = node.notes._replace(lacked=lacked) if lacked else node.notes
+        run.move(node, Record(QUEUED, node.attempts, job.issued, None, None, None, notes))
+        context.changes.moves += node.policy.heft
     return live
 
 
@@ -149,7 +159,7 @@ def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> Non
             )
         record = Record(RUNNING, node.attempts + 1, live.job.issued, when, None, worker, notes)
         run.move(node, record, worker)
-    if live.stopping:
+    if live.stopping or node.notes.marking:
         run.stop_job(live)
 
 
@@ -235,7 +245,8 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         ending, error, note = SKIPPED, None, error or "skipped"
     if has_result := ending == SUCCESS and result is not None:
         run.context.changes_of(run.id).results[node.id] = result
-    notes = node.notes._replace(
+    notes = amended(
+        node.notes,
         how="cached" if cached else None,
         has_result=has_result,
         cache_key=cache_key,

@@ -9,7 +9,7 @@ from typing import Any, Final
 from dagdispatch.errors import UsageError
 from dagdispatch.model import plugins
 from dagdispatch.model.demand import TINY, Demand
-from dagdispatch.model.records import NO_NOTES
+from dagdispatch.model.records import NO_NOTES, STAMPS
 from dagdispatch.model.rules import Rule, Tally, counts_as
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task, keys_with
@@ -22,6 +22,9 @@ RANK_SHIFT: Final = _WEIGHT_SHIFT + 40
 _FIELD: Final = (1 << 40) - 1
 _WITHIN_RANK: Final = (1 << RANK_SHIFT) - 1
 BATCH_SECONDS: Final = 0.024
+MOVE_BYTES: Final = 4096
+"""Storing so many bytes counts as one transition, in the bound on a step."""
+_HEAVIEST_IN_A_BATCH: Final = 16
 
 
 def member_order(weight: float, path: int, position: int) -> int:
@@ -64,6 +67,8 @@ class Policy:
     expands: bool
     pace: Pace
     batchable: bool
+    heft: int
+    """About how many `MOVE_BYTES` its definition takes."""
 
 
 _SCHEDULING: Final = keys_with(scheduling=True)
@@ -77,21 +82,21 @@ class Policies:
         self._pool = pool
         self.plugins = registries
         self.problem: str | None = None
-        """Why the run cannot go on: a plugin that it names is missing or faulty."""
+        """Why the run cannot go on, such as a plugin that is missing or faulty."""
         self._known: dict[object, Policy] = {}
         self._paces: dict[object, Pace] = {}
 
-    def of(self, task: Task) -> Policy:
-        keys = vars(task)
-        signature: tuple[Any, ...] = (task.call, not task.run)
+    def of(self, task: Task, size: int) -> Policy:
+        keys, heft = vars(task), size > MOVE_BYTES and 1 << (size // MOVE_BYTES).bit_length()
+        signature: tuple[Any, ...] = (task.call, not task.run, heft)
         if not _SHAPE_A_POLICY.isdisjoint(keys):
             signature += (repr(self._shared(task)), self._slow(task), task.expands, task.has_action)
         policy = self._known.get(signature)
         if policy is None:
-            policy = self._known[signature] = self._make(task)
+            policy = self._known[signature] = self._make(task, heft)
         return policy
 
-    def _make(self, task: Task) -> Policy:
+    def _make(self, task: Task, heft: int) -> Policy:
         alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
         return Policy(
             task=Task.of(self._shared(task) | {"id": ""}),
@@ -100,7 +105,8 @@ class Policies:
             acts=task.has_action,
             expands=task.expands,
             pace=self._paces.setdefault((task.call, task.category), Pace()),
-            batchable=not alone,
+            batchable=not alone and heft <= _HEAVIEST_IN_A_BATCH,
+            heft=heft,
         )
 
     def _rule(self, name: str) -> Rule:
@@ -121,8 +127,9 @@ class Policies:
 
 class Node:
     __slots__ = (
-        "attempts", "cause", "decided", "dependencies", "dependents", "group", "id", "members",
-        "notes", "order", "others", "plain_inputs", "policy", "ready", "row", "state", "unfinished",
+        "attempts", "basis", "cause", "decided", "dependencies", "dependents", "group", "id",
+        "members", "notes", "order", "others", "plain_inputs", "policy", "ready", "row", "stamp",
+        "state", "unfinished",
     )  # fmt: skip
 
     policy: Policy
@@ -145,6 +152,10 @@ class Node:
         self.cause: str | None = None
         """The first root failure upstream."""
         self.plain_inputs = True
+        self.stamp = 0
+        """See `stamp_of`."""
+        self.basis = 0
+        """The sum of the stamps of the dependencies that have ended."""
         self.ready = 0.0
         """When it was last offered for admission."""
         self.decided = False
@@ -165,6 +176,11 @@ class Node:
             yield node
             node = node.group.owner
 
+    def whole_basis(self) -> int:
+        """A member also rests on what its group does."""
+        owner = self.group.owner
+        return (self.basis + owner.whole_basis() if owner else self.basis) % STAMPS
+
     @property
     def cleans_up(self) -> bool:
         """It runs even after a cancel."""
@@ -174,7 +190,9 @@ class Node:
 class Group:
     """The submitted graph, or what one task expanded into. It ends when its members have."""
 
-    __slots__ = ("cancelled", "failed", "finals", "nodes", "ordinary", "owner", "run", "unfinished")
+    __slots__ = (
+        "cancelled", "failed", "finals", "nodes", "ordinary", "owner", "run", "stamp", "unfinished",
+    )  # fmt: skip
 
     def __init__(self, run: str, owner: Node | None) -> None:
         self.run = run
@@ -190,6 +208,8 @@ class Group:
         """Unfinished members that the `finally` ones wait for."""
         self.failed: Node | None = None
         self.cancelled = False
+        self.stamp = 0
+        """The sum of the stamps of the members that have ended."""
 
     def count_finished(self, node: Node) -> None:
         self.unfinished -= 1

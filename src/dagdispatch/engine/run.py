@@ -1,17 +1,27 @@
 """One run in the engine: its tasks' states, and how one task's end reaches its consumers."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Final, Protocol, TypeVar, cast
 
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.engine.context import Context, LiveJob
 from dagdispatch.engine.nodes import RANK_SHIFT, Group, Node, Policies, member_order, with_rank
+from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.model.demand import EXTERNAL
-from dagdispatch.model.graph import Graph
+from dagdispatch.model.expansion import Child
 from dagdispatch.model.plugins import Registries
-from dagdispatch.model.records import NO_NOTES, Header, Notes, Record, Row, RunSpec
+from dagdispatch.model.records import (
+    NO_NOTES,
+    STAMPS,
+    Header,
+    Notes,
+    Record,
+    Row,
+    RunSpec,
+    stamp_of,
+)
 from dagdispatch.model.rules import Tally
 from dagdispatch.model.states import (
     BLOCKED,
@@ -49,8 +59,16 @@ class Source(Protocol):
     def record_pages(self) -> Iterable[Mapping[str, Record]]: ...
     def decode(self, stored: Any, /) -> Row: ...
     def encode(self, row: Row, /) -> Any: ...
-    def children(self) -> Mapping[str, Graph]: ...
-    def result(self, task: str, /) -> Any: ...
+    def size(self, stored: Any, /) -> int: ...
+    def child(self, key: str, /) -> Child: ...
+    def result(self, task: str, /) -> Generator[None, None, Any]: ...
+
+
+class Later(Exception):
+    """An answer takes long work. Ask again when that is done."""
+
+    def __init__(self, work: Slices) -> None:
+        self.work = work
 
 
 class Run:
@@ -80,6 +98,28 @@ class Run:
         self.blocked: dict[str, tuple[int, list[str]]] = {}
         """For each root failure: how many tasks it blocked first, and a few of them."""
         self.policies = Policies(spec.pool, plugins)
+        self.answers: dict[object, Any] = {}
+        """What long work has found for `now_or_later`."""
+
+    def now_or_later(self, question: object, work: Generator[None, None, T]) -> T:
+        """What `work` returns. If that takes more than one slice, raises `Later` the first time."""
+        if question in self.answers:
+            if isinstance(answer := self.answers[question], DagDispatchError):
+                raise answer
+            return cast(T, answer)
+        try:
+            next(work)
+        except StopIteration as done:
+            return cast(T, done.value)
+        raise Later(self._find(question, work))
+
+    def _find(self, question: object, work: Generator[None, None, Any]) -> Slices:
+        try:
+            self.answers[question] = yield from work
+        except ServerError:
+            raise
+        except DagDispatchError as error:
+            self.answers[question] = error
 
     def add(self, row: Row, stored: Any) -> Node:
         """Take in one task. They may come in any order; `survey` must follow."""
@@ -88,7 +128,7 @@ class Run:
         node = nodes.get(task.id) or self._mention(task.id)
         if node.row:
             return node
-        node.policy = self.policies.of(task)
+        node.policy = self.policies.of(task, self.source.size(stored))
         node.row = stored
         if group is None:
             node.group, needs = self.root, task.depends_on
@@ -120,6 +160,7 @@ class Run:
             record.attempts,
             record.notes,
         )
+        node.stamp = stamp_of(record)
         self.counts[node.state] += 1
 
     def row(self, node: Node) -> Row:
@@ -187,6 +228,7 @@ class Run:
         if node.notes.due:
             self.context.timers.cancel(("time out", node))
         self.move(node, record, text)
+        node.stamp = stamp_of(record)
         self.propagate(node)
         if record.state == FAILED:
             self.fail_fast(node)
@@ -214,8 +256,12 @@ class Run:
 
     def stop_halted_jobs(self) -> None:
         for live in self.jobs():
-            if any(self.halts(node) or node.notes.marking for node in self.nodes_of(live)):
-                self.stop_job(live)
+            self.stop_if_unwanted(live)
+
+    def stop_if_unwanted(self, live: LiveJob) -> None:
+        """A mark on one task of a batch stops nothing, for its worker may be at another."""
+        if all(self.halts(node) or node.notes.marking for node in self.nodes_of(live)):
+            self.stop_job(live)
 
     def stop_job(self, live: LiveJob) -> None:
         """Its limits stay held until its worker confirms, or is lost."""
@@ -240,14 +286,17 @@ class Run:
     def propagate(self, node: Node) -> None:
         """Tell a finished task's consumers and its group."""
         agenda = self.agenda
+        stamp = node.stamp or (node.basis + (node.members.stamp if node.members else 0)) % STAMPS
         if node.state == SUCCESS and node.notes is NO_NOTES:
             for consumer in node.dependents:
                 consumer.unfinished -= 1
+                consumer.basis += stamp
                 if not consumer.unfinished or consumer.policy.task.trigger != "all_success":
                     agenda.append(consumer)
         else:
-            self._propagate_unusual(node)
+            self._propagate_unusual(node, stamp)
         group = node.group
+        group.stamp += stamp
         ordinary = group.ordinary
         group.count_finished(node)
         if ordinary and not group.ordinary:
@@ -255,13 +304,14 @@ class Run:
         if not group.unfinished and group.owner:
             agenda.append(group.owner)
 
-    def _propagate_unusual(self, node: Node) -> None:
+    def _propagate_unusual(self, node: Node, stamp: int) -> None:
         notes, ending = node.notes, node.counts_as
         cause = (notes.cause or node.id) if ending in (FAILED, BLOCKED) else None
         gives = notes.has_result or notes.cache_key or notes.members is not None
         plain = node.state == SUCCESS and not gives
         for consumer in node.dependents:
             consumer.unfinished -= 1
+            consumer.basis += stamp
             consumer.plain_inputs &= plain
             if ending != SUCCESS:
                 others = consumer.others or Tally()
@@ -283,6 +333,7 @@ class Run:
             self.stop_waiting(node)
         self.agenda.clear()
         self.unresolved.clear()
+        self.answers.clear()
         self.failures, self.blocked = {}, {}
         self.cached = self.unexpanded = 0
         groups, finished, size = [self.root], [], 0
@@ -311,6 +362,7 @@ class Run:
     def enrol(self, node: Node) -> None:
         """Count a task in as if none of its dependencies had ended."""
         node.unfinished = node.dependencies
+        node.basis = 0
         node.others = node.cause = None
         node.decided = False
         owner = node.group.owner
@@ -340,6 +392,19 @@ class Run:
                     self.context.changes_of(self.id).dropped.append(node.id)
                     self.context.changes.moves += 1
             yield
+
+    def abandon(self, reason: str) -> None:
+        """Fail a run that makes no sense. Its jobs hold their limits until they have stopped."""
+        self.policies.problem = reason
+        self.context.timers.cancel_all(set(self.nodes.values()))
+        self.nodes, self.root, self.retrying, self.filtered = {}, Group(self.id, None), {}, {}
+        self.agenda.clear()
+        self.unresolved.clear()
+        for live in self.jobs():
+            live.tasks.clear()
+        if self.header.ended is None:
+            self.header = self.header._replace(stopping=None, reason=None, reset=None)
+            self.stop(FAILED, reason, force=True)
 
     def outcome(self) -> str:
         return self.header.stopping or self.root.outcome

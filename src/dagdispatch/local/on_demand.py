@@ -13,7 +13,10 @@ from dagdispatch.local.address import Address
 from dagdispatch.local.home import Home, spawn, try_lock
 from dagdispatch.local.host import READY
 from dagdispatch.local.program import find_program, server_program
+from dagdispatch.phrases import some
 from dagdispatch.state.channel import Call, Channel
+from dagdispatch.state.keys import OUTDATED
+from dagdispatch.state.migration import migrate
 from dagdispatch.state.server import TIMEOUT
 
 _RENEWAL: Final = 0.5
@@ -44,6 +47,23 @@ class LocalServer(Address):
 
     def client_channel(self) -> Channel:
         return self.channel()
+
+    def check_format(self, stored: bytes | None, channel: Channel) -> None:
+        super().check_format(stored, channel)
+        if stored in OUTDATED:
+            migrate(channel, self.keys)
+
+    def _outdated(self, channel: Channel) -> None:
+        """Wait for as long as the lease of a process that was killed may last."""
+        clocks = Clocks.from_env()
+        give_up = time.monotonic() + clocks.lease + clocks.heartbeat
+        while holders := migrate(channel, self.keys):
+            if time.monotonic() > give_up:
+                raise UnfitServerError(
+                    f"An earlier version still uses {self.home}: {some(holders)}. Wait for its "
+                    "runs to end, or cancel them."
+                )
+            time.sleep(clocks.reconnect)
 
     def keep_up(self, seconds: float) -> None:
         """See that the server is up now, and for `seconds` more."""

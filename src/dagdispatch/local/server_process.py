@@ -1,8 +1,10 @@
 """The real server, as the host's child."""
 
 import os
+import shutil
 import socket
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from typing import Final
@@ -24,12 +26,24 @@ _GUARD: Final = 'exec 3<&0; { read -r _ <&3 || kill $$; } & exec "$@"'
 """Stops the server when the host's pipe closes without a word, as it does on `kill -9`."""
 
 
+def _cut_zeros(home: Home) -> None:
+    """A power cut can leave zeros where the append-only file's last writes were to go."""
+    for file in (*home.data.glob("appendonlydir/*.incr.aof"), *home.data.glob("appendonly.aof")):
+        with suppress(OSError), file.open("r+b") as opened:
+            opened.seek(-1, os.SEEK_END)
+            if opened.read() == b"\0":
+                copy = shutil.copy(file, home.private / f"{file.name}.{time.time():.0f}.damaged")
+                opened.truncate(len(file.read_bytes().rstrip(b"\0")))
+                print(f"Cut the zeros off {file}. It is kept as it was in {copy}.", file=sys.stderr)
+
+
 class ServerProcess:
     def __init__(self, home: Home, lock: int) -> None:
         """Return once it answers. It shares `lock`, so no second one can open the same data."""
         self._home = home
         self._program = os.readlink(home.program)
         home.data.mkdir(exist_ok=True)
+        _cut_zeros(home)
         settings = _SETTINGS | {"unixsocket": home.server_socket}
         options = [word for name, value in settings.items() for word in (f"--{name}", value)]
         with home.server_log.open("wb") as log:

@@ -1,6 +1,7 @@
 """A session with the private server, whose dispatcher and pools start when they are needed."""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -70,6 +71,9 @@ class LocalSession(Session):
             launching.check_environment(self.server, run)
         yield
         launching.relaunch(self.server, self.runs, run, slots, detach=detach)
+
+    def remove_files(self, run: str) -> None:
+        shutil.rmtree(self.server.home.runs / run, ignore_errors=True)
 
     def hosts(self, run: str) -> bool:
         return launching.owned(run) is not None

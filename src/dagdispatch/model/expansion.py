@@ -7,8 +7,10 @@ ids of the `instances` of child graphs that it is in.
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import repeat
+from typing import Any, NamedTuple, Self
 
 from dagdispatch.model.edges import minus_remaining_path
 from dagdispatch.model.errors import ExpansionError
@@ -61,21 +63,45 @@ def when_is_per_item(task: Task) -> bool:
     return task.for_each is not None and any(root == "item" for root, _ in reads)
 
 
-def members(owner: Row, lookup: Lookup, children: Mapping[str, Graph], position: int) -> list[Row]:
-    """One task for each item of `for_each` or, without that, the tasks of the child graph.
+class Child(NamedTuple):
+    """A child graph, whose tasks may be read a page at a time."""
 
-    The first gets `position`.
+    params: Mapping[str, Any]
+    matrices: Mapping[str, Sequence[str]]
+    size: int
+    rows: Callable[[], Iterable[Row]]
+    """Each has its task and its `path_ms`."""
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        tasks = graph.tasks.values()
+        paths = minus_remaining_path(graph.edges, [*map(_milliseconds, tasks)])
+        rows = [Row(task, 0, 0, "", round(-path)) for task, path in zip(tasks, paths, strict=True)]
+        return cls(graph.settings.params, graph.settings.matrices, len(rows), lambda: rows)
+
+
+def children_of(graph: Graph) -> Callable[[str], Child]:
+    return cache(lambda key: Child.of(graph.settings.children[key]))
+
+
+def members(
+    owner: Row, lookup: Lookup, children: Callable[[str], Child], position: int
+) -> tuple[int, Iterator[Row]]:
+    """How many there are, and each in turn: the items of `for_each` or else the child's tasks.
+
+    The first gets `position`. Making one may raise `ExpansionError`.
     """
     task, own = owner.task, _milliseconds(owner.task)
     after = max(owner.path_ms - own, 0)
+    tasks: Iterable[tuple[Task, float]]
     if task.for_each is not None:
-        tasks = _items(task, expand(task.for_each, lookup))
-        paths = [own + after] * len(tasks)
+        items = _checked_items(expand(task.for_each, lookup))
+        size, tasks = len(items), zip(_items(task, items), repeat(own))
     else:
-        child = children[task.graph or ""]
-        tasks = _child_tasks(task, child, expand(task.params, lookup))
-        paths = [after - p for p in minus_remaining_path(child.edges, [*map(_milliseconds, tasks)])]
-    return [Row(each, position + at, 0, task.id, round(paths[at])) for at, each in enumerate(tasks)]
+        child = children(task.graph or "")
+        size, tasks = child.size, _child_tasks(task, child, expand(task.params, lookup))
+    numbered = enumerate(tasks, position)
+    return size, (Row(each, at, 0, task.id, round(after + path)) for at, (each, path) in numbered)
 
 
 def joined(rows: Mapping[str, Row]) -> dict[str, Sequence[str]]:
@@ -132,35 +158,37 @@ def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
     return task
 
 
-def _items(task: Task, items: Any) -> list[Task]:
+def _checked_items(items: Any) -> Sequence[Any]:
     if not isinstance(items, list | tuple):
         raise ExpansionError(f"forEach needs a list, but got {quoted(as_text(items))}")
     if len(items) > MAX_ITEMS:
         raise ExpansionError(f"forEach got {len(items):,} items; the limit is {MAX_ITEMS:,}")
+    return items
+
+
+def _items(task: Task, items: Sequence[Any]) -> Iterator[Task]:
     shared = {key: value for key, value in vars(task).items() if key not in _DECIDED_FOR_THE_GROUP}
     if when_is_per_item(task):
         shared["when"] = task.when
-    return [
+    return (
         Task.of({**shared, "id": f"{task.id}[{at}]", "scope": {**task.scope, "item": item}})
         for at, item in enumerate(items)
-    ]
+    )
 
 
-def _child_tasks(task: Task, child: Graph, given: Mapping[str, Any]) -> list[Task]:
+def _child_tasks(task: Task, child: Child, given: Mapping[str, Any]) -> Iterator[tuple[Task, int]]:
     prefix = f"{task.id}/"
-    params = {**child.settings.params, **given}
-    scope = {"prefix": prefix, "params": params}
-    if child.settings.matrices:
-        scope["matrices"] = child.settings.matrices
+    params = {**child.params, **given}
+    scope: dict[str, Any] = {"prefix": prefix, "params": params}
+    if child.matrices:
+        scope["matrices"] = child.matrices
     if folder := os.path.dirname(task.graph or ""):
         scope["folder"] = folder
     own = [task.id] if "item" in task.scope or task.matrix else []
     if instances := [*task.scope.get("instances", ()), *own]:
         scope["instances"] = instances
-    tasks = []
-    for inner in child.tasks.values():
+    for inner, _, _, _, path_ms in child.rows():
         keys = {**vars(inner), "id": prefix + inner.id, "scope": scope}
         if inner.depends_on:
             keys["depends_on"] = [prefix + id for id in inner.depends_on]
-        tasks.append(bind_names(Task.of(keys), params))
-    return tasks
+        yield bind_names(Task.of(keys), params), path_ms

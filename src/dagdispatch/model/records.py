@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple
 
 from dagdispatch.model.demand import Demand
@@ -45,6 +46,8 @@ class Header(NamedTuple):
     started: float = 0.0
     """When it was submitted, or last retried."""
     ended: float | None = None
+    forgotten: dict[str, int] = {}  # noqa: RUF012
+    """Attempts of `onLost: fail` tasks that began, and that the server then forgot."""
 
 
 class Notes(NamedTuple):
@@ -82,9 +85,13 @@ class Notes(NamedTuple):
     """The state and result to give it once its attempt has stopped."""
     members: int | tuple[str, ...] | None = None
     """What it has expanded into: so many items, or a child graph with these ids."""
+    adopted: int | None = None
+    """The server forgot its job, and its worker declared it with this basis."""
 
 
 NO_NOTES: Final = Notes()
+amended: Final = lru_cache(256)(Notes._replace)
+"""For a change that thousands of tasks get alike."""
 
 
 class Row(NamedTuple):
@@ -107,10 +114,10 @@ class Row(NamedTuple):
         return names if self.group is None else [n for n in names if n.startswith(f"{self.group}/")]
 
 
-def members_note(owner: Task, members: Sequence[Row]) -> int | tuple[str, ...]:
+def members_note(owner: Task, members: Sequence[str]) -> int | tuple[str, ...]:
     if owner.for_each is not None:
         return len(members)
-    return tuple(member.task.id.removeprefix(f"{owner.id}/") for member in members)
+    return tuple(member.removeprefix(f"{owner.id}/") for member in members)
 
 
 def member_ids(owner: str, note: int | Sequence[str] | None) -> list[str]:
@@ -127,6 +134,18 @@ class Record(NamedTuple):
     ended: float | None = None
     worker: str | None = None
     notes: Notes = NO_NOTES
+
+
+STAMPS: Final = 2**61 - 1
+"""Sums of stamps are taken modulo this prime."""
+
+
+def stamp_of(record: Record) -> int:
+    """Tells this ending of a task from any other. 0 if it only follows from other tasks' endings.
+
+    The sum of the stamps that an attempt's inputs had is its *basis*.
+    """
+    return round(1e6 * ((record.ended if record.notes.how == "marked" else record.queued) or 0))
 
 
 class Event(NamedTuple):
@@ -154,6 +173,23 @@ class Job(NamedTuple):
     """For how long a rate is to count its start. 0 once that has begun."""
     expires: float | None = None
     """When a claim on an external task lapses."""
+
+
+class ForgottenJob(NamedTuple):
+    """A job that a worker has declared, and the server does not know."""
+
+    token: str
+    run: str
+    fence: int
+    worker: str
+    issued: float
+    started: float
+    attempts: dict[str, tuple[int, int]]
+    """The number and the basis of each task's attempt."""
+    once: bool
+    """Its task has `onLost: fail`."""
+    rate: tuple[str, float] | None
+    """The category whose rate counts its start, and for how long."""
 
 
 class Counts(NamedTuple):

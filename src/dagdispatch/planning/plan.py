@@ -149,8 +149,13 @@ def make_plan(graph: Graph, workers: int | None = None) -> Plan:
     spans = [(id, records[id].started or 0, records[id].ended or 0) for id in run.started]
     makespan, passes = max((end for _, _, end in spans), default=0), eligibility(flat, None)
     filtered = {id for id in run.ready_first if not passes(rows[id].task)}
-    passed = (id for id in run.ended_first if records[id].state == SUCCESS and id not in groups)
-    ready = {id for id in passed if not rows[id].task.completed}.union(run.ready_first)
+    # Milestones that the run passes at once have yet to be passed.
+    early = (id for id in run.ended_first - groups if records[id].state == SUCCESS)
+    milestones = {id for id in early if not rows[id].task.completed}
+    ended = run.ended_first - milestones
+    ready = {
+        id for id in (*milestones, *run.ready_first) if milestones.isdisjoint(tasks[id].depends_on)
+    }
     return Plan(
         graph=flat,
         total=len(flat),
@@ -162,9 +167,9 @@ def make_plan(graph: Graph, workers: int | None = None) -> Plan:
         critical_path_seconds=unlimited.makespan / SECOND,
         ready=sorted(ready - filtered),
         waiting={
-            id: sorted([need for need in task.depends_on if need not in run.ended_first])
+            id: sorted([need for need in task.depends_on if need not in ended])
             for id, task in tasks.items()
-            if id not in ready and id not in run.ended_first
+            if id not in ready and id not in ended
         },
         mutexes=_lock_plan([task for task in own if task.id not in groups], run.started),
         workers=workers,
@@ -200,7 +205,12 @@ def _flattened(
     """The run's tasks as one graph, in which a group follows its members, and their ranks."""
     if groups:
         needs, keys = joined(rows), dict[str, tuple[float, ...]]()
+        ordinary: defaultdict[str | None, list[str]] = defaultdict(list)
         for id, row in rows.items():
+            ordinary[row.group] += [id] * (not row.task.finally_)
+        for id, row in rows.items():
+            if row.task.finally_ and row.group:
+                needs[id] = [*dict.fromkeys([*row.needs, *ordinary[row.group]])] or needs[id]
             rank = row.rank if row.group is None else keys[row.group][0]
             keys[id] = rank, -row.task.weight, -row.path_ms
         graph = Graph.of(

@@ -84,7 +84,7 @@ def _order(plan: Plan) -> Iterator[str]:
 def _waiting(plan: Plan) -> Iterator[str]:
     for id, needs in plan.waiting.items():
         last = plan.graph[id].finally_
-        yield f"{id} (waiting for: {'all other tasks' if last else _names(needs)})"
+        yield f"{id} (waiting for: {'all other tasks' if last or not needs else _names(needs)})"
 
 
 def _locks(plan: Plan) -> Iterator[str]:

@@ -6,7 +6,7 @@ test holds it to the engine. Tasks are numbered as in `Edges`.
 
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 from dagdispatch.model import plugins
 from dagdispatch.model.errors import ExpansionError, UnknownResultError
@@ -18,7 +18,7 @@ from dagdispatch.model.states import FAILED, FINISHED, PENDING, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task
 
 
-def no_result(id: str) -> None:
+def no_result(id: str) -> NoReturn:
     """Stands for the results of a run that has not begun."""
     raise UnknownResultError(f"the result of {id} is not known before a run")
 

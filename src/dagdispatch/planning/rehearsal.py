@@ -1,23 +1,37 @@
 """A run of the real engine on a made-up clock. Each task succeeds in its estimated time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from heapq import heappop, heappush
 from math import inf
 from random import Random
+from typing import Any
 
 from dagdispatch.engine.engine import Engine
 from dagdispatch.errors import UsageError
 from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.expansion import Child
 from dagdispatch.model.graph import Graph, Rate
+from dagdispatch.model.plugins import BUILT_IN_SORTERS
 from dagdispatch.model.records import Counts, Header, Record, Row, RunSpec
 from dagdispatch.model.states import FAILED, SUCCESS, Outcome
+from dagdispatch.model.task import keys_with
 from dagdispatch.phrases import quoted
 from dagdispatch.planning.progress import no_result
-from dagdispatch.planning.simulation import POOL, SECOND, duration_of, only_walks
+from dagdispatch.planning.simulation import (
+    POOL,
+    SECOND,
+    Workload,
+    duration_of,
+    only_walks,
+    simulate,
+)
 
+LARGE = 20_000
 _RUN = "plan"
+_FOR_THE_ENGINE = keys_with(affects="flow") - {"id", "depends_on", "queue"}
 
 
 class Rehearsal:
@@ -25,6 +39,7 @@ class Rehearsal:
 
     def __init__(self, graph: Graph, ranks: Sequence[int], slots: int | None) -> None:
         self._graph = graph
+        self.child = cache(self._child)
         self._walks = only_walks(graph)
         tasks = enumerate(graph.tasks.values())
         self.rows = {task.id: Row(task, at, ranks[at]) for at, task in tasks}
@@ -37,7 +52,8 @@ class Rehearsal:
         """Those that were ready, and those that had ended, before any time had passed."""
         self.stuck: list[str] = []
         """Those that were ready and could never start."""
-        self._run(slots or inf)
+        if len(graph) < LARGE or not self._simulate(ranks, slots):
+            self._run(slots or inf)
 
     def row_pages(self) -> Iterable[Iterable[Row]]:
         return [self.rows.values()]
@@ -46,7 +62,7 @@ class Rehearsal:
         return ()
 
     def decode(self, row: Row) -> Row:
-        if self._walks and not row.task.external:
+        if self._walks and not row.task.has_action:
             row = row._replace(task=row.task.with_keys(run="true"))
         if row.task.ready_timeout:
             row = row._replace(task=row.task.with_keys(ready_timeout=None))
@@ -55,10 +71,33 @@ class Rehearsal:
     def encode(self, row: Row) -> Row:
         return row
 
-    def children(self) -> Mapping[str, Graph]:
-        return self._graph.settings.children
+    def size(self, row: Row) -> int:
+        return 0
 
-    result = staticmethod(no_result)
+    def _child(self, key: str) -> Child:
+        child = Child.of(self._graph.settings.children[key])
+        rows = [*map(self.decode, child.rows())]
+        return child._replace(rows=lambda: rows)
+
+    def result(self, task: str) -> Generator[None, None, Any]:
+        yield no_result(task)
+
+    def _simulate(self, ranks: Sequence[int], slots: int | None) -> bool:
+        """Where only admission decides, the quick simulation gives the same, much sooner."""
+        graph, ids = self._graph, self._graph.edges.ids
+        if graph.settings.sorter not in (None, *BUILT_IN_SORTERS) or not all(
+            _FOR_THE_ENGINE.isdisjoint(task.__dict__) and (self._walks or task.call or task.run)
+            for task in graph.tasks.values()
+        ):
+            return False
+        work = Workload.of(graph, slots, {})
+        started, starts, ends, _, progress = simulate(work, ranks)
+        if not progress.unfinished:
+            self.started = [ids[at] for at in started]
+            record = cache(partial(Record, SUCCESS, 1, None))
+            self.records = dict(zip(ids, map(record, starts, ends), strict=True))
+            self.ready_first = [id for id, task in graph.tasks.items() if not task.depends_on]
+        return not progress.unfinished
 
     def _run(self, slots: float) -> None:
         settings, engine = self._graph.settings, Engine(Random(0), batches=False)
@@ -81,8 +120,12 @@ class Rehearsal:
                 break
         self.stuck = engine.ready(_RUN) if engine.runs() else []
         for id, record in self.records.items():
-            if record.state == FAILED and not record.notes.cause:
+            if record.state == FAILED and not (record.notes.cause or self._is_tolerated(id)):
                 raise ExpansionError(f"Task {quoted(id)} would fail: {record.notes.error}.")
+
+    def _is_tolerated(self, id: str) -> bool:
+        task, _, _, group, _ = self.rows[id]
+        return task.allow_failure or (group is not None and self._is_tolerated(group))
 
     def _decide(self, engine: Engine, running: list[tuple[float, int, str, Outcome]]) -> bool:
         """Start all that can start now. False once the run has ended."""

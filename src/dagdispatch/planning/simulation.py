@@ -38,7 +38,8 @@ def durations(graph: Graph, measured: Mapping[str, float] = UNMEASURED) -> list[
 
 def only_walks(graph: Graph) -> bool:
     """No task is for a worker. Each is then planned as if `--exec` gave it an action."""
-    return all(task.external or not task.has_action for task in graph.tasks.values())
+    graphs = graph, *graph.settings.children.values()
+    return not any(task.run or task.call for each in graphs for task in each.tasks.values())
 
 
 def demands_of(tasks: Iterable[Task], limits: Limits) -> list[Demand | None]:

@@ -12,7 +12,7 @@ from dagdispatch.model.records import Job
 from dagdispatch.phrases import counted, duration, elapsed, some
 from dagdispatch.queries.views import Reason
 from dagdispatch.session import Session
-from dagdispatch.state.fleet import read_in_flight
+from dagdispatch.state.fleet import read_in_flight, read_memory
 from dagdispatch.state.stored import RunInfo
 
 
@@ -63,7 +63,13 @@ class Contention:
         return Reason("dispatcher", f"No dispatcher is running. Start one with: {start}")
 
     def no_worker(self, queue: str) -> Reason | None:
-        if queue == EXTERNAL or self._slots[queue]:
+        if queue == EXTERNAL:
+            return None
+        fit = (each for each in self.fleet.workers.values() if each.slots and not each.trouble)
+        troubles = self.fleet.troubles(queue)
+        if troubles and not any(queue in each.queues for each in fit):
+            return Reason("worker", some(troubles, most=2), name=queue)
+        if self._slots[queue]:
             return None
         if self.fleet.suspended:
             text = "No worker takes jobs while RQ is suspended. Undo that with: rq resume"
@@ -73,6 +79,12 @@ class Contention:
             start = self._session.command("worker", *(("-q", queue) if queue != "default" else ()))
             text = f"No worker listens on queue {queue}. Start one with: {start}"
         return Reason("worker", text, name=queue)
+
+    @cached_property
+    def no_memory(self) -> Reason | None:
+        used, most = read_memory(self._session.channel)
+        text = "The server is out of memory, so nothing starts. Raise maxmemory, or delete runs"
+        return Reason("memory", text) if 0 < most <= used else None
 
     def slot(self, queue: str) -> Reason:
         """For a ready task that lacks nothing else."""

@@ -49,9 +49,11 @@ class WorkerView:
     queues: list[str]
     slots: int
     state: str
-    """`idle`, `busy`, `draining`, `suspended`, or `silent` once it has missed its lease."""
+    """`idle`, `busy`, `draining`, `suspended`, `unfit`, or `silent` past its lease."""
     stock: bool
     running: list[Holder]
+    trouble: str | None
+    """Why it is unfit."""
 
 
 @dataclass(frozen=True)
@@ -116,12 +118,14 @@ class Operations:
                 own = [h for by in running if by and by.startswith(f"{name}-") for h in running[by]]
             if fleet.leases.get(name, fleet.now) < fleet.now:
                 state = "silent"
+            elif worker.trouble:
+                state = "unfit"
             elif not worker.slots:
                 state = "draining"
             else:
                 state = "busy" if own else "suspended" if fleet.suspended else "idle"
             place = worker.host, worker.pid, worker.queues, worker.slots
-            views.append(WorkerView(name, *place, state, worker.stock, own))
+            views.append(WorkerView(name, *place, state, worker.stock, own, worker.trouble))
         return views
 
     def locks(self) -> list[LockView]:
@@ -188,7 +192,7 @@ class Operations:
         ]
 
     def doctor(self, *, finished: int | None = None) -> Checkup:
-        """Audit the store, and look for settings and absences that endanger runs."""
+        """Audit the stored state, and look for settings and absences that endanger runs."""
         from dagdispatch.audit.audit import audit  # It loads admission, which nothing else needs.
 
         session = self.session
@@ -196,6 +200,7 @@ class Operations:
         return Checkup(audit(session.server, finished=finished), warnings)
 
     def _absences(self) -> Iterator[str]:
+        yield from (f"{trouble}." for trouble in self.session.fleet().troubles())
         if self.session.on_demand:
             return  # Its dispatcher and workers start when a run needs them.
         if not self.session.fleet().leader and self.session.runs.active():

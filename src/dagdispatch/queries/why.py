@@ -67,7 +67,7 @@ class Explainer:
         """Why a ready task has not started."""
         contention = self.contention
         reasons = [*self._steered(), *contention.lacks(demand)]
-        reasons += filter(None, [contention.no_worker(demand.queue)])
+        reasons += filter(None, [contention.no_worker(demand.queue), contention.no_memory])
         if demand.queue == EXTERNAL:
             claim = self.session.command("claim", "--run", self.run)
             text = f"External: take it with `{claim}`, or report it with `{self._mark(task)}`"

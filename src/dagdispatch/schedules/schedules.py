@@ -153,7 +153,14 @@ class Scheduling:
         params = schedule.params | {TICK: Ticks(schedule.cron, schedule.timezone).text(tick)}
         key = f"schedule:{schedule.name}:{tick:.0f}"
         try:
-            return Tick(tick, submit(self._session, graph, params=params, key=key)[0])
+            run, _ = submit(
+                self._session,
+                graph,
+                params=params,
+                key=key,
+                id_from_key=self._session.server.shared,
+            )
+            return Tick(tick, run)
         except ServerError:
             raise
         except DagDispatchError as error:

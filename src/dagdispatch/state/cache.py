@@ -3,7 +3,7 @@
 import json
 from typing import Any, Final
 
-from dagdispatch.state.channel import Channel
+from dagdispatch.state.channel import Channel, FullError
 from dagdispatch.state.keys import Keys
 
 CACHE_SECONDS: Final = 30 * 86400
@@ -24,8 +24,13 @@ class Cache:
         key = self._channel.one("GETEX", self._keys.last_cached(graph, task), "EX", CACHE_SECONDS)
         return self.get(key.decode()) if key else None
 
-    def put(self, key: str, graph: str, task: str, entry: dict[str, Any]) -> None:
-        self._channel.call(
-            ("SET", self._keys.cache(key), json.dumps(entry), "EX", CACHE_SECONDS),
-            ("SET", self._keys.last_cached(graph, task), key, "EX", CACHE_SECONDS),
-        )
+    def put(self, key: str, graph: str, task: str, entry: dict[str, Any]) -> bool:
+        """False if the server is full."""
+        try:
+            self._channel.call(
+                ("SET", self._keys.cache(key), json.dumps(entry), "EX", CACHE_SECONDS),
+                ("SET", self._keys.last_cached(graph, task), key, "EX", CACHE_SECONDS),
+            )
+        except FullError:
+            return False
+        return True

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha1
@@ -22,6 +22,7 @@ Call = tuple[str | bytes | int | float, ...]
 
 PAGE: Final = 1000
 """Fields to a command, so that none holds the server for long."""
+PAGE_BYTES: Final = 4 << 20
 _BLOCKING: Final = ("BLPOP", "XREAD")
 
 
@@ -47,8 +48,25 @@ class FullError(ServerError):
     """The server is out of memory, and takes no write until some is freed."""
 
 
+class BusyError(ServerError):
+    """The server is running a script, and answers nothing else."""
+
+
 def pages(items: Sequence[Any], size: int = PAGE) -> Iterator[Sequence[Any]]:
     return (items[at : at + size] for at in range(0, len(items), size))
+
+
+def pages_by_size(fields: Iterable[tuple[Any, ...]]) -> Iterator[list[Any]]:
+    """The words of `fields`, in pages that are bounded in bytes too. Each ends with its value."""
+    page, count, size = list[Any](), 0, 0
+    for field in fields:
+        page += field
+        count, size = count + 1, size + len(field[-1])
+        if count == PAGE or size > PAGE_BYTES:
+            yield page
+            page, count, size = [], 0, 0
+    if page:
+        yield page
 
 
 def pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
@@ -113,7 +131,7 @@ class Channel:
         try:
             return self.one(*call)
         except ServerError as error:
-            if isinstance(error.__cause__, redis.ResponseError):
+            if isinstance(error.__cause__, redis.ResponseError) and type(error) is not BusyError:
                 return None
             raise
 
@@ -123,9 +141,10 @@ class Channel:
 
     def scan(self, key: str) -> Iterator[list[bytes]]:
         """A hash's fields and values, a page at a time. A field may come twice."""
-        cursor = b"0"
+        cursor, count = b"0", PAGE // 10
         while True:
-            cursor, flat = self.one("HSCAN", key, cursor, "COUNT", PAGE)
+            cursor, flat = self.one("HSCAN", key, cursor, "COUNT", count)
+            count = min(PAGE, 10 + PAGE_BYTES * len(flat) // (2 * sum(map(len, flat)) + 1))
             yield flat
             if cursor == b"0":
                 return
@@ -187,7 +206,9 @@ class Channel:
         cause = " ".join(str(error).split()).rstrip(".")
         if "STALE " in cause:
             return StaleError(cause.partition("STALE ")[2].split(" script:")[0])
-        if "used memory > 'maxmemory'" in cause:
+        if cause.startswith("BUSY "):
+            return BusyError(f"The server at {self._label} is busy with a script.")
+        if isinstance(error, redis.OutOfMemoryError) or "OOM command not allowed" in cause:
             return FullError(f"The server at {self._label} is out of memory: raise its maxmemory.")
         if isinstance(error, redis.AuthenticationError | redis.ResponseError):
             return ServerError(f"The server at {self._label} refused: {cause}.")

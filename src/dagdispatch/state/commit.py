@@ -1,8 +1,8 @@
 """One turn's writes, as the guards and commands of one call to `lua/commit.lua`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Final, Literal
+from collections.abc import Collection, Mapping, Sequence
+from typing import Final, Literal, NamedTuple
 
 from msgspec import Raw
 
@@ -10,10 +10,10 @@ from dagdispatch.engine.changes import Changes, NewJob, RunChanges
 from dagdispatch.model.records import Digest, Header, Job, LimitInForce
 from dagdispatch.model.states import PAUSED
 from dagdispatch.state.channel import PAGE, Call, pages, script
-from dagdispatch.state.codec import encode, encode_record
+from dagdispatch.state.codec import SharedValues, encode, encode_record
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.messages import Reply
-from dagdispatch.state.rq import JOB_PREFIX
+from dagdispatch.state.rq import JOB_PREFIX, RQFailure
 from dagdispatch.state.stored import GATE_CLOSED, GATE_STOPPING
 from dagdispatch.state.submit import delete_call
 from dagdispatch.state.worker_link import dismiss_call
@@ -31,12 +31,21 @@ def _gate(header: Header) -> str:
     return GATE_STOPPING if header.stopping else ""
 
 
+class RunCodec(NamedTuple):
+    """What it takes to write one run's tasks and jobs."""
+
+    context: Raw
+    values: SharedValues
+
+
 class Commit:
     def __init__(self, keys: Keys, epoch: str) -> None:
         self.keys = keys
         self._epoch = epoch
         self.guards: list[Word] = []
         self.writes: list[Word] = []
+        self.hidden: Collection[str] = ()
+        """Queues whose jobs are kept off RQ's list, since no bare worker there can run them."""
         self.scripts: list[Call] = []
         """Sent ahead of the commit. Each checks the leader's epoch itself, if it needs to."""
 
@@ -44,9 +53,16 @@ class Commit:
         self.writes.append(len(call))
         self.writes += call
 
-    def add_changes(self, changes: Changes, contexts: Mapping[str, Raw], retention: float) -> None:
+    def add_changes(
+        self, changes: Changes, codecs: Mapping[str, RunCodec], retention: float
+    ) -> None:
         keys = self.keys
         for run, each in changes.runs.items():
+            if each.rows and (values := codecs[run].values.unstored):
+                self._write_paged(
+                    "HSET", keys.run(run).definitions, [w for v in values.items() for w in v]
+                )
+                values.clear()
             self._add_run(run, each, retention)
         if changes.opened or changes.closed:
             self._move_locks(changes)
@@ -59,7 +75,7 @@ class Commit:
             self._write_paged("HDEL", keys.jobs, [job.token for job in changes.closed])
             self._write_paged("SREM", keys.stops, changes.stopped)
         for new in changes.opened:
-            self._open(new, contexts[new.job.run])
+            self._open(new, codecs[new.job.run])
         for token, job in changes.amended.items():
             self.write("HSET", keys.jobs, token, encode(job))
         for token, category, until in changes.cooling:
@@ -73,6 +89,7 @@ class Commit:
 
     def add_command_cursor(self, run: str, header: Header, cursor: bytes) -> None:
         """Note the last command applied to a run, and undo a gate that a refused one set."""
+        self._guard("fields", self.keys.run(run).meta, "", ["header"])  # It may have been deleted.
         self.write("HSET", self.keys.run(run).meta, "cursor", cursor, "gate", _gate(header))
 
     def add_digest(self, run: str, digest: Digest) -> None:
@@ -109,8 +126,27 @@ class Commit:
         involved = [self.keys.meta, self.keys.inbox, self.keys.held(worker)]
         self.scripts.append(script("confirm", involved, self._epoch, *tokens))
 
-    def dismiss(self, worker: str, queues: Sequence[str]) -> None:
-        self.scripts.append(dismiss_call(self.keys, worker, queues, self._epoch))
+    def dismiss(self, worker: str, queues: Sequence[str], lease: float) -> None:
+        """If its lease has ended."""
+        self.scripts.append(dismiss_call(self.keys, worker, queues, self._epoch, lease))
+
+    def note_failure(self, failure: RQFailure, pid: int | None, now: float) -> None:
+        """Clear one of our jobs from RQ's failed ones, and note why that worker cannot run them."""
+        for call in self.keys.rq.forget_failure(failure):
+            self.write(*call)
+        if failure.cause and pid is not None:
+            self.write(
+                "SET",
+                self.keys.unfit(failure.worker),
+                encode((now, pid, failure.cause)),
+                "EX",
+                86400,
+            )
+
+    def drop_job(self, token: str, mutexes: Sequence[str]) -> None:
+        """Of a job that cannot be read. Its worker stops it at the next heartbeat."""
+        self.write("HDEL", self.keys.jobs, token)
+        self._write_paged("HDEL", self.keys.locks, mutexes)
 
     def delete_run(self, run: str) -> None:
         self.scripts.append(delete_call(self.keys, run, "due"))
@@ -165,21 +201,25 @@ class Commit:
                 self._guard("locks", locks, "", [m for m in mutexes if m not in freed])
                 self._write_paged("HSET", locks, [w for m in mutexes for w in (m, job.token)])
 
-    def _open(self, new: NewJob, context: Raw) -> None:
+    def _open(self, new: NewJob, codec: RunCodec) -> None:
         keys, job = self.keys, new.job
         self.write("HSET", keys.jobs, job.token, encode(job))
         if not new.attempts:
             return
         # The fields of `Attempt` and `JobPayload`, as tuples because those are quicker to make.
+        whole, queue = codec.values.whole, job.demand.queue
         attempts = [
-            (task, n, timeout, plain, Raw(row)) for task, n, timeout, plain, row in new.attempts
+            (task, n, timeout, plain, Raw(whole(row)), basis)
+            for task, n, timeout, plain, row, basis in new.attempts
         ]
-        payload = encode((job.token, job.run, job.quick, new.guarded, job.fence, context, attempts))
-        kind, queue = (
-            "quick" if job.quick else "cleanup" if new.cleans_up else "plain",
-            job.demand.queue,
-        )
-        for call in keys.rq.enqueue(job.token, queue, keys.run(job.run).meta, kind, payload):
+        rate = (job.demand.category, job.period) if job.period else None
+        head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context
+        payload = encode((*head, attempts, job.issued, rate))
+        kind = "quick" if job.quick else "cleanup" if new.cleans_up else "plain"
+        listed = queue not in self.hidden
+        for call in keys.rq.enqueue(
+            job.token, queue, keys.run(job.run).meta, kind, payload, listed=listed
+        ):
             self.write(*call)
         self.write("RPUSH", keys.offers(queue), JOB_PREFIX + job.token)
         self.write("RPUSH", keys.wake(queue), "")

@@ -1,8 +1,10 @@
 """Who is there: the leader, our workers and bare RQ workers, and what they hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Final, NamedTuple
+
+from msgspec import DecodeError, json
 
 from dagdispatch.model.records import Job, LimitInForce
 from dagdispatch.state.channel import Channel, pairs
@@ -15,6 +17,9 @@ from dagdispatch.state.stored import (
     decode_limits,
     decode_worker,
 )
+
+UNFIT_SECONDS: Final = 60
+"""After so long, a bare worker that could not run a job gets another chance."""
 
 
 class Fleet(NamedTuple):
@@ -35,12 +40,29 @@ class Fleet(NamedTuple):
                 slots[queue] += 0 if self.suspended else worker.slots
         return slots
 
+    def hidden_queues(self) -> set[str]:
+        """Those that have bare workers, none of which can run our jobs."""
+        bare = [worker for worker in self.workers.values() if worker.stock]
+        served = {queue for worker in bare if worker.slots for queue in worker.queues}
+        return {queue for worker in bare for queue in worker.queues} - served
+
+    def troubles(self, queue: str | None = None) -> list[str]:
+        """A sentence on each worker, of this queue or of any, that cannot run jobs."""
+        return [
+            f"The {'rq worker' if each.stock else 'worker'} {name} on {each.host} cannot run jobs: "
+            f"{each.trouble}"
+            for name, each in sorted(self.workers.items())
+            if each.trouble and each.queues and (queue is None or queue in each.queues)
+        ]
+
 
 class InFlight(NamedTuple):
     jobs: dict[str, Job]
     limits: list[LimitInForce]
     cooling: list[tuple[str, str, float]]
     """The token and category of each start that a rate counts, and until when."""
+    damaged: Sequence[str] = ()
+    """The tokens of jobs that cannot be read."""
 
     def tasks_by_queue(self) -> Counter[str]:
         tasks: Counter[str] = Counter()
@@ -70,27 +92,53 @@ def read_fleet(channel: Channel, keys: Keys) -> Fleet:
     )
     workers = {name.decode(): decode_worker(info) for name, info in pairs(described)}
     others = {key.decode().removeprefix(keys.rq.worker("")) for key in listed} - workers.keys()
+    now = int(seconds) + int(microseconds) / 1e6
     return Fleet(
-        int(seconds) + int(microseconds) / 1e6,
+        now,
         decode_leader(leader) if leader else None,
-        workers | keys.rq.bare_workers(channel, sorted(others)),
+        workers | _with_troubles(channel, keys, keys.rq.bare_workers(channel, sorted(others)), now),
         {name.decode(): float(ends) for name, ends in pairs(leases)},
         {_kind_and_name(name.decode()): float(limit) for name, limit in pairs(ceilings)},
         bool(suspended),
     )
 
 
+def _with_troubles(
+    channel: Channel, keys: Keys, bare: dict[str, WorkerInfo], now: float
+) -> dict[str, WorkerInfo]:
+    notes = channel.one("MGET", *map(keys.unfit, bare)) if bare else ()
+    for worker, note in zip(bare.values(), notes, strict=True):
+        noticed, pid, cause = json.decode(note) if note else (0, None, None)
+        if pid == worker.pid:
+            worker.trouble, worker.slots = cause, int(now > noticed + UNFIT_SECONDS)
+    return bare
+
+
 def read_in_flight(channel: Channel, keys: Keys) -> InFlight:
     jobs, limits, cooling = channel.call(
-        ("HVALS", keys.jobs),
+        ("HGETALL", keys.jobs),
         ("HGET", keys.meta, "limits"),
         ("ZRANGE", keys.cooling, 0, -1, "WITHSCORES"),
     )
+    readable, damaged = {}, []
+    for token, text in pairs(jobs):
+        try:
+            readable[token.decode()] = decode_job(text)
+        except DecodeError:
+            damaged.append(token.decode())
     return InFlight(
-        {job.token: job for job in map(decode_job, jobs)},
+        readable,
         decode_limits(limits or b"[]"),
         [(*_kind_and_name(member.decode()), float(until)) for member, until in pairs(cooling)],
+        damaged,
     )
+
+
+def read_memory(channel: Channel) -> tuple[int, int]:
+    """The bytes that count toward the server's limit, and that limit, or 0 if it has none."""
+    info = channel.info("memory")
+    used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
+    return used, int(info.get("maxmemory", 0))
 
 
 def set_ceiling(channel: Channel, keys: Keys, kind: str, name: str, limit: float | None) -> None:

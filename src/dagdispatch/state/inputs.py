@@ -1,14 +1,22 @@
 """What a task may read while it runs: the states and results of others."""
 
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any, Final, NamedTuple, TypeVar, cast
 
+from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.records import Record, member_ids
 from dagdispatch.model.states import SUCCESS
-from dagdispatch.state.channel import Channel
+from dagdispatch.phrases import quoted
+from dagdispatch.state.channel import PAGE, Channel, pages
 from dagdispatch.state.codec import decode_record
 from dagdispatch.state.server import Server
+
+T = TypeVar("T")
+_READ_COST: Final = 50
+"""A round trip takes as long as reading this many more records."""
 
 
 class Input(NamedTuple):
@@ -20,6 +28,30 @@ class Input(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         """As the task that depends on it is told."""
         return {"state": self.state, "result": self.result, "error": self.error}
+
+
+@dataclass
+class _Allowance:
+    task: str
+    left: float
+    reads: int = 0
+    """Since the last yield."""
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise ExpansionError(
+                f"the results of {quoted(self.task)} are too large for forEach, when or params to "
+                "read; have a task reduce them first"
+            )
+
+
+def _finish(work: Generator[None, None, T]) -> T:
+    try:
+        while True:
+            next(work)
+    except StopIteration as done:
+        return cast(T, done.value)
 
 
 class Reader:
@@ -43,9 +75,13 @@ class Reader:
 
     def result(self, run: str, task: str) -> Any:
         """A task's result; for a matrix, the list of its instances' results."""
+        return _finish(self.result_in_pages(run, task))
+
+    def result_in_pages(self, run: str, task: str, most: float = inf) -> Generator[None, None, Any]:
+        """It yields between pages. It refuses results that take more than `most` bytes in all."""
         instances = self.matrices(run).get(task)
-        inputs = self.inputs(run, instances or [task])
-        return [each.result for each in inputs.values()] if instances else inputs[task].result
+        results = yield from self._listed(run, instances or [task], _Allowance(task, most))
+        return results if instances else results[0]
 
     def matrices(self, run: str) -> dict[str, list[str]]:
         if self._matrices[0] != run:
@@ -55,21 +91,45 @@ class Reader:
 
     def results(self, run: str, records: dict[str, Record]) -> dict[str, Any]:
         """The results that are not null. An expanded task's is made of its members'."""
-        stored, results = [], dict[str, Any]()
+        return _finish(self._results(run, records, _Allowance("", inf)))
+
+    def _results(
+        self, run: str, records: dict[str, Record], allowance: _Allowance
+    ) -> Generator[None, None, dict[str, Any]]:
+        stored, results, key = [], dict[str, Any](), self._keys.run(run).results
         for task, record in records.items():
             notes = record.notes
             if record.state == SUCCESS and notes.has_result:
                 stored.append(task)
             elif (members := notes.members) is not None and record.ended:
-                results[task] = self._result_of_members(run, task, members)
-        texts = self._channel.fields(self._keys.run(run).results, stored)
+                own = yield from self._listed(run, member_ids(task, members), allowance)
+                named = not isinstance(members, int) and dict(zip(members, own, strict=True))
+                results[task] = own if named is False else named
+        if len(stored) > 1 and allowance.left < inf:
+            allowance.spend(sum(self._channel.call(*(("HSTRLEN", key, task) for task in stored))))
+        texts = self._channel.fields(key, stored)
+        if len(stored) == 1:
+            allowance.spend(len(texts[0] or b""))
         return results | {
             task: json.loads(text or "null") for task, text in zip(stored, texts, strict=True)
         }
 
-    def _result_of_members(self, run: str, task: str, members: int | Sequence[str]) -> Any:
-        results = [each.result for each in self.inputs(run, member_ids(task, members)).values()]
-        return results if isinstance(members, int) else dict(zip(members, results, strict=True))
+    def _listed(
+        self, run: str, tasks: Sequence[str], allowance: _Allowance
+    ) -> Generator[None, None, list[Any]]:
+        listed: list[Any] = []
+        for page in pages(tasks):
+            allowance.reads += _READ_COST + len(page)
+            if allowance.reads > 2 * PAGE:
+                allowance.reads = 0
+                yield
+            records = dict(zip(page, self.records(run, page), strict=True))
+            listed += map((yield from self._results(run, records, allowance)).get, page)
+        return listed
 
-    def run_exists(self, run: str) -> bool:
-        return bool(self._channel.one("EXISTS", self._keys.run(run).meta))
+    def was_deleted(self, run: str) -> bool | None:
+        """None if the server knows nothing of the run, as one that is empty or behind would."""
+        exists, deleted = self._channel.call(
+            ("EXISTS", self._keys.run(run).meta), ("ZSCORE", self._keys.deleted, run)
+        )
+        return False if exists else True if deleted else None

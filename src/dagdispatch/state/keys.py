@@ -7,18 +7,21 @@ from typing import Final
 from dagdispatch.errors import UsageError
 from dagdispatch.state.rq import RQ
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 """The version of all that is stored. Raise it, with a migration, when any of it changes."""
 
+MIGRATING: Final = b"1 to 2"
+OUTDATED: Final = (b"1", MIGRATING)
 DEFAULT_NAMESPACE: Final = "default"
 
 
 class RunKeys:
-    __slots__ = ("endings", "events", "logs", "meta", "records", "results", "rows")
+    __slots__ = ("definitions", "endings", "events", "logs", "meta", "records", "results", "rows")
 
     def __init__(self, base: str) -> None:
         self.meta = base
         self.rows = f"{base}:tasks"
+        self.definitions = f"{base}:definitions"
         self.records = f"{base}:states"
         self.results = f"{base}:results"
         self.logs = f"{base}:logs"
@@ -45,6 +48,7 @@ class Keys:
         self.runs = base + "runs"
         self.active = base + "active"
         self.expiry = base + "expiry"
+        self.deleted = base + "deleted"
         self.run_keys = base + "keys"
         self.jobs = base + "jobs"
         self.stops = base + "stops"
@@ -82,6 +86,9 @@ class Keys:
 
     def last_cached(self, graph: str, task: str) -> str:
         return f"{self.base}cached:{len(graph)}:{graph}:{task}"
+
+    def unfit(self, worker: str) -> str:
+        return f"{self.base}unfit:{worker}"
 
     def held(self, worker: str) -> str:
         return f"{self.base}held:{worker}"

@@ -6,19 +6,22 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 from msgspec import DecodeError
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
-from dagdispatch.state.channel import Call, StaleError, script
+from dagdispatch.state.channel import Call, StaleError, pairs, script
 from dagdispatch.state.codec import encode
 from dagdispatch.state.commit import Commit
-from dagdispatch.state.fleet import Fleet, InFlight, read_fleet, read_in_flight
+from dagdispatch.state.fleet import Fleet, InFlight, read_fleet, read_in_flight, read_memory
 from dagdispatch.state.messages import FleetChanged, Message, decode_message
+from dagdispatch.state.rq import RQFailure
 from dagdispatch.state.runs import Runs, RunSource, Summary
+from dagdispatch.state.schedules import Schedules
 from dagdispatch.state.server import Server
 from dagdispatch.state.stored import LeaderInfo
 from dagdispatch.state.submit import delete_call
@@ -121,11 +124,37 @@ class Leadership:
     def renew(self, commit: Commit) -> None:
         commit.write("SET", self.keys.leader, self._name, "PX", self._lease_ms)
 
+    def prolong(self) -> None:
+        """From any thread: keep the lease from ending while one step takes long."""
+        with suppress(ServerError), closing(self.server.channel()) as channel:
+            channel.one("PEXPIRE", self.keys.leader, self._lease_ms)
+
     def fleet(self) -> Fleet:
         return read_fleet(self.channel, self.keys)
 
     def in_flight(self) -> InFlight:
         return read_in_flight(self.channel, self.keys)
+
+    def memory(self) -> tuple[int, int]:
+        return read_memory(self.channel)
+
+    def size_of(self, run: str) -> int:
+        """About how many bytes it takes. 0 if the server does not say."""
+        usage = partial(self.channel.optional, "MEMORY", "USAGE")
+        return sum(usage(key, "SAMPLES", 100) or 0 for key in self.keys.run(run).all())
+
+    def mutexes_of(self, token: str) -> list[str]:
+        locks = pairs(self.channel.one("HGETALL", self.keys.locks))
+        return [mutex.decode() for mutex, holder in locks if holder == token.encode()]
+
+    def rq_failures(self, queue: str, now: float) -> list[RQFailure]:
+        return self.keys.rq.failures(self.channel, queue, now)
+
+    def a_tick_is_due(self, now: float) -> bool:
+        return Schedules(self.keys, self.channel).any_due(now)
+
+    def stand_in(self, run: str) -> Summary:
+        return self._runs.stand_in(run)
 
     def summaries(self, runs: Sequence[str]) -> list[Summary]:
         return self._runs.summaries(runs)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct, json
 
-from dagdispatch.model.records import Claim
+from dagdispatch.model.records import Claim, ForgottenJob
 from dagdispatch.model.states import Outcome
 
 
@@ -26,6 +26,8 @@ class Attempt(Struct, array_like=True, gc=False):
     plain_inputs: bool
     """Every dependency succeeded with no result and no cache key, so nothing need be fetched."""
     row: Raw
+    basis: int = 0
+    """See `stamp_of`."""
 
 
 class JobPayload(Struct, array_like=True, gc=False):
@@ -40,6 +42,9 @@ class JobPayload(Struct, array_like=True, gc=False):
     fence: int
     context: Raw
     attempts: list[Attempt]
+    issued: float = 0.0
+    rate: tuple[str, float] | None = None
+    """The category whose rate counts its start, and for how long."""
 
 
 class Report(Struct, array_like=True, tag="report", gc=False):
@@ -76,18 +81,17 @@ class FleetChanged(Struct, array_like=True, tag="fleet"):
 class DeclaredJob(Struct, array_like=True):
     """A job that a worker holds or lately held, as it tells a server that may have forgotten."""
 
-    run: str
-    token: str
-    fence: int
+    job: ForgottenJob
     guarded: bool
-    attempts: dict[str, int]
-    reports: list[Report] = []
+    reports: list[Report]
 
 
-class Declared(Struct, array_like=True, tag="declared"):
+class Declared(Struct, array_like=True, tag="declaration"):
     worker: str
     server_id: str
     jobs: list[DeclaredJob]
+    more: bool = False
+    """Further pages follow."""
 
 
 Action = Literal["cancel", "pause", "resume", "retry", "mark", "claim"]

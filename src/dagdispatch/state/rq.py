@@ -5,26 +5,45 @@ The scripts in `lua/` get RQ's keys from here.
 
 import json
 import os
+import re
+import zlib
+from base64 import b64decode
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from math import ceil
-from typing import Final
+from typing import Final, NamedTuple
 
 import redis
 
-from dagdispatch.state.channel import Call, Channel
+from dagdispatch.state.channel import Call, Channel, pairs
 from dagdispatch.state.stored import WorkerInfo
 
 JOB_PREFIX: Final = "dagdispatch-"
 PAYLOAD: Final = "assignment"
 """The field of an RQ job that holds our `JobPayload`, until it is claimed."""
+_FAILURE_SECONDS: Final = 600
 _ENTRY: Final = "dagdispatch.worker.stock"
 """Queued jobs name this module, so it cannot move."""
 
 
-def address_in(data: bytes) -> str:
-    """The argument in a job's `data`, for a worker whose serializer cannot read it."""
-    return data.splitlines()[1].removeprefix(b"N(V").decode()
+class RQFailure(NamedTuple):
+    """One of our jobs that failed in a bare worker."""
+
+    token: str
+    queue: str
+    worker: str
+    cause: str | None
+    """Why that worker cannot run our jobs. None if this was a mere mishap."""
+
+
+def _cause(traceback: str) -> str | None:
+    last = traceback.strip().rpartition("\n")[2]
+    if "DeserializationError" in traceback:
+        return "it cannot read them: start it without --serializer"
+    if f"Invalid attribute name: {_ENTRY}" in traceback:
+        return "it cannot import dagdispatch"
+    mishap = "Traceback" not in traceback or re.match(r"[\w.]*(ServerError|SystemExit)", last)
+    return None if mishap else last[:300]
 
 
 class RQ:
@@ -57,29 +76,30 @@ class RQ:
         return f"{self._base}workers:{name}", f"{self._base}wip:{name}"
 
     @staticmethod
-    def slot_prefix(worker: str) -> str:
-        """In the form JOB:EXECUTION. There is no such job, so RQ's cleanup fails none."""
-        return f"{JOB_PREFIX}slot:{worker.replace(':', '-')}-"
+    def stand_in(worker: str) -> str:
+        """The id of the RQ job that stands for all of a worker's tasks. A slot is one execution."""
+        return f"{JOB_PREFIX}on-{re.sub('[^A-Za-z0-9_-]', '-', worker)}"
 
     def enqueue(
-        self, token: str, queue: str, run_key: str, kind: str, payload: bytes
+        self, token: str, queue: str, run_key: str, kind: str, payload: bytes, *, listed: bool
     ) -> list[Call]:
-        """A job's `data` is RQ's default format, a pickle, put together as plain text."""
-        job = (
-            "HSET", self.job(token),
+        """A job's `data` is RQ's default format, a pickle, put together as plain text.
+
+        Unless it is `listed`, only our own workers find it.
+        """
+        job = ("HSET", self.job(token), PAYLOAD, payload, "run", run_key, "kind", kind)
+        if not listed:
+            return [job]
+        for_rq = (
             "data", f"(V{_ENTRY}.perform\nN(V{self._namespace}:{token}\nt(dt.",
             "origin", self._queue_prefix + queue,
             "status", "queued",
             "timeout", "-1",
             "result_ttl", "0",
-            "failure_ttl", "600",
-            "failure_callback_name", f"{_ENTRY}.failed",
-            PAYLOAD, payload,
-            "run", run_key,
-            "kind", kind,
+            "failure_ttl", _FAILURE_SECONDS,
             "queue", queue,
         )  # fmt: skip
-        return [job, ("RPUSH", self.queue(queue), JOB_PREFIX + token)]
+        return [job + for_rq, ("RPUSH", self.queue(queue), JOB_PREFIX + token)]
 
     def describe_worker(
         self, name: str, info: WorkerInfo, busy: bool, done: int, now: float, lease: float
@@ -105,12 +125,50 @@ class RQ:
     def describe_slots(
         self, worker: str, busy: Mapping[int, str], was_busy: Mapping[int, str], until: float
     ) -> list[Call]:
-        """`busy` gives the queue of each slot's job."""
-        slot, idle = self.slot_prefix(worker), was_busy.items() - busy.items()
-        return [
-            *(("ZREM", self.listings(queue)[1], f"{slot}{n}") for n, queue in idle),
-            *(("ZADD", self.listings(q)[1], ceil(until), f"{slot}{n}") for n, q in busy.items()),
+        """`busy` gives each slot's queue. The job goes with its entries, so RQ fails none."""
+        id, idle = self.stand_in(worker), was_busy.items() - busy.items()
+        calls: list[Call] = [("ZREM", self.listings(queue)[1], f"{id}:{n}") for n, queue in idle]
+        if not busy:
+            return [*calls, ("DEL", self.jobs + id)] if calls else []
+        job = (
+            "HSET", self.jobs + id,
+            "data", "(Vbuiltins.int\nN(t(dt.",
+            "description", f"dagdispatch tasks on {worker}",
+            "origin", self._queue_prefix + next(iter(busy.values())),
+            "status", "started",
+            "worker_name", worker,
+        )  # fmt: skip
+        calls += job, ("EXPIREAT", self.jobs + id, ceil(until))
+        return calls + [
+            ("ZADD", self.listings(q)[1], ceil(until), f"{id}:{n}") for n, q in busy.items()
         ]
+
+    def failures(self, channel: Channel, queue: str, now: float) -> list[RQFailure]:
+        """RQ orders failed jobs by when they expire, and ours expire soon."""
+        soon = now + 2 * _FAILURE_SECONDS
+        ids = channel.one("ZRANGEBYSCORE", self._failed(queue), now, soon, "LIMIT", 0, 1000)
+        found = []
+        for id in [id.decode() for id in ids if id.startswith(JOB_PREFIX.encode())][:100]:
+            worker, results = channel.call(
+                ("HGET", self.jobs + id, "worker_name"),
+                ("XREVRANGE", f"{self._base}results:{id}", "+", "-", "COUNT", 1),
+            )
+            fields = dict(pairs(results[0][1])) if results else {}
+            packed = fields.get(b"exc_string")
+            cause = _cause(zlib.decompress(b64decode(packed)).decode()) if packed else None
+            name = (worker or fields.get(b"worker_name", b"")).decode()
+            found.append(RQFailure(id.removeprefix(JOB_PREFIX), queue, name, cause))
+        return found
+
+    def forget_failure(self, failure: RQFailure) -> list[Call]:
+        id = JOB_PREFIX + failure.token
+        return [
+            ("ZREM", self._failed(failure.queue), id),
+            ("DEL", self.jobs + id, f"{self._base}results:{id}"),
+        ]
+
+    def _failed(self, queue: str) -> str:
+        return f"{self._base}failed:{self._queue_prefix}{queue}"
 
     def bare_workers(self, channel: Channel, names: Sequence[str]) -> dict[str, WorkerInfo]:
         """RQ lists a killed worker for minutes. A live one listens for commands."""

@@ -3,30 +3,30 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache, partial
-from typing import NamedTuple
+from functools import partial
+from typing import Any, Final, NamedTuple
 
-from msgspec import json
+from msgspec import DecodeError, json
 
 from dagdispatch.errors import NotFoundError, ServerError, UsageError
-from dagdispatch.model.graph import Graph
+from dagdispatch.model.graph import Limits
 from dagdispatch.model.records import Counts, Digest, Event, Header, Record, Row
+from dagdispatch.model.states import FAILED, TASK_STATES
 from dagdispatch.state import stored
-from dagdispatch.state.channel import Call, Channel, pairs, script
-from dagdispatch.state.codec import (
-    decode_children,
-    decode_record,
-    decode_row,
-    encode,
-    encode_row,
-)
+from dagdispatch.state.channel import Call, Channel, pages, pairs, script
+from dagdispatch.state.codec import decode_record, encode, whole_size
+from dagdispatch.state.definitions import Definitions
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.logs import Output, read_output
 from dagdispatch.state.messages import Command, Reply
 from dagdispatch.state.server import Server
 from dagdispatch.state.stored import GATE_CLOSED, GATE_STOPPING, RunInfo, graph_identity
+from dagdispatch.state.submit import delete_call
 
 _FIELDS = ("info", "header", "counts", "digest", "cursor")
+_DECODERS = (stored.decode_info, stored.decode_header, stored.decode_counts, stored.decode_digest)
+MOST_RESULT_BYTES: Final = 64 << 20
+"""Of one task's members, for a dispatcher to read."""
 
 
 class Summary(NamedTuple):
@@ -38,6 +38,7 @@ class Summary(NamedTuple):
     digest: Digest
     cursor: bytes
     """The last command that was applied to it."""
+    damage: str | None = None
 
 
 class Runs:
@@ -55,7 +56,7 @@ class Runs:
             ("ZRANGE", keys.runs, -1, -1),
             ("ZSCORE", keys.runs, prefix or ""),
         )
-        self._server.check_format(format_)
+        self._server.check_format(format_, channel)
         if prefix is None and not latest:
             raise NotFoundError(f"There is no run yet on {self._server}.")
         if prefix is None or exact:
@@ -80,7 +81,10 @@ class Runs:
         return NotFoundError(f"No such run on {self._server}: {run!r}.")
 
     def latest(self, limit: int) -> list[str]:
-        runs = self._channel.one("ZREVRANGE", self._keys.runs, 0, limit - 1)
+        format_, runs = self._channel.call(
+            ("HGET", self._keys.meta, "format"), ("ZREVRANGE", self._keys.runs, 0, limit - 1)
+        )
+        self._server.check_format(format_, self._channel)
         return [run.decode() for run in runs]
 
     def has_key(self, key: str) -> bool:
@@ -97,19 +101,29 @@ class Runs:
     def summaries(self, runs: Sequence[str]) -> list[Summary]:
         """Those of `runs` that still exist."""
         calls = [("HMGET", self._keys.run(run).meta, *_FIELDS) for run in runs]
-        return [
-            Summary(
-                stored.decode_info(info),
-                stored.decode_header(header),
-                stored.decode_counts(counts),
-                stored.decode_digest(digest or b"{}"),
-                cursor or b"0-0",
-            )
-            for info, header, counts, digest, cursor in (
-                self._channel.call(*calls) if calls else ()
-            )
-            if info
-        ]
+        found = zip(runs, self._channel.call(*calls) if calls else (), strict=True)
+        return [self._summary(run, *fields) for run, fields in found if fields[0]]
+
+    def _summary(self, run: str, *fields: bytes) -> Summary:
+        """A part that cannot be read gets a stand-in, so that the run can be shown and ended."""
+        parts: list[Any] = []
+        damage = None
+        for name, decode, text in zip(_FIELDS, _DECODERS, fields, strict=False):
+            try:
+                parts.append(decode(text or b"{}"))
+            except DecodeError as error:
+                damage = damage or f"its stored {name} cannot be read: {error}"
+                parts.append(getattr(self.stand_in(run), name))
+        return Summary(*parts, fields[-1] or b"0-0", damage)  # type: ignore[call-arg]
+
+    def stand_in(self, run: str) -> Summary:
+        """For a run of which nothing can be read."""
+        active = self._channel.one("SISMEMBER", self._keys.active, run)
+        reason = "what is stored of it is damaged"
+        header = Header() if active else Header(FAILED, FAILED, True, reason, ended=0.0)
+        created = float(self._channel.one("ZSCORE", self._keys.runs, run) or 0)
+        info, counts = RunInfo(run, "damaged", created, Limits()), dict.fromkeys(TASK_STATES, 0)
+        return Summary(info, header, Counts(counts), Digest(), b"0-0", reason)
 
     def summary(self, run: str) -> Summary:
         if found := self.summaries([run]):
@@ -138,7 +152,8 @@ class Runs:
 
     def all_rows(self, run: str) -> dict[str, Row]:
         """Every stored task, in no order."""
-        rows = (decode_row(row) for page in self.row_pages(run) for row in page)
+        decode = self.definitions(run).values.decode
+        rows = (decode(row) for page in self.row_pages(run) for row in page)
         return {row.task.id: row for row in rows}
 
     def all_records(self, run: str) -> dict[str, Record]:
@@ -146,15 +161,24 @@ class Runs:
 
     def rows(self, run: str, tasks: Sequence[str]) -> dict[str, Row]:
         found = self._channel.fields(self._keys.run(run).rows, tasks)
-        return {task: decode_row(row) for task, row in zip(tasks, found, strict=True) if row}
+        decode = self.definitions(run).values.decode
+        return {task: decode(row) for task, row in zip(tasks, found, strict=True) if row}
 
     def raw_results(self, run: str, tasks: Sequence[str]) -> list[bytes | None]:
         return self._channel.fields(self._keys.run(run).results, tasks)
 
-    def children(self, run: str) -> dict[str, Graph]:
-        return decode_children(
-            self._channel.one("HGET", self._keys.run(run).meta, "children") or b"{}"
-        )
+    def delete(self, run: str) -> bool:
+        """False if it has not ended, or is gone."""
+        return bool(self._channel.one(*delete_call(self._keys, run, "now")))
+
+    def ended_before(self, time: float) -> Iterator[str]:
+        for page in pages(self._channel.one("ZRANGEBYSCORE", self._keys.runs, "-inf", time)):
+            for summary in self.summaries([run.decode() for run in page]):
+                if summary.header.ended is not None and summary.header.ended <= time:
+                    yield summary.info.id
+
+    def definitions(self, run: str) -> Definitions:
+        return Definitions(self._channel, self._keys.run(run))
 
     def output(self, run: str, task: str, attempt: int) -> Output:
         return read_output(self._channel, self._keys.run(run), task, attempt)
@@ -196,14 +220,14 @@ class RunSource:
     def __init__(self, runs: Runs, run: str) -> None:
         self.row_pages = partial(runs.row_pages, run)
         self.record_pages = partial(runs.record_pages, run)
-        self.children = cache(partial(runs.children, run))
-        self.result = partial(runs.reader.result, run)
-        self.decode = decode_row
+        self.result = partial(runs.reader.result_in_pages, run, most=MOST_RESULT_BYTES)
+        definitions = runs.definitions(run)
+        self.child, self.values = definitions.child, definitions.values
+        self.decode, self.size = self.values.decode, whole_size
 
-    @staticmethod
-    def encode(row: Row) -> bytes:
+    def encode(self, row: Row) -> bytes:
         try:
-            return encode_row(row)
+            return self.values.encode(row)
         except (UnicodeEncodeError, RecursionError):
             raise UsageError(
                 "an item or parameter is not valid text, or is nested too deeply"

@@ -9,9 +9,9 @@ from redis.connection import parse_url
 from redis.retry import Retry
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.errors import UnfitServerError, UsageError
+from dagdispatch.errors import ServerError, UnfitServerError, UsageError
 from dagdispatch.state.channel import Channel, LastingChannel
-from dagdispatch.state.keys import DEFAULT_NAMESPACE, FORMAT, Keys
+from dagdispatch.state.keys import DEFAULT_NAMESPACE, FORMAT, OUTDATED, Keys
 from dagdispatch.state.sentinel import Master, Sentinels
 
 TIMEOUT: Final = 5.0
@@ -23,6 +23,10 @@ _URL_FORMS: Final = (
 )
 
 Options = dict[str, Any]
+
+
+class OutdatedError(ServerError):
+    """The stored format is an earlier one, so nothing new may be stored."""
 
 
 class Server:
@@ -111,17 +115,26 @@ class Server:
             stored = own.one("HGET", self.keys.meta, "format")
             if stored is None:
                 own.one("HSETNX", self.keys.meta, "format", FORMAT)
-            self.check_format(stored)
+            self.check_format(stored, own)
+            if stored in OUTDATED:
+                self._outdated(own)
         finally:
             if channel is None:
                 own.close()
 
-    def check_format(self, stored: bytes | None) -> None:
-        if stored is not None and stored != b"%d" % FORMAT:
+    def check_format(self, stored: bytes | None, channel: Channel) -> None:
+        """Before reading. Runs can be read in an earlier format too."""
+        if stored not in (None, b"%d" % FORMAT, *OUTDATED):
             raise UnfitServerError(
-                f"{self} holds runs in format {stored.decode(errors='replace')}, and this version "
-                f"reads format {FORMAT}. Upgrade dagdispatch, or use another namespace."
+                f"{self} holds runs in format {(stored or b'').decode(errors='replace')}, and this "
+                f"version reads up to format {FORMAT}. Upgrade dagdispatch."
             )
+
+    def _outdated(self, channel: Channel) -> None:
+        raise OutdatedError(
+            f"{self} holds runs in an earlier format. A dispatcher of this version migrates them, "
+            "once the earlier version's workers and dispatchers have stopped."
+        )
 
     def _check_settings(self, info: dict[str, str]) -> None:
         version = info.get("redis_version")
@@ -133,7 +146,9 @@ class Server:
             problem = "is a Sentinel. Write its URL as redis+sentinel://host:port/service"
         elif version and tuple(map(int, version.split(".")[:2])) < OLDEST_SERVER:
             problem = f"runs Redis {version}. It needs 6.2 or later"
-        elif info.get("maxmemory_policy", "").startswith("allkeys") and info["maxmemory"] != "0":
+        elif (
+            info.get("maxmemory_policy", "").startswith("allkeys") and info.get("maxmemory") != "0"
+        ):
             problem = "evicts keys when it is full. Set maxmemory-policy to noeviction"
         else:
             return

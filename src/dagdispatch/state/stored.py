@@ -64,9 +64,12 @@ class WorkerInfo(Struct, omit_defaults=True):
     pid: int
     queues: list[str]
     slots: int
-    """0 while it drains."""
+    """0 while it drains, or stands aside."""
     stock: bool = False
     """A bare `rq worker`."""
+    lease: float = 0.0
+    trouble: str | None = None
+    """Why it cannot run jobs."""
 
 
 class LeaderInfo(Struct):

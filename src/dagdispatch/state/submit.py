@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
-from itertools import islice
 from typing import Final, Literal, NamedTuple
 
 from msgspec.json import Encoder
@@ -15,8 +14,9 @@ from dagdispatch.model.graph import Graph
 from dagdispatch.model.records import Counts, Header, Record, Row
 from dagdispatch.model.states import PENDING, TASK_STATES
 from dagdispatch.state.cache import CACHE_SECONDS
-from dagdispatch.state.channel import PAGE, Call, Channel, FullError, script
-from dagdispatch.state.codec import encode, encode_children, encode_record, encode_row
+from dagdispatch.state.channel import Call, Channel, FullError, pages_by_size, script
+from dagdispatch.state.codec import SharedValues, encode, encode_children, encode_record
+from dagdispatch.state.definitions import child_fields
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.stored import RunInfo, graph_identity
 
@@ -33,15 +33,14 @@ class Kept(NamedTuple):
     """For a member of an expansion, which is not among the graph's own tasks."""
 
 
-def new_run_id() -> str:
-    return secrets.token_hex(6)
+def new_run_id(seed: str | None = None) -> str:
+    return sha256(seed.encode()).hexdigest()[:12] if seed else secrets.token_hex(6)
 
 
-def delete_call(keys: Keys, run: str, when: Literal["due", "upload"]) -> Call:
+def delete_call(keys: Keys, run: str, when: Literal["due", "now", "upload"]) -> Call:
     own = keys.run(run)
-    return script(
-        "expire", [keys.expiry, keys.runs, keys.run_keys, own.meta, *own.all()], run, when
-    )
+    lists = keys.expiry, keys.runs, keys.run_keys, keys.deleted
+    return script("expire", [*lists, own.meta, *own.all()], run, when)
 
 
 def store_run(
@@ -54,14 +53,15 @@ def store_run(
 ) -> str:
     """Returns the run's id: `info.id`, or that of the run that already has `info.key`."""
     meta = _meta(info, graph, kept)
-    fingerprint = _fingerprint(info, graph, meta) if info.key else ""
+    fingerprint = _fingerprint(info, graph) if info.key else ""
     run = keys.run(info.id)
     size = len(graph) + sum(1 for each in kept.values() if each.row)
     created = False
     try:
         lapse = channel.now() + UPLOAD_SECONDS - time.monotonic()
         for page in _uploads(keys, info.id, graph, ranks, kept):
-            channel.call(("ZADD", keys.expiry, time.monotonic() + lapse, info.id), page)
+            lasts = script("upload", [keys.expiry, run.meta], info.id, time.monotonic() + lapse)
+            channel.call(lasts, page)
         history = keys.history(graph_identity(info.name, info.path))
         involved = [keys.inbox, keys.runs, keys.active, keys.expiry, keys.run_keys]
         create = script(
@@ -106,12 +106,12 @@ def _insist(channel: Channel, create: Call, run: str) -> list[bytes] | None:
 def _uploads(
     keys: Keys, run_id: str, graph: Graph, ranks: Sequence[int], kept: Mapping[str, Kept]
 ) -> Iterator[Call]:
-    run = keys.run(run_id)
+    run, values = keys.run(run_id), SharedValues()
     rows = (
-        (task.id, encode_row((task, position, ranks[position], None, 0)))
+        (task.id, values.encode((task, position, ranks[position], None, 0)))
         for position, task in enumerate(graph.tasks.values())
     )
-    members = ((task, encode_row(each.row)) for task, each in kept.items() if each.row)
+    members = ((task, values.encode(each.row)) for task, each in kept.items() if each.row)
     records = ((task, encode_record(each.record)) for task, each in kept.items())
     results = ((task, each.result) for task, each in kept.items() if each.result)
     for key, fields in (
@@ -119,8 +119,10 @@ def _uploads(
         (run.rows, members),
         (run.records, records),
         (run.results, results),
+        (run.definitions, child_fields(graph.settings.children, values)),
+        (run.definitions, values.unstored.items()),
     ):
-        while page := [word for pair in islice(fields, PAGE) for word in pair]:
+        for page in pages_by_size(fields):
             yield ("HSET", key, *page)
 
 
@@ -137,17 +139,16 @@ def _meta(info: RunInfo, graph: Graph, kept: Mapping[str, Kept]) -> dict[str, st
     }
     if info.key:
         meta["key"] = info.key
-    if settings.children:
-        meta["children"] = encode_children(settings.children)
     if settings.matrices:
         meta["matrices"] = encode(dict(settings.matrices))
     return meta
 
 
-def _fingerprint(info: RunInfo, graph: Graph, meta: Mapping[str, str | bytes]) -> str:
+def _fingerprint(info: RunInfo, graph: Graph) -> str:
     """What makes two submits the same, whatever the order of tasks and keys."""
     canonical = Encoder(order="sorted").encode
-    settings = info.limits, info.params, info.sorter, info.filters, meta.get("children")
+    children = encode_children(graph.settings.children) if graph.settings.children else None
+    settings = info.limits, info.params, info.sorter, info.filters, children
     digest = sha256(canonical(settings))
     for task in sorted(graph.tasks):
         digest.update(canonical(vars(graph.tasks[task])))

@@ -37,7 +37,7 @@ def queue_webhook(commit: Commit, info: RunInfo, header: Header, counts: Counts)
     """Add to the commit that ends a run, so that both are stored or neither is."""
     if info.webhook and header.ended is not None:
         notice = Notice(
-            id=f"{info.id}-{header.ended * 1e6:.0f}",
+            id=f"{info.id}-{(header.started - info.created) * 1e6:.0f}-{header.state}",
             namespace=commit.keys.namespace,
             run=info.id,
             name=info.name,

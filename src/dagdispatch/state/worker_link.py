@@ -4,7 +4,6 @@ import os
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,22 +11,19 @@ from typing import Final, NamedTuple
 
 from dagdispatch.clocks import Clocks, refine_offset
 from dagdispatch.errors import ServerError
-from dagdispatch.state import logs
 from dagdispatch.state.channel import Call, FullError, script
 from dagdispatch.state.codec import decode_task, encode
+from dagdispatch.state.history import HeldJob, History
 from dagdispatch.state.keys import Keys
-from dagdispatch.state.logs import Output
-from dagdispatch.state.messages import Declared, DeclaredJob, JobPayload, Report, decode_payload
+from dagdispatch.state.messages import JobPayload, Report, decode_payload
+from dagdispatch.state.reports import Outputs, report_call
 from dagdispatch.state.rq import JOB_PREFIX, ShutdownListener
 from dagdispatch.state.server import Server
 from dagdispatch.state.stored import WorkerInfo
 
 IDLE_SECONDS: Final = 20
 """How long an idle slot blocks before it shows that its connection still works."""
-REMEMBERED_JOBS: Final = 1000
-REMEMBERED_BEATS: Final = 60
 
-Outputs = Sequence[tuple[str, int, Output]]
 Taken = tuple[JobPayload, bytes]
 
 
@@ -37,22 +33,14 @@ class Pulse(NamedTuple):
     shutdown: bool
 
 
-class _Held(NamedTuple):
-    turn: int
-    payload: JobPayload
-    reports: list[Report]
-
-    def declare(self) -> DeclaredJob:
-        job = self.payload
-        attempts = {step.task: step.number for step in job.attempts}
-        return DeclaredJob(job.run, job.token, job.fence, job.guarded, attempts, self.reports)
-
-
-def dismiss_call(keys: Keys, worker: str, queues: Sequence[str], epoch: str = "") -> Call:
+def dismiss_call(
+    keys: Keys, worker: str, queues: Sequence[str], epoch: str = "", lease: float = 0
+) -> Call:
     ours = [keys.meta, keys.inbox, keys.held(worker), keys.leases, keys.workers, keys.nudge(worker)]
-    theirs = [keys.rq.worker(worker), keys.rq.workers]
+    stand_in = keys.rq.stand_in(worker)
+    theirs = [keys.rq.worker(worker), keys.rq.workers, keys.rq.jobs + stand_in]
     theirs += [key for queue in queues for key in keys.rq.listings(queue)]
-    return script("dismiss", ours + theirs, worker, epoch, keys.rq.slot_prefix(worker))
+    return script("dismiss", ours + theirs, worker, epoch, lease, stand_in)
 
 
 class WorkerLink:
@@ -65,8 +53,7 @@ class WorkerLink:
         self.clocks = clocks
         self.clock_offset = 0.0
         self.interrupted = threading.Event()
-        self.history: deque[tuple[float, _Held]] = deque(maxlen=REMEMBERED_JOBS)
-        """Jobs lately reported on, in case the server forgets."""
+        self.history = History(server, name, clocks)
         self.done = 0
         self.server_id = ""
         """The server that the lease is renewed on. A claim from any other is void."""
@@ -77,7 +64,6 @@ class WorkerLink:
         self._channel = server.channel(self._timeout)
         self._waiting = server.channel(self._timeout)
         self._slots: dict[int, SlotLink] = {}
-        self._declared_to: str | None = None
         self._shutdown = ShutdownListener(
             partial(server.connection, self._timeout), server.keys.rq.commands(name)
         )
@@ -91,9 +77,9 @@ class WorkerLink:
     def now(self) -> float:
         return time.time() + self.clock_offset
 
-    def heartbeat(self, slots: int) -> Pulse:
+    def heartbeat(self, slots: int, trouble: str | None = None) -> Pulse:
         try:
-            pulse = self._beat(slots)
+            pulse = self._beat(slots, trouble)
         except ServerError:
             self._cut_off = True
             self._shutdown.close()
@@ -121,6 +107,7 @@ class WorkerLink:
 
     def leave(self) -> None:
         try:
+            self.history.await_declaration(self.clocks.lease)
             self._channel.call(dismiss_call(self.server.keys, self.name, self.queues))
         finally:
             self._shutdown.close()
@@ -131,39 +118,39 @@ class WorkerLink:
             ):
                 channel.close()
 
-    def _beat(self, slots: int) -> Pulse:
+    def _beat(self, slots: int, trouble: str | None) -> Pulse:
         keys, channel = self.server.keys, self._channel
         server_id = self.server_id = channel.server_id
-        held = {slot.number: job for slot in tuple(self._slots.values()) if (job := slot.held)}
-        queues = [] if self._stock else self.queues
-        info = WorkerInfo(socket.gethostname(), os.getpid(), queues, 0 if self._stock else slots)
+        held, lease = self._held(), self.clocks.lease
+        queues, slots = ([], 0) if self._stock else (self.queues, slots)
+        info = WorkerInfo(socket.gethostname(), os.getpid(), queues, slots, False, lease, trouble)
         own = [keys.meta, keys.inbox, keys.held(self.name), keys.leases, keys.workers]
         lists = [key for queue in queues for key in (keys.offers(queue), keys.wake(queue))]
         claims = [word for at, job in held.items() for word in (at, job.turn, job.payload.token)]
         renew = script(
             "heartbeat",
             [*own, keys.jobs, keys.stops, *lists],
-            *(self.name, encode(info), self.clocks.lease, server_id, *claims),
+            *(self.name, encode(info), lease, server_id, *claims),
         )
         asked = time.time()
         now, accepted, *stop = channel.call(renew)[0]
         self.clock_offset = refine_offset(self.clock_offset, float(now), asked, time.time())
-        if not accepted and self._declared_to != server_id:
-            self._declare(server_id)
-            self._declared_to = server_id
-        while self.history and self.history[0][0] < time.monotonic() - self._memory:
-            self.history.popleft()
+        if not accepted:
+            self.history.declare(server_id, self._held, self._timeout / 2)
+        self.history.forget_old()
         if not self._stock:
             self._show_to_rq(info, held, float(now))
         return Pulse(
             frozenset(token.decode() for token in stop), not self._stock and self._shutdown.heard()
         )
 
-    def _show_to_rq(self, info: WorkerInfo, held: dict[int, _Held], now: float) -> None:
-        busy = {slot: self._queue_of(job.payload) for slot, job in held.items()}
-        rq, lease = self.server.keys.rq, self.clocks.lease
-        calls = rq.describe_worker(self.name, info, bool(busy), self.done, now, lease)
-        calls += rq.describe_slots(self.name, busy, self._busy, now + lease)
+    def _show_to_rq(self, info: WorkerInfo, held: dict[int, HeldJob], now: float) -> None:
+        rq, busy = (
+            self.server.keys.rq,
+            {at: self._queue_of(job.payload) for at, job in held.items()},
+        )
+        calls = rq.describe_worker(self.name, info, bool(busy), self.done, now, info.lease)
+        calls += rq.describe_slots(self.name, busy, self._busy, now + info.lease)
         # This is only for `rq info`. A full server refuses it, and the lease still holds.
         with suppress(FullError):
             self._channel.call(*calls)
@@ -172,16 +159,8 @@ class WorkerLink:
     def _queue_of(self, job: JobPayload) -> str:
         return self.queues[0] if len(self.queues) == 1 else decode_task(job.attempts[0].row).queue
 
-    @property
-    def _memory(self) -> float:
-        return REMEMBERED_BEATS * self.clocks.heartbeat
-
-    def _declare(self, server_id: str) -> None:
-        """Tell a server that restarted, or took another's place, what it may have forgotten."""
-        jobs = [job for slot in tuple(self._slots.values()) if (job := slot.held)]
-        jobs += [job for _, job in tuple(self.history)]
-        declared = Declared(self.name, server_id, [job.declare() for job in jobs])
-        self._channel.one("XADD", self.server.keys.inbox, "*", "m", encode(declared))
+    def _held(self) -> dict[int, HeldJob]:
+        return {slot.number: job for slot in tuple(self._slots.values()) if (job := slot.held)}
 
 
 class SlotLink:
@@ -190,7 +169,7 @@ class SlotLink:
     def __init__(self, link: WorkerLink, number: int) -> None:
         self.number = number
         self.channel = link.server.channel()
-        self.held: _Held | None = None
+        self.held: HeldJob | None = None
         self.blocked = False
         self._link = link
         self._turn = 0
@@ -245,7 +224,7 @@ class SlotLink:
                 self._link.interrupted.wait(self._link.clocks.reconnect)
             return None
         payload = decode_payload(claim)
-        self.held = _Held(self._turn, payload, [])
+        self.held = HeldJob(self._turn, payload, self._link.now(), [], {})
         # In this order, either the heartbeat declares the job to a new server or it never starts.
         if server_id != self._link.server_id:
             self.held = None
@@ -256,29 +235,21 @@ class SlotLink:
     def _report_call(
         self, report: Report | None, outputs: Outputs, server_id: str, *, final: bool = True
     ) -> Call:
-        link, keys, held = self._link, self._keys, self.held
+        link, held = self._link, self.held
         if held and report and not (held.reports and held.reports[-1] is report):
             held.reports.append(report)
             link.done += len(report.outcomes) if final else 0  # The last report repeats them all.
+        if held and outputs:
+            held.outputs.update({(task, attempt): each for task, attempt, each in outputs})
         if final:
             self._turn += 1
             if held:
-                link.history.append((time.monotonic(), held))
+                link.history.add(held)
                 self.held = None
-        job = report or (held.payload if held else None)
-        words: list[str | bytes | int] = []
-        run_keys = []
-        if job and outputs:
-            run = keys.run(job.run)
-            run_keys = [run.meta, run.logs]
-            words += logs.RUN_BYTES, logs.SHORT_TAIL
-            for task, attempt, (head, tail, total) in outputs:
-                words += logs.field(task, attempt), total, len(head), head + tail
-        return script(
-            "report",
-            [*self._own, keys.workers, keys.jobs, *run_keys],
-            *(link.name, self.number, self._turn if final else "", server_id),
-            *(job.token if job else "", encode(report) if report else "", *words),
+        turn = self._turn if final else ""
+        job, message = report or (held.payload if held else None), encode(report) if report else ""
+        return report_call(
+            self._keys, link.name, (self.number, turn, server_id), job, message, outputs
         )
 
     def _claim_call(self, keys: list[str], server_id: str, token: str = "") -> Call:

@@ -12,7 +12,7 @@ from typing import Any, Final
 from msgspec.json import Encoder
 
 from dagdispatch.errors import DagDispatchError, RefusedError
-from dagdispatch.model.expansion import lookup_for, members
+from dagdispatch.model.expansion import children_of, lookup_for, members
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.records import Notes, Record, Row, members_note
 from dagdispatch.model.states import FAILED, SKIPPED, SUCCESS
@@ -83,6 +83,7 @@ class _Comparison:
         self._records = runs.all_records(run)
         self._result = partial(runs.reader.result, run)
         self._settings = graph.settings
+        self._children = children_of(graph)
         self._positions = len(graph)
 
     def keep(self, group: Iterable[Row]) -> dict[str, Kept]:
@@ -116,11 +117,11 @@ class _Comparison:
         """Expand it anew, since the correction may be in a child's file, or be a timeout."""
         lookup = lookup_for(owner.task, self._settings.params, self._result)
         try:
-            rows = members(owner, lookup, self._settings.children, self._positions)
+            rows = [*members(owner, lookup, self._children, self._positions)[1]]
         except DagDispatchError:
             return {}
         self._positions += len(rows)
-        kept, note = self.keep(rows), members_note(owner.task, rows)
+        kept, note = self.keep(rows), members_note(owner.task, [row.task.id for row in rows])
         whole = note == record.notes.members and all(
             row.task.id in kept and kept[row.task.id].record.ended is not None for row in rows
         )

@@ -41,8 +41,12 @@ def submit(
     plugins: Sequence[str] = (),
     detach: bool = False,
     resume: str | None = None,
+    id_from_key: bool = False,
 ) -> tuple[str, bool]:
-    """The run, and whether it is an earlier one that has the key."""
+    """The run, and whether it is an earlier one that has the key.
+
+    With `id_from_key`, a run that the server forgot gets its id again, and so its workers' work.
+    """
     _refuse_on_import()
     _check_arguments(graph, params, key)
     session.check_options(slots, plugins)
@@ -50,7 +54,10 @@ def submit(
     with collector_paused():
         graph = prepare(graph, params, goal, exec)
         earlier = None if resume is None else resumable(session, resume)
-        settings, run = graph.settings, new_run_id()
+        settings, run = (
+            graph.settings,
+            new_run_id(f"{session.server.namespace}:{key}" if id_from_key else None),
+        )
         with session.opening(run, settings.path, slots, key) as workers:
             slots = workers.slots
             measured = _measured(session, graph)

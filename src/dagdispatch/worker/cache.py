@@ -80,7 +80,11 @@ def reuse_or(
         **_named("matrix value", task.matrix),
         **_named("dependency", dependencies),
     }
-    return _CachedTask(job, task.id, task.cache or {}, parts).reuse_or(execute)
+    job.timing(on=False)
+    try:
+        return _CachedTask(job, task.id, task.cache or {}, parts).reuse_or(execute)
+    finally:
+        job.timing(on=True)
 
 
 class _CachedTask:
@@ -106,7 +110,11 @@ class _CachedTask:
         if entry and entry["outputs"] == self._read_outputs():
             return SUCCESS, Detail(entry["result"], cached=True, cache_key=self._key)
         note = f"cache miss: {self._why_missed(entry)}"
-        ending, detail = execute()
+        job.timing(on=True)
+        try:
+            ending, detail = execute()
+        finally:
+            job.timing(on=False)
         detail = detail or Detail()
         if ending != SUCCESS:
             return ending, detail._replace(note=detail.note or note)
@@ -135,8 +143,8 @@ class _CachedTask:
             return "an input changed while it ran"
         entry = {"parts": self._parts, "outputs": self._read_outputs(), "result": result}
         job = self._job
-        job.ask(job.cache.put, self._key, job.context.name, self._id, entry)
-        return None
+        stored = job.ask(job.cache.put, self._key, job.context.name, self._id, entry)
+        return None if stored else "the server is full"
 
     def _read_inputs(self) -> dict[str, str]:
         paths: set[str] = set()

@@ -18,7 +18,14 @@ from typing import Any, NamedTuple
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.states import FAILED, FATAL, SKIPPED, Detail
 from dagdispatch.worker.current import Fail, Skip
-from dagdispatch.worker.endings import Ending, TaskError, exited, returned
+from dagdispatch.worker.endings import (
+    NOT_STARTED,
+    Ending,
+    NotStartedError,
+    TaskError,
+    exited,
+    returned,
+)
 from dagdispatch.worker.wire import write_all
 
 _OURS = (f"{os.path.dirname(__file__)}/", "<frozen importlib", importlib.__file__)
@@ -137,6 +144,8 @@ def raised(error: BaseException) -> Ending:
         return SKIPPED, Detail(note=str(error) or None)
     if isinstance(error, Fail):
         return FATAL, Detail(error=str(error) or "it raised Fail")
+    if isinstance(error, NotStartedError):
+        return NOT_STARTED, Detail(error=str(error))
     if isinstance(error, TaskError | ExpansionError):
         return FAILED, Detail(error=str(error))
     if isinstance(error, SystemExit):

@@ -10,11 +10,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from dagdispatch.errors import UsageError
 from dagdispatch.model.references import as_text
 from dagdispatch.model.task import Task
 from dagdispatch.worker import leftovers, process_tree
 from dagdispatch.worker.current import Context
-from dagdispatch.worker.endings import MAX_RESULT, PLAIN_SUCCESS, Ending, TaskError, exited, wrote
+from dagdispatch.worker.endings import (
+    MAX_RESULT,
+    PLAIN_SUCCESS,
+    Ending,
+    NotStartedError,
+    TaskError,
+    exited,
+    wrote,
+)
 from dagdispatch.worker.folders import make_private
 from dagdispatch.worker.fork_server import ENDING_SIGNALS
 from dagdispatch.worker.wire import write_all
@@ -22,6 +31,7 @@ from dagdispatch.worker.wire import write_all
 _SHELLS = {"bash": ["bash", "-eo", "pipefail"], "sh": ["sh", "-e"]}
 _LONGEST_ARGUMENT = 30_000
 """In characters: Linux takes 128 KiB for one argument."""
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE)
 _DEFAULT_SIGNALS = (*ENDING_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -54,13 +64,16 @@ class Commands:
     def run(self, task: Task, context: Context) -> Ending:
         if not (action := task.run):
             return PLAIN_SUCCESS
-        if isinstance(action, str):
-            arguments = self._shell_line(action, task.shell or "bash")
-        else:
-            arguments = [as_text(argument) for argument in action]
-        _overwrite(self._inputs, json.dumps(context.inputs).encode())
-        # Going through os.environ would cost more than starting the process.
-        env = vars(os.environ)["_data"] | self._variables(task, context)
+        try:
+            if isinstance(action, str):
+                arguments = self._shell_line(action, task.shell or "bash")
+            else:
+                arguments = [as_text(argument) for argument in action]
+            _overwrite(self._inputs, json.dumps(context.inputs).encode())
+            # Going through os.environ would cost more than starting the process.
+            env = vars(os.environ)["_data"] | self._variables(task, context)
+        except (OSError, UsageError) as error:
+            raise NotStartedError(f"its files could not be prepared: {error}") from None
         code = _spawn(arguments, env, self._lifeline)
         output = self._take_output()
         return wrote(output) if output and not code else exited(code)
@@ -114,7 +127,10 @@ def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int) 
         reason = getattr(error, "strerror", error)
         if getattr(error, "errno", None) == errno.E2BIG:
             reason = "an argument, parameter or item is too long; pass large values in a file"
-        raise TaskError(f"cannot run {arguments[0]!r}: {reason}") from None
+        short = getattr(error, "errno", None) in _SHORTAGES
+        raise (NotStartedError if short else TaskError)(
+            f"cannot run {arguments[0]!r}: {reason}"
+        ) from None
     process_tree.tie(lifeline, pid)
     while (ended := os.wait())[0] != pid:  # The others are orphans that came to this process.
         pass

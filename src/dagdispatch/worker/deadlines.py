@@ -1,4 +1,8 @@
-"""When each slot's right to hold a mutex, cap or budget ends, in memory that forks share."""
+"""Each slot's clocks, in memory that forks share.
+
+One says when its right to hold a mutex, cap or budget ends. The other says how much of its
+attempt's time was not the task's own, and so does not count toward a timeout.
+"""
 
 import mmap
 import os
@@ -12,10 +16,12 @@ class Deadlines:
 
     def __init__(self, slots: int, descriptor: int | None = None) -> None:
         self.descriptor = scratch_file() if descriptor is None else descriptor
-        os.ftruncate(self.descriptor, 16 * slots)
-        cells = memoryview(mmap.mmap(self.descriptor, 16 * slots)).cast("d")
+        os.ftruncate(self.descriptor, 24 * slots)
+        cells = memoryview(mmap.mmap(self.descriptor, 24 * slots)).cast("d")
         self._until = cells[:slots]
-        self._guarded = cells[slots:]
+        self._guarded = cells[slots : 2 * slots]
+        self.excused = cells[2 * slots :]
+        """Seconds; while they run on, less the monotonic time. Each attempt begins with 0."""
         self._latest = 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -47,3 +53,13 @@ class Deadlines:
     def of(self, index: int) -> float:
         """The monotonic time at which the slot's tree must die."""
         return self._until[index] if self._guarded[index] else float("inf")
+
+    def timing(self, index: int, *, on: bool) -> bool:
+        cell = self.excused[index]
+        if (was_on := cell >= 0) != on:
+            self.excused[index] = max(cell + monotonic(), 0) if on else cell - monotonic()
+        return was_on
+
+    def seconds_excused(self, index: int) -> float:
+        cell = self.excused[index]
+        return cell if cell >= 0 else cell + monotonic()

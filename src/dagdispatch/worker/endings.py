@@ -10,6 +10,8 @@ from dagdispatch.model.states import FAILED, SUCCESS, Detail
 Ending = tuple[str, Detail | None]
 
 PLAIN_SUCCESS: Ending = (SUCCESS, None)
+NOT_STARTED = "not started"
+"""An ending that never leaves the worker."""
 MAX_RESULT = 1 << 20
 _MAX_LINE = 500
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
@@ -18,6 +20,16 @@ _to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(","
 
 class TaskError(DagDispatchError):
     """The task cannot be run as written, or what it gave back cannot be kept."""
+
+
+class WorkerError(DagDispatchError):
+    """The worker cannot go on, though another start may succeed."""
+
+    exit_code = 1
+
+
+class NotStartedError(TaskError):
+    """What a task needs of its worker could not be had, perhaps through no fault of the task."""
 
 
 def one_line(text: str) -> str:

@@ -8,12 +8,15 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from dagdispatch.errors import UsageError
+from dagdispatch.worker.endings import WorkerError
 
 SWEEP_PAUSE = 30.0
+_MONTH = 30 * 86400
 _LONGEST_PAUSE = 3600.0
 _PAUSE_PER_SECOND_SWEPT = 1000
 
@@ -63,30 +66,35 @@ class RunFolders:
 
     def __init__(self, root: str | os.PathLike[str] | None, world: str) -> None:
         default = f"{tempfile.gettempdir()}/dagdispatch-runs-{os.getuid()}"
-        self._root = os.path.abspath(root or default)
-        self._make_root = partial(os.makedirs, exist_ok=True) if root else make_private
+        self.root = os.path.abspath(root or default)
+        self.make_root = partial(
+            partial(os.makedirs, exist_ok=True) if root else make_private, self.root
+        )
         try:
-            self._make_root(self._root)
+            self.make_root()
         except OSError as error:
-            raise UsageError(f"cannot make the folder for runs' files: {error}") from None
+            raise WorkerError(f"cannot make the folder for runs' files: {error}") from None
         digest = hashlib.sha256(world.encode()).hexdigest()[:16]
-        self._marks = Path(self._root, ".dagdispatch", digest)
+        self._marks = Path(self.root, ".dagdispatch", digest)
 
     def make(self, run: str, resumes: Sequence[str] = ()) -> str:
         """It begins as a copy of the folder of the first of `resumes` that has one."""
-        folder = f"{self._root}/{run}"
+        folder = f"{self.root}/{run}"
         if not os.path.isdir(folder):
-            self._make_root(self._root)
+            self.make_root()
             self._marks.mkdir(parents=True, exist_ok=True)
             (self._marks / run).touch()
-            earlier = (f"{self._root}/{each}" for each in resumes)
+            earlier = (f"{self.root}/{each}" for each in resumes)
             if source := next(filter(os.path.isdir, earlier), None):
                 _copy_whole(source, folder)
             os.makedirs(folder, exist_ok=True)
         return folder
 
-    def sweep(self, exists: Callable[[str], bool]) -> None:
+    def sweep(self, was_deleted: Callable[[str], bool | None]) -> None:
         """Remove the folders of runs that have expired or were deleted, if a sweep is due.
+
+        That a server does not know a run proves nothing: it may be empty or behind. Such a folder
+        stays for a month after the run was last seen.
 
         A file's time says when, so all workers on this root, however short-lived, share the work.
         """
@@ -99,9 +107,14 @@ class RunFolders:
         kept = 0.0
         for mark in self._marks.glob("*"):
             asked = time.monotonic()
-            if exists(mark.name):
-                kept += time.monotonic() - asked
-            else:
-                shutil.rmtree(Path(self._root, mark.name), ignore_errors=True)
-                mark.unlink(missing_ok=True)
+            deleted = was_deleted(mark.name)
+            with suppress(OSError):
+                unseen = began - mark.stat().st_mtime
+                if deleted or (deleted is None and unseen > _MONTH):
+                    shutil.rmtree(Path(self.root, mark.name), ignore_errors=True)
+                    mark.unlink()
+                    continue
+                if deleted is False and unseen > _MONTH / 30:
+                    _postpone(mark, 0)
+            kept += time.monotonic() - asked
         _postpone(due, min(max(SWEEP_PAUSE, kept * _PAUSE_PER_SECOND_SWEPT), _LONGEST_PAUSE))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from time import sleep
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
@@ -21,6 +21,11 @@ _OPENING = OPENING.encode()
 _PLAIN_INPUT = Input(SUCCESS, None, None, None)
 
 
+class Timing(Protocol):
+    def __call__(self, *, on: bool) -> bool:
+        """Start or stop counting time toward the task's timeout. Tell whether it was counted."""
+
+
 class Setup(NamedTuple):
     """What every slot's process inherits."""
 
@@ -37,8 +42,15 @@ class Setup(NamedTuple):
 
 class RunningJob:
     def __init__(
-        self, payload: JobPayload, raw: bytes, setup: Setup, reader: Reader, cache: Cache
+        self,
+        payload: JobPayload,
+        raw: bytes,
+        setup: Setup,
+        reader: Reader,
+        cache: Cache,
+        timing: Timing,
     ) -> None:
+        self.timing = timing
         self.has_references = _OPENING in raw
         self.run = payload.run
         self.fence = payload.fence
@@ -56,11 +68,15 @@ class RunningJob:
 
     def ask(self, question: Callable[..., T], *args: object) -> T:
         """Wait out an outage. The supervisor ends the wait if the task must stop."""
-        while True:
-            try:
-                return question(*args)
-            except ServerError:
-                sleep(self._setup.clocks.reconnect)
+        was_on = self.timing(on=False)
+        try:
+            while True:
+                try:
+                    return question(*args)
+                except ServerError:
+                    sleep(self._setup.clocks.reconnect)
+        finally:
+            self.timing(on=was_on)
 
     def lookup(self, task: Task, env: Mapping[str, str] | None = None) -> Lookup:
         return lookup_for(task, self.context.params, self._result, env)

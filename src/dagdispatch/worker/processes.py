@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from dagdispatch.errors import DagDispatchError, UsageError
+from dagdispatch.errors import UsageError
 from dagdispatch.model.states import FAILED, LOST, STOPPED, Detail
 from dagdispatch.phrases import printable
 from dagdispatch.state.codec import encode
 from dagdispatch.state.messages import JobPayload
 from dagdispatch.worker import wire
 from dagdispatch.worker.deadlines import Deadlines
-from dagdispatch.worker.endings import exit_detail
+from dagdispatch.worker.endings import WorkerError, exit_detail
 from dagdispatch.worker.fork_server import ForkServer
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.process_tree import Tree
@@ -30,12 +30,6 @@ _FILES_PER_PROCESS = 12
 _SPARE_FILES = 128
 _LONGEST_POLL = 3600.0
 _NO_JOB = encode(JobPayload("", "", False, False, 0, Raw(b"{}"), []))
-
-
-class WorkerError(DagDispatchError):
-    """The worker cannot go on."""
-
-    exit_code = 1
 
 
 class StopReason(NamedTuple):
@@ -198,6 +192,9 @@ class SlotProcesses:
         self._grace = grace
         self._most = most
         self.kept = [SlotProcess(fork_server, index)]
+
+    def seconds_excused(self) -> float:
+        return self._deadlines.seconds_excused(self._index)
 
     def warm_up(self) -> None:
         """Have the first process import the worker's modules, and wait for that."""

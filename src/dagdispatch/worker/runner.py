@@ -150,6 +150,7 @@ class Runner:
         self._setup = setup
         self._deadlines = deadlines
         self._index = index
+        self._timing = partial(deadlines.timing, index)
         self._ends = ends
         channel = setup.server.channel()
         self._reader = Reader(setup.server, channel)
@@ -186,7 +187,9 @@ class Runner:
         self._exit(wire.NOT_STARTED)
 
     def _job(self, raw: bytes) -> RunningJob:
-        return RunningJob(decode_payload(raw), raw, self._setup, self._reader, self._cache)
+        return RunningJob(
+            decode_payload(raw), raw, self._setup, self._reader, self._cache, self._timing
+        )
 
     def _run(self, job: RunningJob, clock_offset: float) -> bytes:
         """Give the record of the last attempt that ran, or say that none did."""
@@ -200,6 +203,7 @@ class Runner:
                     os.read(ends.permits, 1)
                 except BlockingIOError:
                     break
+            self._deadlines.excused[self._index] = 0
             started = monotonic() + clock_offset
             ended = attempts.run(job, attempt)
             if attempts.spent:

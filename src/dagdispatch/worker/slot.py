@@ -16,11 +16,13 @@ from dagdispatch.model.states import FAILED, STOPPED, Detail, Outcome
 from dagdispatch.state.codec import encode
 from dagdispatch.state.logs import Output
 from dagdispatch.state.messages import Attempt, JobPayload, Report
-from dagdispatch.state.worker_link import Outputs, Taken, WorkerLink
+from dagdispatch.state.reports import Outputs
+from dagdispatch.state.worker_link import Taken, WorkerLink
 from dagdispatch.worker import wire
 from dagdispatch.worker.deadlines import Deadlines
-from dagdispatch.worker.endings import one_line
+from dagdispatch.worker.endings import NOT_STARTED, one_line
 from dagdispatch.worker.fork_server import ForkServer
+from dagdispatch.worker.health import Health
 from dagdispatch.worker.masking import Masker, Secrets
 from dagdispatch.worker.processes import SlotProcess, SlotProcesses
 
@@ -161,9 +163,12 @@ class JobMonitor:
             if process.gone or (answer is not None and not process.stop_reason):
                 return answer
             now = monotonic()
-            if now >= stop_at:
-                process.stop(FAILED, Detail(error=f"timed out after {timeout:g}s"))
-                stop_at = inf
+            if timeout and now >= stop_at:
+                stop_at = started + timeout + self._processes.seconds_excused()
+                if now >= stop_at:
+                    process.stop(FAILED, Detail(error=f"timed out after {timeout:g}s"))
+                    stop_at = inf
+                stop_at = max(stop_at, now + PATIENCE)
             if now >= post_at:
                 post_at = inf if self._post_news() else now + OUTPUT_PERIOD
 
@@ -235,6 +240,7 @@ class SlotContext:
     deadlines: Deadlines
     secrets: Secrets
     processes_per_slot: int
+    health: Health
     draining: threading.Event = field(default_factory=threading.Event)
     """Claim nothing more."""
     halting: threading.Event = field(default_factory=threading.Event)
@@ -310,12 +316,15 @@ class Slot:
             process.close()
 
     def _exchange(self, report: Report | None, outputs: Outputs) -> Taken | None:
-        if self._context.deadlines.reset(self._index):
+        health = self._context.health
+        if not health.trouble and self._context.deadlines.reset(self._index):
             return self._link.exchange(report, outputs)
-        # The lease may have ended, so claim nothing until it is renewed.
+        # Claim nothing until the trouble has passed and the lease is surely alive.
         if report:
             self._link.send(report, outputs)
         sleep(self._context.clocks.reconnect)
+        if health.trouble:
+            health.check(thorough=False)
         return None
 
     def _run(self, job: JobPayload, raw: bytes) -> tuple[Report, Outputs]:
@@ -325,11 +334,18 @@ class Slot:
             self.processes, job, shared.name, clock_offset, self._post, shared.secrets
         )
         self._monitored = job.token, watch
-        if shared.halting.is_set():
+        if shared.halting.is_set() or shared.health.trouble:
             watch.stop(STOPPED)
-        news = watch.run(raw)
+        report, outputs = watch.run(raw)
         self._monitored = None
-        return news
+        ending = report.outcomes[-1].ending if report.outcomes else None
+        if ending == NOT_STARTED:
+            last = report.outcomes.pop()
+            if shared.health.check(thorough=True):  # Otherwise it goes back, at no cost to it.
+                report.outcomes.append(last._replace(ending=FAILED))
+        elif ending == FAILED:
+            shared.health.glance()
+        return report, outputs
 
     def _post(self, report: Report | None, outputs: Outputs) -> Future[None]:
         return self._sender.submit(self._link.send, report, outputs)

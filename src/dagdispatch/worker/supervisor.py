@@ -19,11 +19,13 @@ from dagdispatch.state.server import Server
 from dagdispatch.state.worker_link import WorkerLink
 from dagdispatch.worker import runner
 from dagdispatch.worker.deadlines import Deadlines
+from dagdispatch.worker.endings import WorkerError
 from dagdispatch.worker.folders import RunFolders
 from dagdispatch.worker.fork_server import ForkServer
+from dagdispatch.worker.health import Health
 from dagdispatch.worker.job import Setup
 from dagdispatch.worker.masking import Secrets
-from dagdispatch.worker.processes import WorkerError, processes_per_slot
+from dagdispatch.worker.processes import processes_per_slot
 from dagdispatch.worker.slot import Slot, SlotContext
 
 log = logging.getLogger("dagdispatch.worker")
@@ -54,7 +56,11 @@ class Supervisor:
         kept = processes_per_slot(size)
         self._folders = RunFolders(shared_dir, str(server))
         self.closed = threading.Event()
-        scratch, path = tempfile.mkdtemp(prefix="dagdispatch-slots-"), [*import_path, os.getcwd()]
+        try:
+            scratch = tempfile.mkdtemp(prefix="dagdispatch-slots-")
+        except OSError as error:
+            raise WorkerError(f"cannot make a temporary folder: {error}") from None
+        path, self.health = [*import_path, os.getcwd()], Health(scratch, self._folders)
         setup = Setup(server, clocks, self._folders, scratch, dict(os.environ), path, imports)
         deadlines = Deadlines(size)
 
@@ -62,7 +68,9 @@ class Supervisor:
             partial(runner.start, setup, deadlines), deadlines, clocks, scratch
         )
         secrets = Secrets(setup.variables, server.passwords)
-        self._context = SlotContext(name, link, clocks, fork_server, deadlines, secrets, kept)
+        self._context = SlotContext(
+            name, link, clocks, fork_server, deadlines, secrets, kept, self.health
+        )
         self._warm = bool(imports)
         self._size = size
         self._slots: list[Slot] = []
@@ -124,7 +132,7 @@ class Supervisor:
         """From any thread: remove the folders of runs that are gone."""
         server = self._context.link.server
         with suppress(ServerError, OSError), closing(server.channel()) as channel:
-            self._folders.sweep(Reader(server, channel).run_exists)
+            self._folders.sweep(Reader(server, channel).was_deleted)
 
     def _count_out(self) -> None:
         self._serving -= 1
@@ -135,7 +143,9 @@ class Supervisor:
             if self.closed.is_set():
                 return
             sent = monotonic()
-            pulse = shared.link.heartbeat(0 if shared.draining.is_set() else self._size)
+            trouble = self.health.trouble
+            slots = 0 if trouble or shared.draining.is_set() else self._size
+            pulse = shared.link.heartbeat(slots, trouble)
         tokens = [slot.token for slot in self._slots]
         revoked = {index for index, token in enumerate(tokens) if token in pulse.stop}
         shared.deadlines.renew(sent + shared.clocks.cutoff, revoked)

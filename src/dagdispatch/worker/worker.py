@@ -8,12 +8,15 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Sequence
+from itertools import count
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import UsageError
-from dagdispatch.state.server import Server
+from dagdispatch.state.server import OutdatedError, Server
 from dagdispatch.state.worker_link import WorkerLink
+from dagdispatch.worker.endings import WorkerError
 from dagdispatch.worker.folders import SWEEP_PAUSE
 from dagdispatch.worker.imports import prefer_own_modules
 from dagdispatch.worker.masking import Secrets
@@ -32,21 +35,24 @@ def _try_imports(modules: Sequence[str]) -> None:
         try:
             sys.path.insert(0, os.getcwd())
             prefer_own_modules([os.getcwd()])
-            problem = None
+            problem, lasting = None, False
             try:
                 for name in modules:
                     importlib.import_module(name)
             except BaseException as error:
                 problem = f"cannot import {name!r}: {type(error).__name__}: {error}"
-            write_all(writer, json.dumps([problem, dict(os.environ)]).encode() + b"\n")
+                lasting = isinstance(error, ImportError | SyntaxError)
+            write_all(writer, json.dumps([problem, lasting, dict(os.environ)]).encode() + b"\n")
         finally:
             os._exit(0)
     os.close(writer)
     with open(reader, "rb") as lines:
-        problem, variables = json.loads(lines.readline() or '["an --import crashed Python", {}]')
+        crashed = '["an --import crashed Python", false, {}]'
+        problem, lasting, variables = json.loads(lines.readline() or crashed)
     os.waitpid(child, 0)
     if problem:
-        raise UsageError(Secrets(os.environ, []).mask(problem))
+        # A database that is not up yet, say, is no wrong setting, and a restart may mend it.
+        raise (UsageError if lasting else WorkerError)(Secrets(os.environ, []).mask(problem))
     os.environ.update(variables)
 
 
@@ -83,7 +89,7 @@ class Worker:
         `started` is called once threads may start, and `drained` once the slots have finished.
         """
         clocks = Clocks.from_env()
-        self._server.check()
+        self._await_migration(clocks)
         if self._imports:
             _try_imports(self._imports)
         link = WorkerLink(self._server, self.name, self.queues, clocks)
@@ -122,6 +128,16 @@ class Worker:
         if supervisor := self._supervisor:
             supervisor.callbacks.put(answered.set)
         return answered.wait(5)
+
+    def _await_migration(self, clocks: Clocks) -> None:
+        for tries in count():
+            try:
+                self._server.check()
+                return
+            except OutdatedError as error:
+                if not tries:
+                    log.warning("%s Waiting for that.", error)
+                time.sleep(clocks.reconnect)
 
     def _ready(self, supervisor: Supervisor, started: Callback) -> None:
         started()

@@ -6,7 +6,7 @@ from random import Random
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.dispatcher.leader import Leader
-from dagdispatch.engine import engine, run
+from dagdispatch.engine import commands, deciding, engine, run
 from dagdispatch.model.records import RunSpec
 from dagdispatch.model.states import MARKS
 from dagdispatch.state.messages import Command, Submitted
@@ -20,7 +20,7 @@ MOST_TURNS = 3000
 
 def shrink_pages(monkeypatch, page, moves):
     """So that small graphs take the paths of huge ones."""
-    for module in (run, engine):
+    for module in (run, engine, deciding, commands):
         monkeypatch.setattr(module, "PAGE", page)
     monkeypatch.setattr(engine, "MOST_MOVES", moves)
 

@@ -2,12 +2,12 @@
 -- Jobs of other RQ applications are not in `offers`, so they stay where they are.
 -- KEYS: meta, inbox, held, RQ's suspension flag, jobs, then for each queue: offers, RQ queue, wake
 -- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or ''
--- Returns the payload (the field `assignment`); nil if there is none; 0 if this slot may not claim now.
+-- Returns the payload, from the field `assignment`; nil if there is none; 0 if it may not claim now.
 -- Emits `claimed` unless the job is quick, and `returned` for a job of a paused or stopping run.
 local meta, inbox, held, suspended, jobs = unpack(KEYS, 1, 5)
 local worker, slot, turn, server, job_keys, id_prefix, wanted = unpack(ARGV)
 
-local function take(id)
+local function take(id, popped)
   local key, token = job_keys .. id, string.sub(id, #id_prefix + 1)
   local payload, run, kind = unpack(call('HMGET', key, 'assignment', 'run', 'kind'))
   if not payload then return nil end
@@ -25,7 +25,12 @@ local function take(id)
     give_back(inbox, token, false)
   end
   -- A stock worker deletes the job itself, and fails if it is gone before.
-  if wanted == '' then call('DEL', key) else call('HDEL', key, 'assignment') end
+  if popped then
+    call('HDEL', key, 'assignment')
+    if wanted == '' then call('EXPIRE', key, 60) end
+  else
+    call('DEL', key)
+  end
   return open and payload or nil
 end
 
@@ -45,7 +50,7 @@ end
 
 if wanted ~= '' then
   if call('LREM', KEYS[6], 1, id_prefix .. wanted) == 1 then call('LPOP', KEYS[8]) end
-  return take(id_prefix .. wanted)
+  return take(id_prefix .. wanted, true)
 end
 
 if call('EXISTS', suspended) == 1 then return 0 end
@@ -54,7 +59,9 @@ for at = 6, #KEYS, 3 do
     local id = call('LPOP', KEYS[at])
     if not id then break end
     -- From the tail, since another application may have any number of older jobs waiting.
-    local payload = call('LREM', KEYS[at + 1], -1, id) == 1 and take(id)
+    -- One that a stock worker has popped and not claimed is taken too: that may be unable to run it.
+    local gone = call('LREM', KEYS[at + 1], -1, id) == 0
+    local payload = take(id, gone and call('HEXISTS', job_keys .. id, 'data') == 1)
     if payload then
       if #KEYS > 8 then pass_on_wake_up() end
       return payload

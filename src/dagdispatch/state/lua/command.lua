@@ -5,6 +5,7 @@
 local inbox, active, meta, sent = unpack(KEYS)
 local run, command, gate = unpack(ARGV)
 
+even_if_full(inbox)
 -- The mark lasts for as long as the client keeps asking.
 if call('SET', sent, '', 'EX', 600, 'GET') then return 0 end
 if gate ~= '' and call('SISMEMBER', active, run) == 1 then

@@ -6,6 +6,11 @@ local function now()
   return time[1] + time[2] / 1000000
 end
 
+-- A full server allows a script any write after a first one that could free memory.
+local function even_if_full(key)
+  call('PERSIST', key)
+end
+
 local function tell(inbox, message)
   call('XADD', inbox, '*', 'm', message)
 end

@@ -7,6 +7,7 @@
 local meta, inbox, held = unpack(KEYS)
 
 if call('HGET', meta, 'epoch') ~= ARGV[1] then return stale('another dispatcher leads') end
+even_if_full(meta)
 local holds = {}
 for _, value in ipairs(call('HVALS', held)) do
   local _, token = held_by(value)

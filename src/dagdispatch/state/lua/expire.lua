@@ -1,17 +1,25 @@
--- Delete a finished run, or an upload that was cut off, if its time has come.
--- KEYS: expiry, runs, run keys, the run's meta, the run's other keys
--- ARGV: run, and when: 'due'; or 'upload', at once, unless it has become a run
+-- Delete a finished run, or an upload that was cut off.
+-- KEYS: expiry, runs, run keys, deleted, the run's meta, the run's other keys
+-- ARGV: run, and when: 'due'; 'now', if it has ended; or 'upload', unless it has become a run
 -- Returns 1 if it was deleted. UNLINK frees the memory off the server's main thread.
-if ARGV[2] == 'upload' then
-  if call('EXISTS', KEYS[4]) == 1 then return 0 end
-else
-  local due = call('ZSCORE', KEYS[1], ARGV[1])
-  if not due or tonumber(due) > now() then return 0 end
+local expiry, runs, keys, deleted, meta = unpack(KEYS)
+local run, when = unpack(ARGV)
+local due, time = call('ZSCORE', expiry, run), now()
+if when == 'upload' then
+  if call('EXISTS', meta) == 1 then return 0 end
+elseif not due or (when == 'due' and tonumber(due) > time) then
+  return 0
 end
-call('ZREM', KEYS[1], ARGV[1])
-call('ZREM', KEYS[2], ARGV[1])
-local key, history = unpack(call('HMGET', KEYS[4], 'key', 'history'))
-if history then call('LREM', history, 0, ARGV[1]) end
-if key then call('HDEL', KEYS[3], key) end
-call('UNLINK', unpack(KEYS, 4))
+
+call('ZREM', expiry, run)
+if call('ZREM', runs, run) == 1 then
+  -- Workers remove a run's folder when they see it here, for a week.
+  call('ZADD', deleted, time, run)
+  call('ZREMRANGEBYSCORE', deleted, '-inf', time - 7 * 86400)
+  call('EXPIRE', deleted, 7 * 86400)
+end
+local key, history = unpack(call('HMGET', meta, 'key', 'history'))
+if history then call('LREM', history, 0, run) end
+if key then call('HDEL', keys, key) end
+call('UNLINK', unpack(KEYS, 5))
 return 1

@@ -6,8 +6,7 @@
 local meta, inbox, held, leases, workers, jobs, stops = unpack(KEYS, 1, 7)
 local worker, description = ARGV[1], ARGV[2]
 
--- A full server allows a script any write after a first one that frees memory. Leases must last.
-call('ZREM', leases, worker)
+even_if_full(meta)
 local time = now()
 call('ZADD', leases, string.format('%.3f', time + ARGV[3]), worker)
 if call('HGET', workers, worker) ~= description then

@@ -7,9 +7,16 @@
 local meta, inbox, held, workers, jobs, run, logs = unpack(KEYS)
 local worker, slot, turn, server, token, report = unpack(ARGV, 1, 6)
 
+even_if_full(meta)
 if report ~= '' then tell(inbox, report) end
 
-if ARGV[9] and call('HEXISTS', jobs, token) == 1 then
+-- A new server may have forgotten a job that is yet to be adopted.
+local function is_wanted()
+  if call('HEXISTS', jobs, token) == 1 then return true end
+  return call('HGET', meta, 'server') ~= server and call('EXISTS', run) == 1
+end
+
+if ARGV[9] and is_wanted() then
   local stored = tonumber(call('HGET', run, 'log_bytes') or 0)
   for at = 9, #ARGV, 4 do
     local head, bytes = ARGV[at + 2], ARGV[at + 3]

@@ -10,7 +10,7 @@ if call('HGET', meta, 'epoch') ~= epoch then return stale('another dispatcher le
 if call('HEXISTS', job, 'assignment') == 0 then return 0 end
 if how == 'stray' and call('LPOS', queue, id) then return 0 end
 if call('LREM', offers, 1, id) == 1 then call('LPOP', wake) end
-if call('LREM', queue, 1, id) == 1 then
+if call('LREM', queue, 1, id) == 1 or call('HEXISTS', job, 'data') == 0 then
   call('DEL', job)
 else
   -- A stock worker may be starting on it, and needs the hash to end cleanly.

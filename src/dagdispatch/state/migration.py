@@ -1,0 +1,82 @@
+"""Brings a namespace from format 1 to format 2, in place.
+
+Each step may be repeated, by several processes at once, so a migration that was cut off is simply
+begun again. Its first step makes the released version refuse to start.
+"""
+
+from collections.abc import Iterator
+
+from msgspec import DecodeError, json
+
+from dagdispatch.state.channel import PAGE, Channel, pages_by_size
+from dagdispatch.state.codec import SharedValues, decode_children, encode
+from dagdispatch.state.definitions import child_fields
+from dagdispatch.state.fleet import read_fleet
+from dagdispatch.state.keys import FORMAT, MIGRATING, OUTDATED, Keys
+from dagdispatch.state.schedules import Schedules
+
+
+def migrate(channel: Channel, keys: Keys) -> list[str]:
+    """Do it if it is due. Give the earlier version's processes that it has to wait for, if any."""
+    stored = channel.one("HGET", keys.meta, "format")
+    if stored not in OUTDATED:
+        return []
+    if stored != MIGRATING:
+        if holders := _lease_holders(channel, keys):
+            return holders
+        channel.one("HSET", keys.meta, "format", MIGRATING)
+    for runs in _scan(channel, "ZSCAN", keys.runs):
+        ids = [run.decode() for run in runs[::2]]
+        asks = (("HEXISTS", keys.run(run).meta, "children") for run in ids)
+        for run, has_children in zip(ids, channel.call(*asks), strict=True):
+            if has_children:
+                _page_children(channel, keys, run)
+    for schedule in Schedules(keys, channel).all():
+        _reshape_children(channel, keys.scheduled_graph(schedule.graph))
+    # Format 1 made cache keys that could stand for different work.
+    for found in _scan(channel, "SCAN", match=f"{keys.base}cache*"):
+        channel.one("UNLINK", *found)
+    channel.one("HSET", keys.meta, "format", FORMAT)
+    return []
+
+
+def _lease_holders(channel: Channel, keys: Keys) -> list[str]:
+    """This version takes no lease on an earlier format, so each is the earlier version's."""
+    fleet = read_fleet(channel, keys)
+    leader = [f"the dispatcher on {each.host} (pid {each.pid})" for each in [fleet.leader] if each]
+    return leader + [
+        f"the worker {name} on {each.host} (pid {each.pid})"
+        for name, each in sorted(fleet.workers.items())
+        if fleet.leases.get(name, 0) > fleet.now
+    ]
+
+
+def _scan(channel: Channel, *command: str, match: str = "*") -> Iterator[list[bytes]]:
+    cursor = None
+    while cursor != b"0":
+        cursor, found = channel.one(*command, cursor or 0, "MATCH", match, "COUNT", PAGE)
+        if found:
+            yield found
+
+
+def _page_children(channel: Channel, keys: Keys, run: str) -> None:
+    own, values = keys.run(run), SharedValues()
+    try:
+        children = decode_children(channel.one("HGET", own.meta, "children") or b"{}")
+    except (DecodeError, LookupError, TypeError):
+        return  # It stays as it is, and that run alone fails if it needs them.
+    for fields in (child_fields(children, values), values.unstored.items()):
+        for page in pages_by_size(fields):
+            channel.one("HSET", own.definitions, *page)
+    channel.one("HDEL", own.meta, "children")
+
+
+def _reshape_children(channel: Channel, key: str) -> None:
+    """A schedule's child was a pair: its settings, and its tasks."""
+    if stored := channel.one("HGET", key, 0):
+        settings = json.decode(stored)
+        settings["children"] = {
+            name: child[0] | {"tasks": child[1]} if isinstance(child, list) else child
+            for name, child in settings["children"].items()
+        }
+        channel.one("HSET", key, 0, encode(settings))
