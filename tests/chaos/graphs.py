@@ -8,12 +8,13 @@ from tests.chaos.tasks import PERIOD, SHELL, SIZES, STARTS
 ITEMS = [1, 2, 3]
 WORK = "tests.chaos.tasks:work"
 CACHED = "cached"
+UNMARKED = (CACHED, "pick", "memo")
 SCHEDULED = "scheduled"
 SPARED = "spared"
 """A queue whose worker meets only the server's faults. Of a start that both the server and its
 worker have lost, nobody can know."""
 COPIES = {"copy": "source", "each": "source", "memo": "pick"}
-"""In a story, each task whose result must be that of another."""
+"""Each task whose result must be that of another."""
 
 
 def _task(needs=(), *, mutex=(), build=False, memory=0, args=None, **keys):
@@ -56,9 +57,11 @@ def make(random, folder):
         "each": _task(["list"], build=True, forEach="list", args={"result": "${{ item }}"}),
         "child": {"graph": "child.json", "dependsOn": some()},
         "external": {"external": True, "dependsOn": some()},
+        "pick": {"call": "random:randrange", "args": [3]},
+        "memo": _task(["pick"], args={"result": "${{ results.pick }}"}, cache={}),
         CACHED: _task(cache={"inputs": ["child.json"]}),
     }
-    tasks["last"] = _task([name for name in tasks if name != CACHED], mutex=["db"])
+    tasks["last"] = _task([name for name in tasks if name not in UNMARKED], mutex=["db"])
     child = {"a": _task(mutex=["db"]), "b": _task(["a"])}
     document = {
         "caps": {"build": SIZES["build"]},
@@ -89,7 +92,7 @@ def _once(needs=(), **keys):
     return _task(needs, args={"once": True}, onLost="fail", queue=SPARED, **keys)
 
 
-def story(folder):
+def story(folder, rate):
     """Its second half waits for a gate, so that a fault can have the server forget just that."""
     source = {"result": "${{ results.source }}"}
     tasks = {
@@ -102,10 +105,10 @@ def story(folder):
         "items": _once(["copy"], forEach="copy"),
         "child": {"graph": "once.json", "dependsOn": "copy", "when": "results.copy"},
         "rated": _task(
-            ["gate"], args={"rated": True}, category="slow", forEach=[0] * 4, queue=SPARED
+            ["gate"], args={"rated": True}, category=rate, forEach=[0] * 4, queue=SPARED
         ),
     }
-    document = {"name": "story", "rates": {"slow": f"{STARTS}/{PERIOD}s"}, "tasks": tasks}
+    document = {"name": "story", "rates": {rate: f"{STARTS}/{PERIOD}s"}, "tasks": tasks}
     (folder / "once.json").write_text(json.dumps({"tasks": {"once": _once()}}))
     (folder / "story.json").write_text(json.dumps(document))
     needs = {"gate": [], "copy": ["gate"], "items[1]": ["copy"], "child/once": ["copy"]}
@@ -118,7 +121,7 @@ def _needs(tasks):
         member: [each for need in task["dependsOn"] for each in members.get(need, [need])]
         for name, task in tasks.items()
         for member in members.get(name, [name])
-        if name != CACHED
+        if name not in UNMARKED
     }
     needs["child/b"].append("child/a")
     return needs

@@ -1,6 +1,6 @@
 """Judges from the marks alone. It never asks the server."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from tests.chaos.tasks import PERIOD, STARTS
 
@@ -50,10 +50,15 @@ def _repeats(marks):
 
 
 def _rate(marks):
-    spans = sorted([*map(float, text.split()[2:])] for word, text in marks if word == "rated")
-    for at, (earliest, _) in enumerate(spans):
-        if sum(latest < earliest + PERIOD - 0.01 for _, latest in spans[at:]) > STARTS:
-            yield f"exceeded rate: from {earliest}"
+    """Each run has a rate of its own. A start is known to lie between two times."""
+    by_run = defaultdict(list)
+    for run, _, *span in (text.split() for word, text in marks if word == "rated"):
+        by_run[run].append([*map(float, span)])
+    for run, spans in by_run.items():
+        for begin, _ in spans:
+            if sum(begin <= low and high < begin + PERIOD - 0.01 for low, high in spans) > STARTS:
+                yield f"exceeded rate: {run}"
+                break
 
 
 def _ticks(marks):

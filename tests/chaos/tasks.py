@@ -14,7 +14,7 @@ from dagdispatch import context
 from tests.support.marks import mark
 
 SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "solo": 1, "memory": 4}
-STARTS, PERIOD = 3, 6
+STARTS, PERIOD = 3, 12
 MUTEXES = ("db", "cdn", "slow")
 
 SHELL = """

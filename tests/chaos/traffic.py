@@ -56,7 +56,7 @@ class Traffic:
 
     def begin_story(self):
         """Submit it, and wait a while for its first half."""
-        run = self._submit(*graphs.story(self._fleet.folder))
+        run = self._submit(*graphs.story(self._fleet.folder, f"rate{len(self.needs)}"))
         self._await(lambda: run.status().counts["success"] == 2 and run.status().counts["running"])
         return run
 
@@ -95,12 +95,11 @@ class Traffic:
             if state == "success":
                 del self.open[run]
                 self.succeeded.add(run.id)
-                for copy, source in graphs.COPIES.items() if "gate" in self.needs[run.id] else ():
-                    views = run.tasks()
-                    if (
-                        views[copy].state == "success"
-                        and views[copy].result != views[source].result
-                    ):
+                views = run.tasks()
+                for copy in graphs.COPIES.keys() & views.keys():
+                    source = views.get(graphs.COPIES[copy])
+                    done = source and views[copy].state == source.state == "success"
+                    if done and views[copy].result != source.result:
                         self.complaints.append(f"wrong input: {run.id} {copy}")
                 if "list" in self.needs[run.id] and run.result("each") != graphs.ITEMS:
                     self.complaints.append(f"wrong result: {run.id} has {run.result('each')}")

@@ -39,7 +39,7 @@ def test_each_bug_can_still_be_planted(name, tmp_path):
         ("end r a, end r b, asked r, answered r, once r a, once r a", ["ran twice"]),
         ("end r a, end r b, asked r, once r a, answered r, once r a", []),
         ("end r a, end r b" + ", rated r a 1 2" * 3 + ", rated r a 6 6.9", ["exceeded rate"]),
-        ("end r a, end r b" + ", rated r a 1 2" * 3 + ", rated r a 7 7", []),
+        ("end r a, end r b" + ", rated r a 1 2" * 3 + ", rated r a 13 13", []),
         ("end r a, end r b, tick r a 1, tick r b 1, tick s a 1", ["two runs for a tick"]),
     ],
 )
