@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from dagdispatch import Graph, State, get_ready, register_sorter
+from dagdispatch.audit.bases import Bases
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.dashboard.selection import Selection
 from dagdispatch.dashboard.timeline import chart
@@ -16,6 +17,7 @@ from dagdispatch.queries.mirror import Mirror
 from dagdispatch.queries.why import Explainer
 from dagdispatch.session import Session
 from dagdispatch.state.messages import Command, Report
+from dagdispatch.state.snapshot import RunSnapshot
 from dagdispatch.submission.submit import submit
 from tests.support.by_hand import store_on
 
@@ -81,6 +83,9 @@ class OneAtATime:
         job, _ = self.link.slot(0).exchange(None)
         (task,) = (attempt.task for attempt in job.attempts)
         self.started.append(task)
+        snapshot = RunSnapshot(self.session.runs, self.id)
+        snapshot.read_records()
+        assert not Bases(snapshot).differs(task, job.attempts[0].basis)
         now = self.store.channel.now()
         outcome = Outcome(task, ending, now - 1, now)
         self.link.slot(0).send(Report(job.run, job.token, self.link.name, [outcome]))
@@ -154,6 +159,9 @@ def test_through_failures_and_retries_the_library_and_why_say_what_the_run_does(
             run.end_next(rng.choices(("success", "failed", "skipped"), (7, 2, 1))[0])
             if rng.random() < 0.1:
                 run.retry()
+            if rng.random() < 0.2:
+                store.lead()
+                store.settle()
 
 
 def parent_of(child):

@@ -35,7 +35,7 @@ class Bases:
 
     def _find_stamp(self, task: str) -> int:
         record = self._snapshot.record(task)
-        if record.state not in FINISHED or record.notes.how in ("completed", "resumed"):
+        if record.state not in FINISHED:
             raise _UnknownError
         members = self._snapshot.groups.get(task, ())
         return stamp_of(record) or (self._basis(task) + sum(map(self._stamp, members))) % STAMPS

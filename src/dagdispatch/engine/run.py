@@ -52,6 +52,24 @@ def pages(items: Iterable[T]) -> Iterator[list[T]]:
         yield page
 
 
+def _sources_first(finished: list[Node]) -> Iterator[Node]:
+    """A stamp that is made of others must follow them. Propagate each task before the next."""
+
+    def is_complete(node: Node) -> bool:
+        return not (node.unfinished or (node.members and node.members.unfinished))
+
+    derived = dict.fromkeys(node for node in finished if not node.stamp)
+    stack = [node for node in reversed(finished) if node.stamp or is_complete(node)]
+    for node in stack:
+        derived.pop(node, None)
+    while stack or derived:
+        yield (node := stack.pop() if stack else derived.popitem()[0])
+        for other in (*node.dependents, node.group.owner) if derived else ():
+            if other in derived and is_complete(other):
+                del derived[other]
+                stack.append(other)
+
+
 class Source(Protocol):
     """Where the engine reads a run. It keeps each row only in its stored form, which is smaller."""
 
@@ -354,10 +372,10 @@ class Run:
                     yield
         if size < len(self.nodes):
             yield from self._drop_orphans(groups)
-        for page in pages(finished):
-            for node in page:
-                self.propagate(node)
-            yield
+        for count, node in enumerate(_sources_first(finished)):
+            if not count % PAGE:
+                yield
+            self.propagate(node)
 
     def enrol(self, node: Node) -> None:
         """Count a task in as if none of its dependencies had ended."""

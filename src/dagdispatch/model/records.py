@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 from dagdispatch.model.demand import Demand
 from dagdispatch.model.graph import Limits
-from dagdispatch.model.states import PENDING, RUNNING
+from dagdispatch.model.states import BLOCKED, CANCELLED, PENDING, RUNNING, SKIPPED
 from dagdispatch.model.task import Task
 
 
@@ -136,6 +136,7 @@ class Record(NamedTuple):
     notes: Notes = NO_NOTES
 
 
+_WITHOUT_INPUTS: Final = {SKIPPED: 2, BLOCKED: 3, CANCELLED: 4}
 STAMPS: Final = 2**61 - 1
 """Sums of stamps are taken modulo this prime."""
 
@@ -145,7 +146,10 @@ def stamp_of(record: Record) -> int:
 
     The sum of the stamps that an attempt's inputs had is its *basis*.
     """
-    return round(1e6 * ((record.ended if record.notes.how == "marked" else record.queued) or 0))
+    how = record.notes.how
+    if time := record.ended if how in ("marked", "resumed") else record.queued:
+        return round(1e6 * time)
+    return 1 if how == "completed" else _WITHOUT_INPUTS.get(record.state, 0)
 
 
 class Event(NamedTuple):
