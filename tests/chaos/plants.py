@@ -26,7 +26,7 @@ PLANTS = {
         "(node.attempts + 1, node.whole_basis()) != job.attempts[node.id]",
         "node.attempts + 1 != job.attempts[node.id][0]",
     ),
-    "runs-twice": ("engine/engine.py", "and job.once:", "and False:"),
+    "runs-twice": ("dispatcher/replay.py", "if job.once:", "if False:"),
     "forgotten-starts": ("engine/engine.py", "if job.rate and", "if False and"),
     "blind-cache": ("worker/cache.py", "_digest([task_id, self._parts])", "_digest([task_id])"),
     "new-id-for-a-tick": ("submission/submit.py", "if id_from_key else", "if False else"),

@@ -113,6 +113,80 @@ def test_work_whose_input_was_forgotten_is_done_again(fleet):
     assert ["inputs were not the accepted" in text for text in fleet.audit(patience=0)] == [True]
 
 
+def test_a_running_task_reads_no_input_from_a_server_that_has_yet_to_recover(fleet):
+    graph = gated().add_node("count", run=COUNT, depends_on="a")
+    call = "tests.support.slot_tasks:inputs_after_a_gate"
+    run, checkpoint = behind_a_gate(fleet, graph.add_node("late", call=call, depends_on="count"))
+    wait_until(lambda: "late" in fleet.marks.started())
+    fleet.leader().kill()
+    fleet.redis.roll_back(checkpoint)
+    fleet.marks.open("late")
+    wait_until(lambda: "late" in fleet.marks.ended())
+    fleet.dispatcher()
+    finish(fleet, run, ["a", "late"])
+    assert run.result("late") == 1
+
+
+@pytest.mark.parametrize("slow", ["sleep 0.5", "sleep 0.5; false"], ids=["succeeds", "fails fast"])
+def test_work_that_overtook_an_earlier_job_is_adopted(fleet, slow):
+    graph = gated().add_node("slow", run=slow, depends_on="a", weight=1)
+    graph = graph.add_node("fast", run="true", depends_on="a")
+    graph = graph.add_node("x", depends_on=["slow", "fast"], trigger="one_success", **ONCE)
+    run = fleet.start(3).client.submit(graph, fail_fast=True)
+    wait_until(lambda: run.status().counts["running"])
+    checkpoint = fleet.redis.checkpoint()
+    fleet.marks.open("a")
+    before = run.wait(60).counts
+    fleet.redis.roll_back(checkpoint)
+    assert run.wait(60).counts == before
+    assert fleet.marks.started().count("x") == run.task("x").attempts
+
+
+def test_a_forgotten_retry_of_an_ended_run_repeats_no_task_unasked(fleet):
+    graph = (
+        Graph().add_node("check", run="test -e mended").add_node("pay", depends_on="check", **ONCE)
+    )
+    run = fleet.start(1).client.submit(graph)
+    assert run.wait(60).state == "failed"
+    checkpoint = fleet.redis.checkpoint()
+    (fleet.folder / "mended").touch()
+    run.retry()
+    assert run.wait(60).state == "success"
+    fleet.redis.roll_back(checkpoint)
+    assert fleet.client.submit(Graph().add_node("b", run="true")).wait(60).state == "success"
+    run.retry()
+    assert run.wait(60).state == "failed"
+    assert "forgot an attempt" in run.task("pay").error
+    assert fleet.marks.started() == ["pay"]
+
+
+def test_another_answer_to_one_claim_is_another_input(fleet):
+    copy = {"call": "builtins:int", "args": ["${{ results.ask }}"]}
+    graph = Graph().add_node("ask", external=True).add_node("copy", depends_on="ask", **copy)
+    run = fleet.start(1).client.submit(graph)
+    (claim,) = run.claim(wait=30)
+    checkpoint = fleet.redis.checkpoint()
+    for answer in (1, 2):
+        run.mark("ask", "success", answer, token=claim.token)
+        assert (run.wait(60).state, run.result("copy")) == ("success", answer)
+        if answer == 1:
+            fleet.redis.roll_back(checkpoint)
+
+
+def test_an_input_that_was_lost_with_its_worker_is_another_input(fleet):
+    graph = gated(on_lost="fail", allow_failure=True, queue="doomed")
+    graph = graph.add_node(
+        "b", run='cp "$DAGDISPATCH_INPUTS" "$DAGDISPATCH_OUTPUT"', depends_on="a"
+    )
+    doomed = fleet.worker(1, "-q", "doomed")
+    run, checkpoint = behind_a_gate(fleet, graph)
+    assert run.wait(60).state == "success"
+    doomed.kill()
+    fleet.redis.roll_back(checkpoint)
+    assert run.wait(60).state == "success"
+    assert run.result("b")["a"]["state"] == run.task("a").state == "failed"
+
+
 def test_a_rate_counts_forgotten_starts(fleet):
     graph = gated(graph=Graph(rates={"api": "3/60s"}))
     graph = graph.add_node(

@@ -217,3 +217,18 @@ def test_a_submit_on_a_full_disk_says_so_in_one_line(laptop):
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
     main = f"{full}; from dagdispatch.cli import main; main()"
     assert len(laptop.python("-c", main, "submit", "g.yaml", code=3).stderr.splitlines()) == 1
+
+
+def test_the_folder_of_a_deleted_run_stays_for_one_that_resumes_it(laptop):
+    tasks = """
+        make: {run: 'touch "$DAGDISPATCH_RUN_DIR/x"'}
+        ok: {external: true, timeout: %s}
+        use: {run: 'test -e "$DAGDISPATCH_RUN_DIR/x"', dependsOn: [make, ok]}
+    """
+    laptop.write("g.yaml", "tasks:" + tasks % 0.1)
+    first = laptop.json("submit", "g.yaml", code=1)["run"]
+    laptop.write("g.yaml", "tasks:" + tasks % 600)
+    second = laptop.detach("g.yaml", "--resume", first)
+    laptop.cli("delete", "--run", first)
+    laptop.cli("mark", "ok", "success", "--run", second)
+    laptop.cli("wait", "--run", second)

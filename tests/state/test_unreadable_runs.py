@@ -1,7 +1,8 @@
 import pytest
 
 from dagdispatch import Graph
-from tests.support.by_hand import one_task, success
+from dagdispatch.manifest.prepare import prepare
+from tests.support.by_hand import CLOCKS, one_task, success
 
 
 @pytest.mark.parametrize("part", ["info", "header", "counts", "row", "record", "job", "everything"])
@@ -22,8 +23,10 @@ def test_a_run_that_is_damaged_with_a_job_in_flight_fails_alone(store, part):
     store.lead()
     store.settle()
     assert link.heartbeat(1).stop == {job.token}
-    assert part == "job" or store.state(sound) == "pending"
+    assert store.state(sound) == "pending"
     link.slot(0).send(success(link, job))
+    store.leader._began -= CLOCKS.lease  # Of a job that cannot be read, a report proves nothing.
+    store.step()
     store.settle()
     assert store.state(sound) == "queued"
     assert store.runs.active() == store.engine.runs() == [sound]
@@ -33,8 +36,6 @@ def test_a_run_that_is_damaged_with_a_job_in_flight_fails_alone(store, part):
 
 
 def test_a_run_whose_child_cannot_be_read_fails_alone(store):
-    from dagdispatch.manifest.prepare import prepare
-
     broken = store.submit(prepare(Graph().add_node("a", graph=one_task())))
     store.redis.delete(store.keys.run(broken).definitions)
     _, sound = store.queued()

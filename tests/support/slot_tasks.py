@@ -90,3 +90,14 @@ def big_after_a_mark():
     from tests.support.marks import marked
 
     return marked(result="x" * 10**6)
+
+
+def inputs_after_a_gate():
+    from dagdispatch import context
+    from tests.support.marks import mark
+
+    mark("start", "late")
+    while not os.path.exists(f"{os.environ['MARKS']}.late"):
+        time.sleep(0.02)
+    mark("end", "late")
+    return context().inputs["count"]["result"]

@@ -28,7 +28,7 @@ def test_an_adopted_batch_is_stored_without_the_tasks_that_were_reported_meanwhi
     engine = live_run(*(Task(id, run="true") for id in "abc"))
     attempts = dict.fromkeys("abc", (1, 0))
     assert engine.is_settled("run")
-    engine.adopt(ForgottenJob("token", "run", 1, "worker", 0, 0, attempts, False, None))
+    assert engine.adopt(ForgottenJob("token", "run", 1, "worker", 0, 0, attempts, False, None))
     engine.report("token", "worker", [Outcome("a", "success", 1, 2)], running="b")
     assert [new.job.tasks for new in engine.step().opened] == [["b"]]
 

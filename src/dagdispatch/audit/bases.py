@@ -38,4 +38,7 @@ class Bases:
         if record.state not in FINISHED:
             raise _UnknownError
         members = self._snapshot.groups.get(task, ())
-        return stamp_of(record) or (self._basis(task) + sum(map(self._stamp, members))) % STAMPS
+        return (
+            stamp_of(record, self._snapshot.rows[task].task)
+            or (self._basis(task) + sum(map(self._stamp, members))) % STAMPS
+        )

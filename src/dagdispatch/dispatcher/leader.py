@@ -49,6 +49,7 @@ class Leader:
         self._retention = retention
         self._duties = duties
         self._clock = clock
+        self._began = clock()
         self._first_cursor = handover.cursor
         self._fleet = store.fleet()
         self._clock_offset = self._server_offset = self._fleet.now - clock()
@@ -106,9 +107,8 @@ class Leader:
         engine.admitting = not (self._recovery or self._memory.full or self._damaged_jobs)
         changes = engine.step()
         commit.hidden = self._hidden
-        for token in self._damaged_jobs:
-            commit.drop_job(token, self._store.mutexes_of(token))
-        self._damaged_jobs = ()
+        if self._damaged_jobs:
+            self._drop_damaged_jobs(commit)
         commit.add_changes(changes, self._runs.codecs, self._retention)
         self._memory.note(changes)
         self._digests.note(changes, commit, at_once=last)
@@ -182,6 +182,14 @@ class Leader:
         self._totals.publish(commit, engine.queues(), engine.now)
         store.renew(commit)
         commit.trim(self._cursor, engine.now)
+
+    def _drop_damaged_jobs(self, commit: Commit) -> None:
+        """What they hold is not known, so nothing starts until they have surely stopped."""
+        commit.stop_strays(self._damaged_jobs)
+        if self._clock() > self._began + self._clocks.lease:
+            for token in self._damaged_jobs:
+                commit.drop_job(token, self._store.mutexes_of(token))
+            self._damaged_jobs = ()
 
     def _follow_clock(self, told: float, asked: float) -> None:
         """If the server's clock steps back, the engine's runs a little slow until they agree."""

@@ -6,14 +6,15 @@ declared what they hold and what they lately reported, for at most one lease.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import islice
 from math import inf
 from typing import Final
 
 from dagdispatch.clocks import Clocks
+from dagdispatch.dispatcher.replay import Replay, Turns
 from dagdispatch.engine.engine import Engine
 from dagdispatch.model.demand import EXTERNAL
-from dagdispatch.model.records import ForgottenJob
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.fleet import Fleet
 from dagdispatch.state.leadership import Entry, Leadership
@@ -53,7 +54,7 @@ class Recovery:
         self._reports: defaultdict[str, list[Report]] = defaultdict(list)
         self._heard: set[str] = set()
         """The workers whose declarations are complete."""
-        self._work: Iterator[None] | None = None
+        self._work: Turns | None = None
         self.is_reconciling = False
         self._strays: set[str] = set()
         """Jobs that hold a limit, could not be adopted, and must stop."""
@@ -79,10 +80,20 @@ class Recovery:
             if self._awaits_a_tick(fleet, waited):
                 return False
             self._close_undeclared(commit)
-            self._work, self.is_reconciling = self._reconcile(), True
+            self._work, self.is_reconciling = (
+                Replay(engine, self._store, self._reports).run([*self._declared.values()]),
+                True,
+            )
         if self.is_reconciling:
-            if next(self._work, True) is None:
+            for ended in islice(self._work, 1):
+                if ended:
+                    commit.amend_header(*ended)
                 return False
+            self._strays = {token for token in self._declared if self._is_a_stray(token)}
+            if self._had_work:
+                log.info(
+                    "The server is new: %d workers have declared their jobs.", len(self._heard)
+                )
             self._began, self.is_reconciling = self._clock(), False
             commit.stop_strays([*self._strays])
         if self._strays and read_up_to - self._began <= self._clocks.lease:
@@ -91,6 +102,11 @@ class Recovery:
         guarded = [token for token, each in self._declared.items() if each.guarded]
         commit.accept_server(self._store.server_id, [t for t in guarded if not engine.run_of(t)])
         return True
+
+    def _is_a_stray(self, token: str) -> bool:
+        declared = self._declared[token]
+        goes_on = all(report.running for report in (*declared.reports, *self._reports[token]))
+        return declared.guarded and goes_on and not self._engine.run_of(token)
 
     def _awaits_a_tick(self, fleet: Fleet, waited: float) -> bool:
         """A schedule submits a forgotten run again under the same id, and its work is then kept."""
@@ -140,41 +156,3 @@ class Recovery:
                 commit.withdraw(job, "quiet")
                 if job.token not in self._declared:
                     self._engine.returned(job.token, lost=holder not in (None, *self._heard))
-
-    def _reconcile(self) -> Iterator[None]:
-        """Replay the declared jobs. It yields for the commits that `when` and fan-outs read."""
-        engine, touched = self._engine, dict[str, None]()
-        for declared in sorted(self._declared.values(), key=lambda each: each.job.fence):
-            job = declared.job
-            while not engine.is_settled(job.run):
-                yield
-            reports = declared.reports + self._reports[job.token]
-            if engine.run_of(job.token):
-                engine.claimed(job.token, job.worker, job.started, for_sure=True)
-            # An older job was not forgotten: it was closed, or turned down the last time.
-            elif job.fence > self._stored_fence:
-                touched[job.run] = None
-                engine.adopt(_begun(job, reports))
-            if (
-                not engine.run_of(job.token)
-                and declared.guarded
-                and all(r.running for r in reports)
-            ):
-                self._strays.add(job.token)
-            for report in reports:
-                engine.report(job.token, job.worker, report.outcomes, report.running)
-        for run in touched:
-            while not engine.is_settled(run):
-                yield
-            engine.survey(run)
-        if self._had_work:
-            log.info("The server is new: %d workers have declared their jobs.", len(self._heard))
-
-
-def _begun(job: ForgottenJob, reports: list[Report]) -> ForgottenJob:
-    """The job without the attempts that its worker handed back."""
-    if not reports:
-        return job
-    begun = {outcome.task for report in reports for outcome in report.outcomes}
-    begun.update(report.running for report in reports if report.running)
-    return job._replace(attempts={t: each for t, each in job.attempts.items() if t in begun})

@@ -172,7 +172,7 @@ def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None
         header = header._replace(state=RUNNING, started=now)
     notes = jobs.marked(run, node, state, result)
     run.move(node, record := Record(state, node.attempts, ended=now, notes=notes), "marked")
-    node.stamp = stamp_of(record)
+    node.stamp = stamp_of(record, node.policy.task)
     run.set_header(header)
     if state == FAILED:
         run.fail_fast(node)

@@ -133,8 +133,7 @@ def _expand(run: Run, owner: Node, rows: Iterator[Row]) -> Slices:
         record = Record(PENDING, owner.attempts, notes=owner.notes._replace(members=note))
         run.move(owner, record, f"expanded into {counted(len(group.nodes), 'task')}")
         run.agenda.append(owner)
-    if run.policies.problem:
-        run.stop(FAILED, run.policies.problem, force=True)
+    run.stop_for_problem()
 
 
 def _encoded(run: Run, rows: Iterator[Row]) -> Iterator[list[tuple[Row, Any]]]:

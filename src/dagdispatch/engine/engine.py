@@ -31,7 +31,7 @@ from dagdispatch.model.records import (
     RunSpec,
     Waiting,
 )
-from dagdispatch.model.states import FAILED, FINISHED, IN_FLIGHT, PENDING, RUNNING, Outcome
+from dagdispatch.model.states import FINISHED, IN_FLIGHT, PENDING, RUNNING, Outcome
 
 MOST_MOVES: Final = 2000
 """Transitions after which a step stops deciding, so that no commit holds Redis for long."""
@@ -167,28 +167,34 @@ class Engine:
         deciding = run and (run.busy or run.agenda or run.unresolved)
         return not deciding and self._context.changes.moves <= MOST_MOVES
 
-    def adopt(self, job: ForgottenJob) -> None:
-        """Take on a forgotten job. If its work has to be done again, only its start counts.
+    def adopt(self, job: ForgottenJob) -> bool:
+        """Take on a forgotten job, if its tasks are where they were, with the same inputs.
 
         Offer jobs in the order of their fences, each once its run `is_settled`, before any is
         admitted. Then `survey` the runs.
         """
-        context, run = self._context, self._runs.get(job.run)
+        return job.run in self._runs and jobs.adopt(self._runs[job.run], job)
+
+    def count_start(self, job: ForgottenJob) -> None:
+        """Of a forgotten job, whether or not it was adopted."""
+        context = self._context
         context.fence = max(context.fence, job.fence)
         if job.rate and ("cool", (job.token, job.rate[0])) not in context.timers:
             start = job.token, job.rate[0], job.started + job.rate[1]
             context.changes.cooling.append(start)
             self.restore_start(*start)
-        if run and not jobs.adopt(run, job) and job.once:
-            begun = {task: number for task, (number, _) in job.attempts.items()}
-            run.set_header(run.header._replace(forgotten=run.header.forgotten | begun))
+
+    def forbid(self, run_id: str, attempts: Mapping[str, int]) -> None:
+        """These attempts have begun, and were not adopted. Their tasks fail in their turn."""
+        run = self._runs[run_id]
+        run.set_header(run.header._replace(forgotten={**run.header.forgotten, **attempts}))
 
     def give_up(self, run_id: str, reason: str) -> None:
-        """Fail a run. One that is busy only stops growing, so call this again."""
+        """Fail a run. One that is busy stops growing, and fails when its work is done."""
         run = self._runs[run_id]
         run.policies.problem = reason
-        if not (run.busy or run.header.forced or run.header.ended):
-            run.stop(FAILED, reason, force=True)
+        if not run.busy:
+            run.stop_for_problem()
 
     def survey(self, run: str) -> None:
         """Decide a run afresh from its tasks' states."""
@@ -228,6 +234,7 @@ class Engine:
                 heappush(heap, entry)
             elif self._runs.get(run.id) is run:
                 run.busy = False
+                run.stop_for_problem()
                 run.stir()
             elif not run.nodes:
                 self._large.discard(run)
@@ -402,8 +409,6 @@ class Engine:
             for group in (run.root, *filter(None, (node.members for node in run.nodes.values()))):
                 yield from deciding.sort(run, group)
         yield from commands.finish_reset(run)
-        if run.policies.problem and run.header.ended is None:
-            run.stop(FAILED, run.policies.problem, force=True)
         run.stop_halted_jobs()
 
     def _ring(self, timer: Timer) -> None:

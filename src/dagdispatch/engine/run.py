@@ -178,7 +178,7 @@ class Run:
             record.attempts,
             record.notes,
         )
-        node.stamp = stamp_of(record)
+        node.stamp = stamp_of(record, node.policy.task)
         self.counts[node.state] += 1
 
     def row(self, node: Node) -> Row:
@@ -246,7 +246,7 @@ class Run:
         if node.notes.due:
             self.context.timers.cancel(("time out", node))
         self.move(node, record, text)
-        node.stamp = stamp_of(record)
+        node.stamp = stamp_of(record, node.policy.task)
         self.propagate(node)
         if record.state == FAILED:
             self.fail_fast(node)
@@ -271,6 +271,10 @@ class Run:
         )
         self.agenda.extend(self.nodes.values())
         self.stop_halted_jobs()
+
+    def stop_for_problem(self) -> None:
+        if self.policies.problem and self.header.ended is None and not self.header.forced:
+            self.stop(FAILED, self.policies.problem, force=True)
 
     def stop_halted_jobs(self) -> None:
         for live in self.jobs():
@@ -434,7 +438,7 @@ class Run:
             for _ in range(min(10 * PAGE, len(self.nodes))):
                 node = self.nodes.popitem()[1]
                 node.dependents.clear()
+                node.group.nodes.clear()
                 if node.members:
-                    node.members.nodes, node.members.finals, node.members.failed = [], [], None
-                    node.members = None
+                    node.members.finals, node.members.failed, node.members = [], None, None
             yield

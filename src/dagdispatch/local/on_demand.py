@@ -1,6 +1,7 @@
 """The local server as a client sees it: there whenever it is asked, and gone while it is not."""
 
 import os
+import shutil
 import socket
 import time
 from contextlib import suppress
@@ -80,7 +81,9 @@ class LocalServer(Address):
         starts = 0
         while not (answer := self._ask(request)):
             if starts == _MOST_STARTS or time.monotonic() > asked + _PATIENCE:
-                raise UnfitServerError(f"Cannot start {self.home}. See {self.home.log}.")
+                full = shutil.disk_usage(self.home.root).free < 1 << 16
+                hint = "Its disk is full" if full else f"See {self.home.log}"
+                raise UnfitServerError(f"Cannot start {self.home}. {hint}.")
             if self._start_host():
                 starts += 1
             else:

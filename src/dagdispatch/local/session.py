@@ -73,7 +73,8 @@ class LocalSession(Session):
         launching.relaunch(self.server, self.runs, run, slots, detach=detach)
 
     def remove_files(self, run: str) -> None:
-        shutil.rmtree(self.server.home.runs / run, ignore_errors=True)
+        if self.runs.reader.was_deleted(run):
+            shutil.rmtree(self.server.home.runs / run, ignore_errors=True)
 
     def hosts(self, run: str) -> bool:
         return launching.owned(run) is not None

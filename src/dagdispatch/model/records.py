@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 from dagdispatch.model.demand import Demand
 from dagdispatch.model.graph import Limits
-from dagdispatch.model.states import BLOCKED, CANCELLED, PENDING, RUNNING, SKIPPED
+from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, RUNNING, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task
 
 
@@ -136,20 +136,22 @@ class Record(NamedTuple):
     notes: Notes = NO_NOTES
 
 
-_WITHOUT_INPUTS: Final = {SKIPPED: 2, BLOCKED: 3, CANCELLED: 4}
+_BY_STATE: Final = {SUCCESS: 1, FAILED: 2, SKIPPED: 3, BLOCKED: 4, CANCELLED: 5}
 STAMPS: Final = 2**61 - 1
 """Sums of stamps are taken modulo this prime."""
 
 
-def stamp_of(record: Record) -> int:
+def stamp_of(record: Record, task: Task) -> int:
     """Tells this ending of a task from any other. 0 if it only follows from other tasks' endings.
 
     The sum of the stamps that an attempt's inputs had is its *basis*.
     """
-    how = record.notes.how
-    if time := record.ended if how in ("marked", "resumed") else record.queued:
-        return round(1e6 * time)
-    return 1 if how == "completed" else _WITHOUT_INPUTS.get(record.state, 0)
+    how, factor = record.notes.how, _BY_STATE.get(record.state, 0)
+    # A job has one result. People may give one claim another answer, or answer with no job.
+    by_people = how in ("marked", "resumed") or (task.external and record.attempts)
+    if time := record.ended if by_people else record.queued:
+        return round(1e6 * time) * factor
+    return 0 if record.state in (SUCCESS, FAILED) and how != "completed" else factor
 
 
 class Event(NamedTuple):

@@ -92,6 +92,11 @@ class Commit:
         self._guard("fields", self.keys.run(run).meta, "", ["header"])  # It may have been deleted.
         self.write("HSET", self.keys.run(run).meta, "cursor", cursor, "gate", _gate(header))
 
+    def amend_header(self, run: str, header: Header) -> None:
+        """Of a run that has ended, and that the engine does not have."""
+        self._guard("fields", self.keys.run(run).meta, "", ["header"])
+        self.write("HSET", self.keys.run(run).meta, "header", encode(header))
+
     def add_digest(self, run: str, digest: Digest) -> None:
         self.write("HSET", self.keys.run(run).meta, "digest", encode(digest))
 
@@ -144,7 +149,8 @@ class Commit:
             )
 
     def drop_job(self, token: str, mutexes: Sequence[str]) -> None:
-        """Of a job that cannot be read. Its worker stops it at the next heartbeat."""
+        """One that cannot be read, and has had the time to stop."""
+        self.write("SREM", self.keys.stops, token)
         self.write("HDEL", self.keys.jobs, token)
         self._write_paged("HDEL", self.keys.locks, mutexes)
 

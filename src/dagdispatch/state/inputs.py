@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Final, NamedTuple, TypeVar, cast
 
+from dagdispatch.errors import ServerError
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.records import Record, member_ids
 from dagdispatch.model.states import SUCCESS
@@ -58,7 +59,18 @@ class Reader:
     def __init__(self, server: Server, channel: Channel | None = None) -> None:
         self._keys = server.keys
         self._channel = channel or server.channel()
+        self._trusted = ""
         self._matrices: tuple[str, dict[str, list[str]]] = "", {}
+
+    def confirm(self, token: str) -> None:
+        """Before a job reads: a server that has changed may have forgotten its inputs."""
+        if (server_id := self._channel.server_id) != self._trusted:
+            accepted, in_flight = self._channel.call(
+                ("HGET", self._keys.meta, "server"), ("HEXISTS", self._keys.jobs, token)
+            )
+            if accepted != server_id.encode() or not in_flight:
+                raise ServerError("The server has changed, and the job has not been adopted.")
+            self._trusted = server_id
 
     def records(self, run: str, tasks: Sequence[str]) -> list[Record]:
         stored = self._channel.fields(self._keys.run(run).records, tasks)
@@ -128,8 +140,13 @@ class Reader:
         return listed
 
     def was_deleted(self, run: str) -> bool | None:
-        """None if the server knows nothing of the run, as one that is empty or behind would."""
-        exists, deleted = self._channel.call(
-            ("EXISTS", self._keys.run(run).meta), ("ZSCORE", self._keys.deleted, run)
+        """Whether its folder may go: a run that resumes it may yet copy that.
+
+        None if the server knows nothing of the run, as one that is empty or behind would.
+        """
+        keys = self._keys
+        resumers, deleted = self._channel.call(
+            ("SMEMBERS", keys.resumers(run)), ("ZSCORE", keys.deleted, run)
         )
-        return False if exists else True if deleted else None
+        users = [keys.run(each).meta for each in (run, *map(bytes.decode, resumers))]
+        return False if self._channel.one("EXISTS", *users) else True if deleted else None

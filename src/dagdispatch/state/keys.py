@@ -87,6 +87,9 @@ class Keys:
     def last_cached(self, graph: str, task: str) -> str:
         return f"{self.base}cached:{len(graph)}:{graph}:{task}"
 
+    def resumers(self, run: str) -> str:
+        return f"{self.base}resumers:{run}"
+
     def unfit(self, worker: str) -> str:
         return f"{self.base}unfit:{worker}"
 

@@ -5,6 +5,7 @@ begun again. Its first step makes the released version refuse to start.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec import DecodeError, json
 
@@ -13,7 +14,8 @@ from dagdispatch.state.codec import SharedValues, decode_children, encode
 from dagdispatch.state.definitions import child_fields
 from dagdispatch.state.fleet import read_fleet
 from dagdispatch.state.keys import FORMAT, MIGRATING, OUTDATED, Keys
-from dagdispatch.state.schedules import Schedules
+
+_DAMAGE = (DecodeError, LookupError, TypeError, AttributeError)
 
 
 def migrate(channel: Channel, keys: Keys) -> list[str]:
@@ -31,8 +33,10 @@ def migrate(channel: Channel, keys: Keys) -> list[str]:
         for run, has_children in zip(ids, channel.call(*asks), strict=True):
             if has_children:
                 _page_children(channel, keys, run)
-    for schedule in Schedules(keys, channel).all():
-        _reshape_children(channel, keys.scheduled_graph(schedule.graph))
+    for graphs in _scan(channel, "SCAN", match=keys.scheduled_graph("*")):
+        for graph in graphs:
+            with suppress(*_DAMAGE):
+                _reshape_children(channel, graph)
     # Format 1 made cache keys that could stand for different work.
     for found in _scan(channel, "SCAN", match=f"{keys.base}cache*"):
         channel.one("UNLINK", *found)
@@ -63,7 +67,7 @@ def _page_children(channel: Channel, keys: Keys, run: str) -> None:
     own, values = keys.run(run), SharedValues()
     try:
         children = decode_children(channel.one("HGET", own.meta, "children") or b"{}")
-    except (DecodeError, LookupError, TypeError):
+    except _DAMAGE:
         return  # It stays as it is, and that run alone fails if it needs them.
     for fields in (child_fields(children, values), values.unstored.items()):
         for page in pages_by_size(fields):
@@ -71,7 +75,7 @@ def _page_children(channel: Channel, keys: Keys, run: str) -> None:
     channel.one("HDEL", own.meta, "children")
 
 
-def _reshape_children(channel: Channel, key: str) -> None:
+def _reshape_children(channel: Channel, key: bytes) -> None:
     """A schedule's child was a pair: its settings, and its tasks."""
     if stored := channel.one("HGET", key, 0):
         settings = json.decode(stored)

@@ -20,6 +20,7 @@ from dagdispatch.state.definitions import child_fields
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.stored import RunInfo, graph_identity
 
+_YEAR: Final = 365 * 86400
 UPLOAD_SECONDS: Final = 60
 """An upload that has been silent for this long is deleted."""
 
@@ -62,6 +63,8 @@ def store_run(
         for page in _uploads(keys, info.id, graph, ranks, kept):
             lasts = script("upload", [keys.expiry, run.meta], info.id, time.monotonic() + lapse)
             channel.call(lasts, page)
+        for earlier in map(keys.resumers, info.resumes):
+            channel.call(("SADD", earlier, info.id), ("EXPIRE", earlier, _YEAR))
         history = keys.history(graph_identity(info.name, info.path))
         involved = [keys.inbox, keys.runs, keys.active, keys.expiry, keys.run_keys]
         create = script(

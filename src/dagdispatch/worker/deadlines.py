@@ -6,6 +6,7 @@ attempt's time was not the task's own, and so does not count toward a timeout.
 
 import mmap
 import os
+import threading
 from time import monotonic
 
 from dagdispatch.worker.wire import scratch_file
@@ -23,6 +24,7 @@ class Deadlines:
         self.excused = cells[2 * slots :]
         """Seconds; while they run on, less the monotonic time. Each attempt begins with 0."""
         self._latest = 0.0
+        self._pauses, self._pausing = 0, threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a new Python that inherits the descriptor."""
@@ -54,11 +56,13 @@ class Deadlines:
         """The monotonic time at which the slot's tree must die."""
         return self._until[index] if self._guarded[index] else float("inf")
 
-    def timing(self, index: int, *, on: bool) -> bool:
-        cell = self.excused[index]
-        if (was_on := cell >= 0) != on:
-            self.excused[index] = max(cell + monotonic(), 0) if on else cell - monotonic()
-        return was_on
+    def timing(self, index: int, *, on: bool) -> None:
+        """Time counts when each of the process's threads that turned it off has turned it on."""
+        with self._pausing:
+            self._pauses += -1 if on else 1
+            if self._pauses == (0 if on else 1):
+                cell = self.excused[index]
+                self.excused[index] = max(cell + monotonic(), 0) if on else cell - monotonic()
 
     def seconds_excused(self, index: int) -> float:
         cell = self.excused[index]

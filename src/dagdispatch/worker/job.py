@@ -22,8 +22,8 @@ _PLAIN_INPUT = Input(SUCCESS, None, None, None)
 
 
 class Timing(Protocol):
-    def __call__(self, *, on: bool) -> bool:
-        """Start or stop counting time toward the task's timeout. Tell whether it was counted."""
+    def __call__(self, *, on: bool) -> None:
+        """Start or stop counting time toward the task's timeout."""
 
 
 class Setup(NamedTuple):
@@ -53,6 +53,7 @@ class RunningJob:
         self.timing = timing
         self.has_references = _OPENING in raw
         self.run = payload.run
+        self._token = payload.token
         self.fence = payload.fence
         self.guarded = payload.guarded
         self.attempts = payload.attempts
@@ -67,16 +68,17 @@ class RunningJob:
         return decode_context(self._context)
 
     def ask(self, question: Callable[..., T], *args: object) -> T:
-        """Wait out an outage. The supervisor ends the wait if the task must stop."""
-        was_on = self.timing(on=False)
+        """Wait out an outage and a recovery. The supervisor ends the wait if the task must stop."""
+        self.timing(on=False)
         try:
             while True:
                 try:
+                    self.reader.confirm(self._token)
                     return question(*args)
                 except ServerError:
                     sleep(self._setup.clocks.reconnect)
         finally:
-            self.timing(on=was_on)
+            self.timing(on=True)
 
     def lookup(self, task: Task, env: Mapping[str, str] | None = None) -> Lookup:
         return lookup_for(task, self.context.params, self._result, env)
