@@ -76,7 +76,7 @@ def submitted_and_then_forgotten(fleet, pair, graph):
     return run
 
 
-def await_stocktaking(fleet):
+def await_recovery(fleet):
     wait_until(lambda: "declared" in fleet.processes[0].log.read_text())
     fleet.client.close()
 
@@ -101,7 +101,7 @@ def test_forgotten_work_is_adopted_and_everyone_leaves_the_old_master(fleet, pai
     wait_until(lambda: "a" in fleet.marks.started())
     assert not pair.replica.client().exists(fleet.client.session.keys.run(run.id).records)
     pair.fail_over()
-    await_stocktaking(fleet)
+    await_recovery(fleet)
     assert pair.replica.client().hkeys(fleet.client.session.keys.locks) == [b"db"]
     fleet.worker(1)
     finish(fleet, run, graph)

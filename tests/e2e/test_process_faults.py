@@ -137,7 +137,7 @@ def test_a_leader_that_gets_sigterm_hands_over_without_waiting_for_its_lease(fle
     wait_until(lambda: "Leading" in second.log.read_text(), timeout=20)
 
 
-def test_a_leader_that_is_frozen_while_it_takes_stock_still_hears_the_workers(fleet):
+def test_a_leader_that_is_frozen_while_it_recovers_still_hears_the_workers(fleet):
     fleet.dispatcher()
     leader, worker = fleet.leader(), fleet.worker(1)
     run = running(fleet, gated(mutex=["db"]))

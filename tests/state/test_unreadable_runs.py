@@ -1,6 +1,7 @@
 import pytest
 
 from dagdispatch import Graph
+from dagdispatch.audit.audit import audit
 from dagdispatch.manifest.prepare import prepare
 from tests.support.by_hand import CLOCKS, one_task, success
 
@@ -33,6 +34,8 @@ def test_a_run_that_is_damaged_with_a_job_in_flight_fails_alone(store, part):
     if part != "everything":
         header = store.runs.summary(broken).header
         assert header.state == "failed" and "cannot be read" in header.reason
+    if part in ("info", "row", "record"):
+        assert any(f"{broken} is damaged" in text for text in audit(store.server, patience=0))
 
 
 def test_a_run_whose_child_cannot_be_read_fails_alone(store):

@@ -54,7 +54,7 @@ class Laptop:
         return self.json("status", "--run", run, "--tasks")["tasks"]
 
     def processes(self):
-        """This home's host, server and pools, by kind. A pool's keeper and slots count as it."""
+        """This home's host, server and pools, by kind. A pool's children count as it."""
         found = {"host": [], "server": [], "pool": []}
         for process in psutil.process_iter():
             with suppress(psutil.Error):

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Final
 
+from msgspec import DecodeError
+
 from dagdispatch.audit.invariants import Finding, check_fleet, check_run
 from dagdispatch.audit.reading import AuditReader, RunReading
 from dagdispatch.audit.stalls import find_stalls
 from dagdispatch.clocks import Clocks
+from dagdispatch.state.codec import DamageError
 from dagdispatch.state.server import Server
 
 LISTED: Final = 20
@@ -54,9 +57,17 @@ def _patience(reader: AuditReader) -> float:
 def _inspect(reader: AuditReader, others: Sequence[str]) -> Iterator[Finding]:
     """One pass over the unfinished runs, the fleet, and `others`."""
     active = reader.runs.active()
-    for other in sorted(set(others).difference(active)):
-        for run in reader.runs_at([other]):
-            yield from check_run(run)
+    for other in [*sorted(set(others).difference(active)), None]:
+        try:
+            for run in reader.runs_at([other]) if other else ():
+                yield from check_run(run)
+            yield from () if other else _inspect_live(reader, active)
+        except (DamageError, DecodeError) as error:
+            what = f"Run {other}" if other else "An unfinished run"
+            yield Finding((other, "damage"), f"{what} is damaged. {error}")
+
+
+def _inspect_live(reader: AuditReader, active: list[str]) -> Iterator[Finding]:
     runs: list[RunReading] = reader.runs_at(active)
     at = reader.fleet()
     runs += reader.runs_at(sorted(at.active.difference(active)))
@@ -70,8 +81,9 @@ def _inspect(reader: AuditReader, others: Sequence[str]) -> Iterator[Finding]:
             yield Finding((None, "abandoned", job.token), text, may_pass=True)
         for token in reader.unlisted(at):
             text = f"Job {token} is on a queue, but stands for no task in flight."
-            yield Finding((None, "unticketed", token), text, may_pass=True)
-        yield from find_stalls(at, runs)
+            yield Finding((None, "unlisted", token), text, may_pass=True)
+        if not reader.server_is_full():
+            yield from find_stalls(at, runs)
 
 
 def _sentences(findings: Iterable[Finding]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.records import Counts, Header, Job, LimitInForce, Record
 from dagdispatch.state import stored
 from dagdispatch.state.channel import PAGE, Call, Channel, pages, pairs, script
-from dagdispatch.state.fleet import Fleet, read_fleet, read_in_flight
+from dagdispatch.state.fleet import Fleet, read_fleet, read_in_flight, read_memory
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.rq import JOB_PREFIX, PAYLOAD
 from dagdispatch.state.runs import Runs
@@ -73,6 +73,10 @@ class AuditReader:
             [category for _, category, until in cooling if until > fleet.now],
             cursor or b"0-0",
         )
+
+    def server_is_full(self) -> bool:
+        used, most = read_memory(self._channel)
+        return 0 < most <= used
 
     def runs_at(self, runs: Sequence[str]) -> list[RunReading]:
         """Those of `runs` that exist."""

@@ -97,7 +97,7 @@ class Journal:
             for reason, line in zip(entry.reasons, rendering.waits(entry), strict=True):
                 elsewhere = reason.run not in (None, overview.status.run)
                 limited = reason.kind in ("cap", "budget") and not overview.running
-                if elsewhere or limited or reason.kind in ("paused", "filter"):
+                if elsewhere or limited or reason.kind in ("paused", "filter", "memory"):
                     key = reason.kind, reason.name or reason.text, reason.run
                     yield from self._once(key, f"waiting   {line}")
         for line in rendering.deadlock(overview):

@@ -5,8 +5,9 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Final
 
-from msgspec import Raw, Struct, convert, json
+from msgspec import DecodeError, Raw, Struct, convert, json
 
+from dagdispatch.errors import DagDispatchError
 from dagdispatch.model.graph import Graph, Limits, Settings
 from dagdispatch.model.records import NO_NOTES, Notes, Record, Row
 from dagdispatch.model.task import Task
@@ -21,6 +22,10 @@ _new: Final = tuple.__new__
 """Makes a named tuple in a third of the time."""
 
 
+class DamageError(DagDispatchError, ValueError):
+    """Something that is stored makes no sense."""
+
+
 def encode_row(row: tuple[Task, int, int, str | None, int]) -> bytes:
     """`[position, rank, keys]`, or for a member `[position, -path_ms, keys, group]`."""
     task, position, rank, group, path_ms = row
@@ -30,7 +35,10 @@ def encode_row(row: tuple[Task, int, int, str | None, int]) -> bytes:
 
 def decode_row(stored: Any, value: Callable[[str], Any] | None = None) -> Row:
     """Without `value`, which gives a shared value by its digest, the task lacks those."""
-    position, number, keys, *more = _decode_row(stored)
+    try:
+        position, number, keys, *more = _decode_row(stored)
+    except ValueError as error:
+        raise DamageError(f"A stored task cannot be read: {error}.") from None
     if not more:
         return _new(Row, (Task.of(keys), position, number, None, 0))
     for name, digest in more[1].items() if value and len(more) > 1 else ():
@@ -129,7 +137,10 @@ def encode_record(record: Record) -> bytes:
 
 
 def decode_record(stored: bytes) -> Record:
-    state, attempts, queued, started, ended, worker, given = _decode_record(stored)
+    try:
+        state, attempts, queued, started, ended, worker, given = _decode_record(stored)
+    except DecodeError as error:
+        raise DamageError(f"A task's stored record cannot be read: {error}.") from None
     notes = (_notes if len(given) > 1000 else _notes_again)(bytes(given))
     return _new(Record, (state, attempts, queued, started, ended, worker, notes))
 
