@@ -8,7 +8,7 @@ from dagdispatch.engine.context import LiveJob
 from dagdispatch.engine.nodes import Node
 from dagdispatch.engine.run import Run
 from dagdispatch.model.demand import EXTERNAL, MUTEX
-from dagdispatch.model.records import NO_NOTES, ForgottenJob, Job, Notes, Record, amended
+from dagdispatch.model.records import NO_NOTES, ForgottenJob, Job, Notes, Record, amended, stamp_of
 from dagdispatch.model.states import (
     CANCELLED,
     FAILED,
@@ -25,6 +25,8 @@ from dagdispatch.model.states import (
 )
 
 LOST_RERUNS: Final = 3
+_new: Final = tuple.__new__
+"""Makes a named tuple in a third of the time."""
 
 
 def open_job(run: Run, allocation: Allocation[Node], expires: float | None = None) -> LiveJob:
@@ -61,12 +63,13 @@ def adopt(run: Run, job: ForgottenJob) -> bool:
 
 
 def _open(run: Run, job: Job, allocation: Allocation[Node]) -> LiveJob:
-    context, nodes, lacked = run.context, allocation.items, allocation.lacked
+    context, nodes, lacked, issued = run.context, allocation.items, allocation.lacked, job.issued
     live = context.jobs[job.token] = context.opened[job.token] = LiveJob(job, allocation)
     for node in nodes:
         notes = node.notes._replace(lacked=lacked) if lacked else node.notes
-        run.move(node, Record(QUEUED, node.attempts, job.issued, None, None, None, notes))
-        context.changes.moves += node.policy.heft
+        run.move(node, _new(Record, (QUEUED, node.attempts, issued, None, None, None, notes)))
+        if heft := node.policy.heft:
+            context.changes.moves += heft
     return live
 
 
@@ -186,7 +189,7 @@ def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -
         context.changes.waited,
         context.changes.ran,
     )
-    seconds, accepted, now = 0.0, 0, context.now
+    seconds, accepted, stamp, now = 0.0, 0, 0, context.now
     # A worker reads the server's clock a little late. No attempt may seem to start before its job
     # was opened, or to end after its report was read.
     lag = max(issued - outcomes[0].started, 0) if outcomes else 0
@@ -202,9 +205,11 @@ def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -
         if node.state == QUEUED:
             attempts += 1
             events.append((started, task, RUNNING, attempts, None))
-        record = Record(SUCCESS, attempts, issued, started, ended, worker, NO_NOTES)
+        record = _new(Record, (SUCCESS, attempts, issued, started, ended, worker, NO_NOTES))
         if ending == SUCCESS and detail is None and node.notes is NO_NOTES:
-            run.finish(node, record)
+            node.stamp = stamp = stamp or stamp_of(record, node.policy.task)
+            run.move(node, record)
+            run.propagate(node)
         else:
             _conclude(run, node, ending, detail or Detail(), record)
         if node.state != PENDING:

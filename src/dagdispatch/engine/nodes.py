@@ -215,6 +215,8 @@ class Group:
         self.unfinished -= 1
         if not node.policy.task.finally_:
             self.ordinary -= 1
+        if node.state == SUCCESS:
+            return
         if node.state == CANCELLED:
             self.cancelled = True
         elif node.counts_as not in (SUCCESS, SKIPPED) and (

@@ -219,13 +219,14 @@ class Run:
         context = self.context
         changes = context.changes.runs.get(self.id) or context.changes_of(self.id)
         state, attempts, _, started, ended, _, notes = record
-        assert state in MOVES[node.state], f"{node.id} cannot go from {node.state} to {state}"
-        changes.before.setdefault(node.id, node.state)
-        changes.records[node.id] = record
-        changes.events.append((ended or started or context.now, node.id, state, attempts, text))
+        id, before, counts = node.id, node.state, self.counts
+        assert state in MOVES[before], f"{id} cannot go from {before} to {state}"
+        changes.before.setdefault(id, before)
+        changes.records[id] = record
+        changes.events.append((ended or started or context.now, id, state, attempts, text))
         context.changes.moves += 1
-        self.counts[node.state] -= 1
-        self.counts[state] += 1
+        counts[before] -= 1
+        counts[state] += 1
         node.state, node.attempts, node.notes = state, attempts, notes
 
     def annotate(self, node: Node, notes: Notes) -> None:

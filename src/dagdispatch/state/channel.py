@@ -1,6 +1,7 @@
 """One connection to the server, and the scripts in `lua/`. Every command goes through `call`."""
 
 import os
+import select
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -52,7 +53,9 @@ class BusyError(ServerError):
     """The server is running a script, and answers nothing else."""
 
 
-def pages(items: Sequence[Any], size: int = PAGE) -> Iterator[Sequence[Any]]:
+def pages(items: Sequence[Any], size: int = PAGE) -> Iterable[Sequence[Any]]:
+    if len(items) <= size:
+        return (items,) if items else ()
     return (items[at : at + size] for at in range(0, len(items), size))
 
 
@@ -141,7 +144,7 @@ class Channel:
 
     def scan(self, key: str) -> Iterator[list[bytes]]:
         """A hash's fields and values, a page at a time. A field may come twice."""
-        cursor, count = b"0", PAGE // 10
+        cursor, count = b"0", PAGE // 4
         while True:
             cursor, flat = self.one("HSCAN", key, cursor, "COUNT", count)
             count = min(PAGE, 10 + PAGE_BYTES * len(flat) // (2 * sum(map(len, flat)) + 1))
@@ -193,8 +196,8 @@ class Channel:
         connection.send_packed_command([packed], check_health=False)
         replies, awake_until = [], self.last_call + self.stay_awake
         for call in calls:
-            while self.stay_awake and time.monotonic() < awake_until and not connection.can_read():
-                os.sched_yield()
+            if self.stay_awake and not connection.can_read():
+                _spin(connection, awake_until)
             # The replies before a blocking call come at once, and show a dead connection early.
             if blocks and call[0] in _BLOCKING:
                 replies.append(connection.read_response(timeout=self._timeout + blocks))
@@ -225,6 +228,14 @@ class LastingChannel(Channel):
         if self._connection and not _is_open(self._connection):
             self.close()
         return super().call(*calls, blocks=blocks)
+
+
+def _spin(connection: redis.Connection, until: float) -> None:
+    """Wait for a reply without sleeping. `can_read` would be far slower to notice it."""
+    poll = select.poll()
+    poll.register(connection._sock, select.POLLIN)  # type: ignore[arg-type]
+    while not poll.poll(0) and time.monotonic() < until:
+        os.sched_yield()
 
 
 def _is_open(connection: redis.Connection) -> bool:

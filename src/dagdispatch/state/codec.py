@@ -70,6 +70,10 @@ class SharedValues:
         self._measured: dict[int, tuple[Any, str, int]] = {}
         self._sharing = False
 
+    def __len__(self) -> int:
+        """How many it has met."""
+        return len(self._values)
+
     def encode(self, row: tuple[Task, int, int, str | None, int]) -> bytes:
         if not self._sharing and len(plain := encode_row(row)) < 2 * _WORTH_SHARING:
             return plain

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from operator import itemgetter
 from typing import Final, Literal, NamedTuple
 
 from msgspec import Raw
@@ -22,6 +23,7 @@ EVENT_ENTRIES: Final = 100_000
 """A run keeps the events of about this many commits, the latest."""
 REPLY_SECONDS: Final = 600
 
+_JOB: Final = itemgetter(0)
 Word = str | bytes | int | float
 
 
@@ -64,8 +66,10 @@ class Commit:
                 )
                 values.clear()
             self._add_run(run, each, retention)
-        if changes.opened or changes.closed:
-            self._move_locks(changes)
+        for job in (*changes.closed, *map(_JOB, changes.opened)):
+            if job.demand.mutexes:
+                self._move_locks(changes)
+                break
         for token, worker in changes.stops.items():
             self.write("SADD", keys.stops, token)
             if worker:
@@ -213,7 +217,7 @@ class Commit:
         if not new.attempts:
             return
         # The fields of `Attempt` and `JobPayload`, as tuples because those are quicker to make.
-        whole, queue = codec.values.whole, job.demand.queue
+        whole, queue = codec.values.whole if codec.values else bytes, job.demand.queue
         attempts = [
             (task, n, timeout, plain, Raw(whole(row)), basis)
             for task, n, timeout, plain, row, basis in new.attempts

@@ -47,7 +47,7 @@ class Context:
 
     @property
     def fence(self) -> int:
-        """Rises with each grant of a mutex."""
+        """Rises with each job that holds a mutex."""
         return self.job.fence
 
     @cached_property

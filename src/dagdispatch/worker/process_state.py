@@ -60,6 +60,8 @@ class Part(NamedTuple):
     """Cheap enough to read after every call."""
     harmless: bool = False
     """Libraries change it on import, and other modules' calls do not notice."""
+    peek: Callable[[], Any] | None = None
+    """Like `read`, but quicker, since it makes no copy."""
 
 
 def _attributes(owner: object, *names: str, harmless: bool = False) -> Part:
@@ -75,7 +77,7 @@ def _items(owner: object, name: str, *, harmless: bool = False) -> Part:
     def write(items: list[Any]) -> None:
         namespace[name] = list(items)
 
-    return Part(lambda: namespace[name][:], write, True, harmless)
+    return Part(lambda: namespace[name][:], write, True, harmless, partial(getattr, owner, name))
 
 
 def _directory() -> str | None:
@@ -171,7 +173,7 @@ def _parts() -> dict[str, Part]:
         "disabled logs": Part(lambda: logging.root.manager.disable, logging.disable),
         "start method": Part(_start_method, _set_start_method),
         "errors": Part(lambda: [f for f in warnings.filters if f[0] == "error"], lambda _: None),
-        "warnings": Part(lambda: warnings.filters[:], _set_filters, True, True),
+        "warnings": _items(warnings, "filters", harmless=True)._replace(write=_set_filters),
         "hooks": _attributes(sys, "stdin", "stdout", "stderr", "dont_write_bytecode"),
         "error hooks": _attributes(sys, "excepthook", "unraisablehook", harmless=True),
         "streams": Part(partial(attrgetter(*_STREAMS), sys), quick=True),
@@ -205,9 +207,9 @@ class ProcessState:
         self._variables_set: set[bytes] = set()
         self.parts = _parts() | {
             "environment": Part(vars(os.environ)["_data"].copy, self._set_environment),
-            "random": Part(self._random_state, self._set_random_state, quick=True),
+            "random": Part(self._random_state, self._set_random_state),
         }
-        self._quick = {name: part.read for name, part in self.parts.items() if part.quick}
+        self._quick = {name: p.peek or p.read for name, p in self.parts.items() if p.quick}
         self._wrap_setters()
         self.expected: dict[str, Any] = {}
         self.expect(self.read())
@@ -220,12 +222,14 @@ class ProcessState:
         self._quick_values = [self.expected[name] for name in self._quick]
 
     def looks_unchanged(self) -> bool:
-        return not self.touched and list(map(call, self._quick.values())) == self._quick_values
+        if self.touched or self._seeded:  # A module's seed lasts, and each call draws on it.
+            return False
+        return list(map(call, self._quick.values())) == self._quick_values
 
     def put_back(self) -> bool:
         """False if some of it cannot be, so that no other call may run here."""
         try:
-            for name, (read, write, _, _) in self.parts.items():
+            for name, (read, write, *_) in self.parts.items():
                 if read() != self.expected[name]:
                     if write is None:
                         return False
