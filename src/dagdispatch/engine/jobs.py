@@ -65,9 +65,12 @@ def adopt(run: Run, job: ForgottenJob) -> bool:
 def _open(run: Run, job: Job, allocation: Allocation[Node]) -> LiveJob:
     context, nodes, lacked, issued = run.context, allocation.items, allocation.lacked, job.issued
     live = context.jobs[job.token] = context.opened[job.token] = LiveJob(job, allocation)
+    record = None  # The tasks of a batch mostly share one, which is then encoded once.
     for node in nodes:
-        notes = node.notes._replace(lacked=lacked) if lacked else node.notes
-        run.move(node, _new(Record, (QUEUED, node.attempts, issued, None, None, None, notes)))
+        notes = amended(node.notes, lacked=lacked) if lacked else node.notes
+        if record is None or notes is not record.notes or node.attempts != record.attempts:
+            record = _new(Record, (QUEUED, node.attempts, issued, None, None, None, notes))
+        run.move(node, record)
         if heft := node.policy.heft:
             context.changes.moves += heft
     return live

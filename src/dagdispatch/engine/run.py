@@ -319,7 +319,8 @@ class Run:
         else:
             self._propagate_unusual(node, stamp)
         group = node.group
-        group.stamp += stamp
+        if group.owner:
+            group.stamp += stamp
         ordinary = group.ordinary
         group.count_finished(node)
         if ordinary and not group.ordinary:

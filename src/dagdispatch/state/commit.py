@@ -171,8 +171,11 @@ class Commit:
         if changes.rows:
             self._write_paged("HSET", keys.rows, [w for row in changes.rows.items() for w in row])
         words: list[Word] = []
+        last, text = None, b""
         for task, record in changes.records.items():
-            words += task, encode_record(record)
+            if record is not last:
+                last, text = record, encode_record(record)
+            words += task, text
         self._write_paged("HSET", keys.records, words)
         for task, result in changes.results.items():
             if result is None:
