@@ -76,7 +76,7 @@ def _million_comes_and_goes(url: str, folder: Path, built: Event) -> None:
     run.cancel()
     if run.wait(600).state != "cancelled":
         raise SystemExit("the large run was not cancelled")
-    wait_until(lambda: not client.session.runs.reader.run_exists(run.id), 60)
+    wait_until(lambda: client.session.runs.reader.was_deleted(run.id), 60)
     time.sleep(3)  # Redis and the dispatcher are still freeing it.
 
 

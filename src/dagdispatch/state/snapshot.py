@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from math import inf
 
+from dagdispatch.collector import collector_paused
 from dagdispatch.model.records import Record
 from dagdispatch.model.states import FINISHED, PENDING
 from dagdispatch.state.runs import Runs
@@ -15,12 +16,14 @@ _UNTOUCHED = Record()
 class RunSnapshot:
     """Read a page at a time, so of a moving run it is not of one moment."""
 
+    @collector_paused()
     def __init__(self, runs: Runs, run: str) -> None:
         self._runs = runs
         self.run = run
         self.rows = runs.all_rows(run)
         self.records: dict[str, Record] = {}
 
+    @collector_paused()
     def read_records(self) -> None:
         self.records = self._runs.all_records(self.run)
 
