@@ -50,7 +50,7 @@ def test_a_worker_that_cannot_write_stands_aside_until_it_can(fleet):
 def test_an_rq_worker_that_cannot_run_our_jobs_is_named_and_takes_none(fleet, flaw, words):
     fleet.dispatcher()
     if flaw == "json":
-        fleet.stock_worker("--serializer", "json")
+        fleet.stock_worker("--serializer", "rq.serializers.JSONSerializer")
     else:
         (fleet.folder / "theirs.py").write_text(WITHOUT_US)
         fleet.spawn("theirs", "worker", "--url", fleet.url)
