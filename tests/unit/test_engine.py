@@ -60,3 +60,13 @@ def test_retry_lifts_a_cancel_even_if_no_task_is_left_to_redo():
 def test_a_move_that_the_table_lacks_is_never_stored():
     with pytest.raises(AssertionError, match="cannot go from pending to running"):
         live_run(Task("a")).obey("run", lambda run: run.move(run.nodes["a"], Record("running")))
+
+
+def test_an_attempt_that_is_adopted_during_its_retry_delay_leaves_no_timer():
+    engine = live_run(Task("a", run="true", retries=1))
+    for number, ending in enumerate(("failed", "success"), 1):
+        assert engine.is_settled("run")
+        attempts = {"a": (number, 0)}
+        assert engine.adopt(ForgottenJob("t", "run", number, "w", 0, 0, attempts, False, None))
+        engine.report("t", "w", [Outcome("a", ending, 0, 0)])
+    assert engine.step().ended and engine.next_timer is None

@@ -56,6 +56,7 @@ def adopt(run: Run, job: ForgottenJob) -> bool:
     allocation = context.admission.hold(run.queues, demand)
     allocation.items = nodes
     for node in nodes:
+        run.stop_waiting(node)
         node.notes = node.notes._replace(adopted=job.attempts[node.id][1])
     opened = Job(job.token, run.id, demand, [*job.attempts], job.fence, job.issued)
     claim_job(run, _open(run, opened, allocation), job.worker, job.started)

@@ -21,6 +21,7 @@ from dagdispatch.state.stored import WorkerInfo
 JOB_PREFIX: Final = "dagdispatch-"
 PAYLOAD: Final = "assignment"
 """The field of an RQ job that holds our `JobPayload`, until it is claimed."""
+_MISHAP: Final = re.compile(r"(rq|redis)\.|[\w.]*(ServerError|FullError|BusyError|SystemExit)")
 _FAILURE_SECONDS: Final = 600
 _ENTRY: Final = "dagdispatch.worker.stock"
 """Queued jobs name this module, so it cannot move."""
@@ -42,7 +43,7 @@ def _cause(traceback: str) -> str | None:
         return "it cannot read them: start it without --serializer"
     if f"Invalid attribute name: {_ENTRY}" in traceback:
         return "it cannot import dagdispatch"
-    mishap = "Traceback" not in traceback or re.match(r"[\w.]*(ServerError|SystemExit)", last)
+    mishap = "Traceback" not in traceback or _MISHAP.match(last)
     return None if mishap else last[:300]
 
 
