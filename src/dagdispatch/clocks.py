@@ -2,9 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import Final, Self
 
 from dagdispatch.errors import UsageError
+
+SKEW: Final = 2.0
+"""Seconds by which a worker's and the dispatcher's readings of the server's clock may differ."""
 
 
 def seconds_from_env(name: str, default: float, least: float, most: float) -> float:

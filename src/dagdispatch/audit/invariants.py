@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from dagdispatch.admission.admission import Admission
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.audit.bases import Bases
 from dagdispatch.audit.reading import FleetReading, RunReading
+from dagdispatch.clocks import SKEW
 from dagdispatch.model.demand import BUDGET, CAP, MUTEX, Demand
 from dagdispatch.model.records import Record, Row
 from dagdispatch.model.rules import RULES, RUN, TALLY_COLUMN, Tally, decide
@@ -24,9 +25,6 @@ from dagdispatch.model.states import (
 from dagdispatch.phrases import quoted
 from dagdispatch.state.fleet import amounts_held
 from dagdispatch.state.snapshot import RunSnapshot
-
-SKEW: Final = 2.0
-"""Seconds by which a worker's and the dispatcher's readings of the server's clock may differ."""
 
 
 class Finding(NamedTuple):

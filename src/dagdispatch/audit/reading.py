@@ -75,8 +75,7 @@ class AuditReader:
         )
 
     def server_is_full(self) -> bool:
-        used, most = read_memory(self._channel)
-        return 0 < most <= used
+        return read_memory(self._channel).full
 
     def runs_at(self, runs: Sequence[str]) -> list[RunReading]:
         """Those of `runs` that exist."""

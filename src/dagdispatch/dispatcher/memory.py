@@ -35,10 +35,10 @@ class Memory:
 
     def check(self) -> None:
         """A run that takes more than all else together, on a server that is nearly full, fails."""
-        (used, most), self._unmeasured = self._store.memory(), 0
-        if (full := 0 < most <= used) and not self.full:
+        used, most = memory = self._store.memory()
+        if memory.full and not self.full:
             log.warning("The server is out of memory, so no task starts. Raise its maxmemory.")
-        self.full, self._most = full, most
+        self.full, self._most, self._unmeasured = memory.full, most, 0
         for run in self._engine.runs() if most and used > NEARLY_FULL * most else ():
             if 2 * (size := self._store.size_of(run)) > used:
                 self._engine.give_up(

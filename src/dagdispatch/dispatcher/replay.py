@@ -4,15 +4,12 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
-from typing import Final
 
+from dagdispatch.clocks import SKEW
 from dagdispatch.engine.engine import Engine
 from dagdispatch.model.records import ForgottenJob, Header
 from dagdispatch.state.leadership import Leadership
 from dagdispatch.state.messages import DeclaredJob, Report
-
-SKEW: Final = 2.0
-"""Seconds by which a worker's and the dispatcher's readings of the server's clock may differ."""
 
 Turns = Iterator[tuple[str, Header] | None]
 """Each yield asks for a commit, perhaps with a new header for a run that has ended."""
@@ -36,15 +33,15 @@ class Replay:
     def run(self, declared_jobs: Iterable[DeclaredJob]) -> Turns:
         engine, touched = self._engine, dict[str, None]()
         for declared in sorted(declared_jobs, key=lambda each: each.job.fence):
-            job, reports = declared.job, declared.reports
+            job = declared.job
             yield from self._settle(job.run)
             if engine.run_of(job.token):
                 engine.claimed(job.token, job.worker, job.started, for_sure=True)
             # An older job was not forgotten: it was closed, or turned down the last time.
             elif job.fence > self._stored_fence:
                 touched[job.run] = None
-                yield from self._adopt(job, reports)
-            for report in (*reports, *self._heard.get(job.token, ())):
+                yield from self._adopt(declared)
+            for report in self._reports_of(declared):
                 ended = report.outcomes[-1].ended if report.outcomes else job.started
                 heappush(self._reports, (ended, next(self._order), report))
         while (yield from self._apply_next(inf)):
@@ -53,14 +50,16 @@ class Replay:
             yield from self._settle(run)
             engine.survey(run)
 
-    def _adopt(self, job: ForgottenJob, reports: Sequence[Report]) -> Turns:
-        engine = self._engine
-        while not engine.adopt(_begun(job, [*reports, *self._heard.get(job.token, ())])):
+    def _reports_of(self, declared: DeclaredJob) -> list[Report]:
+        """More may be heard at each yield."""
+        return [*declared.reports, *self._heard.get(declared.job.token, ())]
+
+    def _adopt(self, declared: DeclaredJob) -> Turns:
+        engine, job = self._engine, declared.job
+        while not engine.adopt(begun := _begun(job, self._reports_of(declared))):
             if not (yield from self._apply_next(job.issued + SKEW)):
                 if job.once:
-                    yield from self._forbid(
-                        _begun(job, [*reports, *self._heard.get(job.token, ())])
-                    )
+                    yield from self._forbid(begun)
                 break
             yield from self._settle(job.run)
         engine.count_start(job)

@@ -82,9 +82,8 @@ class Contention:
 
     @cached_property
     def no_memory(self) -> Reason | None:
-        used, most = read_memory(self._session.channel)
         text = "The server is out of memory, so nothing starts. Raise maxmemory, or delete runs"
-        return Reason("memory", text) if 0 < most <= used else None
+        return Reason("memory", text) if read_memory(self._session.channel).full else None
 
     def slot(self, queue: str) -> Reason:
         """For a ready task that lacks nothing else."""

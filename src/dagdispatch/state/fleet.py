@@ -134,11 +134,21 @@ def read_in_flight(channel: Channel, keys: Keys) -> InFlight:
     )
 
 
-def read_memory(channel: Channel) -> tuple[int, int]:
+class MemoryUse(NamedTuple):
     """The bytes that count toward the server's limit, and that limit, or 0 if it has none."""
+
+    used: int
+    most: int
+
+    @property
+    def full(self) -> bool:
+        return 0 < self.most <= self.used
+
+
+def read_memory(channel: Channel) -> MemoryUse:
     info = channel.info("memory")
     used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
-    return used, int(info.get("maxmemory", 0))
+    return MemoryUse(used, int(info.get("maxmemory", 0)))
 
 
 def set_ceiling(channel: Channel, keys: Keys, kind: str, name: str, limit: float | None) -> None:

@@ -17,7 +17,14 @@ from dagdispatch.errors import ServerError
 from dagdispatch.state.channel import Call, StaleError, pairs, script
 from dagdispatch.state.codec import encode
 from dagdispatch.state.commit import Commit
-from dagdispatch.state.fleet import Fleet, InFlight, read_fleet, read_in_flight, read_memory
+from dagdispatch.state.fleet import (
+    Fleet,
+    InFlight,
+    MemoryUse,
+    read_fleet,
+    read_in_flight,
+    read_memory,
+)
 from dagdispatch.state.messages import FleetChanged, Message, decode_message
 from dagdispatch.state.rq import RQFailure
 from dagdispatch.state.runs import Runs, RunSource, Summary
@@ -135,7 +142,7 @@ class Leadership:
     def in_flight(self) -> InFlight:
         return read_in_flight(self.channel, self.keys)
 
-    def memory(self) -> tuple[int, int]:
+    def memory(self) -> MemoryUse:
         return read_memory(self.channel)
 
     def size_of(self, run: str) -> int:

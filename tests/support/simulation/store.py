@@ -17,7 +17,7 @@ from dagdispatch.state.codec import (
     encode_row,
 )
 from dagdispatch.state.commit import Commit
-from dagdispatch.state.fleet import Fleet, InFlight
+from dagdispatch.state.fleet import Fleet, InFlight, MemoryUse
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.leadership import Entry, Handover
 from dagdispatch.state.messages import Returned, decode_message
@@ -171,7 +171,7 @@ class ModelStore:
         return self.runs[run]
 
     def memory(self):
-        return 0, 0
+        return MemoryUse(0, 0)
 
     def expired(self, now):
         return []
