@@ -5,6 +5,7 @@ import pytest
 
 from dagdispatch import load
 from tests.support.fleet import Fleet
+from tests.support.islands import Islands
 from tests.support.laptop import Laptop
 
 
@@ -40,3 +41,31 @@ def laptop(tmp_path):
     laptop = Laptop(tmp_path.resolve())
     yield laptop
     laptop.close()
+
+
+@pytest.fixture
+def islands(tmp_path):
+    islands = Islands(tmp_path)
+    yield islands
+    islands.close()
+
+
+@pytest.fixture(scope="module", params=["mounts", "no mounts"])
+def far(request, tmp_path_factory):
+    """Two workers that share nothing, for all the tests of a file. Each has a queue of its own."""
+    islands = Islands(tmp_path_factory.mktemp("far"))
+    islands.mounts = request.param == "mounts"
+    islands.dispatcher()
+    for queue in ("one", "two"):
+        islands.island(2, "-q", "default", "-q", queue, mounts=islands.mounts)
+    yield islands
+    islands.close()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.support.s3 import S3Server
+
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.close()

@@ -39,3 +39,15 @@ class WaitTimeoutError(DagDispatchError, TimeoutError):
     """A wait ran out of time. What it waited for goes on."""
 
     exit_code = 1
+
+
+class StorageError(DagDispatchError):
+    """Bytes cannot be stored or read, and trying again will not help."""
+
+
+class MissingBlobError(StorageError):
+    """Storage answers, but lacks a blob."""
+
+
+class StorageAwayError(ServerError):
+    """Storage cannot be reached from here now."""

@@ -49,3 +49,10 @@ def quoted(value: object) -> str:
     text = str(value)
     cut = text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
     return printable(json.dumps(cut, ensure_ascii=False))
+
+
+def amount_of_bytes(count: float) -> str:
+    """`512 B`, `1.5 KiB`, `256 MiB`."""
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    scaled = f"{count / 1024**power:,.1f}".removesuffix(".0")
+    return f"{scaled} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Final, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
 from dagdispatch.errors import ServerError, UnfitServerError, UsageError
 from dagdispatch.state.channel import Channel
@@ -15,6 +15,9 @@ from dagdispatch.state.fleet import Fleet, read_fleet
 from dagdispatch.state.keys import DEFAULT_NAMESPACE
 from dagdispatch.state.runs import Runs, Summary
 from dagdispatch.state.server import Server
+
+if TYPE_CHECKING:
+    from dagdispatch.storage.blobs import Storage
 
 T = TypeVar("T")
 
@@ -71,6 +74,12 @@ class Session:
     @property
     def runs(self) -> Runs:
         return self._own().runs
+
+    @property
+    def storage(self) -> "Storage":
+        from dagdispatch.storage.blobs import Storage  # `status` needs none of it.
+
+        return Storage(self.server, self.channel)
 
     def fleet(self) -> Fleet:
         return read_fleet(self.channel, self.keys)

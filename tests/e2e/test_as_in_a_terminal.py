@@ -15,7 +15,7 @@ from random import Random
 
 import pytest
 
-from tests.support.one_slot import OneSlot, is_alive, pids_in
+from tests.support.one_slot import OneSlot, is_alive, pids_in, result_of
 from tests.support.waiting import wait_until
 
 UNRULY = Path(__file__).parents[1] / "support/unruly"
@@ -92,7 +92,7 @@ def alone(folder, task):
 def in_terms_of_a_process(outcome, output):
     detail = outcome.detail
     code = 0 if outcome.ending == "success" else detail.exit_code
-    return code, json.loads((detail and detail.result) or "null"), output
+    return code, result_of(outcome), output
 
 
 @on_linux
@@ -185,7 +185,7 @@ def test_a_stop_raises_in_the_call_and_shows_where_it_was(slot, tmp_path, functi
     slot.watch.stop("stopped")
     report, ((_, _, output),) = job.result()
     assert report.outcomes[0].ending == "stopped"
-    assert re.search(rf"in {function}\n.*sleep\(600\)\n(?s:.*)tidied\n", output.since().decode())
+    assert re.search(rf"in {function}\n.*sleep\(600\)\n(?s:.*)tidied\n", output.end.decode())
 
 
 def test_a_stop_wakes_the_main_thread_among_threads_of_compiled_code(slot, tmp_path):
@@ -200,7 +200,7 @@ for _ in range(30):
         job = slot.begin({"call": "stoppable:plain"})
         pids_in(tmp_path / "pids")
         slot.watch.stop("stopped")
-        assert b"tidied" in job.result()[1][0][2].since()
+        assert b"tidied" in job.result()[1][0][2].end
         (tmp_path / "pids").unlink()
 
 

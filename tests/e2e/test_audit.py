@@ -148,7 +148,7 @@ DAMAGE = {
     "is not listed as unfinished": lambda s: s.redis.delete(s.keys.active),
     "has ended or is gone": lambda s: s.redis.delete(s.keys.active),
     "but is not stored": lambda s: s.redis.sadd(s.keys.active, "gone"),
-    "but the run has ended": lambda s: s.replace(s.run.meta, "header", "null,{}]", "1.0,{}]"),
+    "but the run has ended": lambda s: s.replace(s.run.meta, "header", "null,{},", "1.0,{},"),
 }
 
 

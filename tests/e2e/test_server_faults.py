@@ -145,7 +145,7 @@ def test_a_full_server_frees_itself_of_runs_that_are_due(fleet):
         fleet.client.submit(chain(1))
     wait_until(lambda: old.id not in [each.run for each in fleet.client.runs()])
     finish(fleet, run, "a")
-    assert not admin.keys(f"*{old.id}*")
+    wait_until(lambda: not admin.keys(f"*{old.id}*"))
 
 
 def test_an_expired_run_leaves_no_key_behind(fleet):

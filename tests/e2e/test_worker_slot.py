@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from dagdispatch import DagDispatchError, context
+from dagdispatch.worker.capture import HEAD, TAIL
 from dagdispatch.worker.folders import RunFolders
-from dagdispatch.worker.slot import HEAD, TAIL
 from tests.support.one_slot import OneSlot, call, is_alive, pids_in, wait_until_gone
 
 AWKWARD = [10**40, [], {}, "naïve \u2028 \0 $(x)", 1.5, None]
@@ -51,9 +51,7 @@ def test_a_plain_success_has_no_detail(slot):
         (call("misbehave", "exit"), "failed", "exit code 3", 3),
         (call("misbehave", "_exit"), "failed", "crashed: exit code 0", None),
         (call("misbehave", "segfault"), "failed", "crashed: killed by SIGSEGV", 139),
-        (call("misbehave", "nan"), "failed", "not JSON", None),
-        (call("misbehave", "set"), "failed", "not JSON", None),
-        (call("misbehave", "huge"), "failed", "larger than 1 MiB", None),
+        (call("misbehave", "lambda"), "failed", "cannot be pickled", None),
         (call("absent"), "failed", "has no function 'absent'", None),
         (call("echo", "${{ env.UNSET }}"), "failed", "no such variable", None),
         ({"call": "absent.module:f"}, "failed", "no module named 'absent.module'", None),
@@ -127,7 +125,7 @@ def test_a_forked_child_that_returns_does_not_report(slot):
 def test_head_and_tail_of_a_flood_are_kept(slot):
     script = r"printf '\377start'; head -c 20000000 /dev/zero; printf end >&2"
     _, ((_, _, output),) = slot.begin({"run": script}).result()
-    assert output == (b"\xffstart".ljust(HEAD, b"\0"), b"end".rjust(TAIL, b"\0"), 20_000_009)
+    assert output[:3] == (b"\xffstart".ljust(HEAD, b"\0"), b"end".rjust(TAIL, b"\0"), 20_000_009)
 
 
 def test_a_background_child_neither_hangs_a_command_nor_outlives_it(slot, tmp_path):
@@ -205,7 +203,7 @@ def test_a_hanging_server_does_not_delay_a_timeout(slot, tmp_path):
     job = slot.begin({"run": f"echo working; {TREE}", "timeout": 1})
     wait_until_gone(pids_in(tmp_path / "pids"))
     hanging.set_result(None)
-    assert [outputs[0][2].head for _, outputs in posted] == [b"working\n"]
+    assert [outputs()[0][2].head for _, outputs in posted] == [b"working\n"]
     assert endings(job.result()[0]) == [("t0", "failed")]
 
 

@@ -49,7 +49,7 @@ GRAPHS = {
           sub: {graph: child.yaml, dependsOn: each}
           gate: {external: true}
           tidy: {run: 'true', finally: true}
-    """,  # noqa: E501
+    """,
     "queued": "[{id: a, run: 'true', queue: other}]",
     "paused": "[{id: a, run: 'true', mutex: door}]",
     "submitted": "[{id: a, run: 'true'}]",

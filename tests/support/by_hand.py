@@ -14,7 +14,7 @@ from dagdispatch.state.messages import Report
 from dagdispatch.state.runs import Runs
 from dagdispatch.state.server import Server
 from dagdispatch.state.stored import RunInfo
-from dagdispatch.state.submit import new_run_id, store_run
+from dagdispatch.state.submit import Resumed, new_run_id, store_run
 from dagdispatch.state.worker_link import WorkerLink
 from tests.support.redis_server import RedisServer
 
@@ -57,7 +57,9 @@ class Store:
 
     def submit(self, graph, key=None, channel=None):
         info = RunInfo(new_run_id(), "graph", 1.0, graph.settings.limits, key=key)
-        return store_run(channel or self.channel, self.keys, info, graph, range(len(graph)), {})
+        return store_run(
+            channel or self.channel, self.keys, info, graph, range(len(graph)), Resumed()
+        )
 
     def decide(self, out_of_time=bool):
         """The calls of the dispatcher's next step, not yet sent. The last is its commit."""

@@ -43,11 +43,11 @@ class Fleet:
         self.worker(slots)
         return self
 
-    def spawn(self, *words, env=None):
+    def spawn(self, *words, env=None, wrapper=()):
         log = self.folder / f"process-{len(self.processes)}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", *map(str, words)],
+                [*wrapper, sys.executable, "-m", *map(str, words)],
                 cwd=self.folder,
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,

@@ -1,6 +1,5 @@
 """A real fork server and one real slot, handed jobs directly instead of through a server."""
 
-import json
 import logging
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,18 +11,21 @@ from msgspec import Raw
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.model.records import Row
+from dagdispatch.model.results import inline_json, loaded, read_result
 from dagdispatch.model.task import Task
 from dagdispatch.state.codec import encode, encode_row
 from dagdispatch.state.messages import Attempt, JobPayload, RunContext
 from dagdispatch.state.server import Server
 from dagdispatch.worker import runner
+from dagdispatch.worker.capture import Capture
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.folders import RunFolders
 from dagdispatch.worker.fork_server import ForkServer
 from dagdispatch.worker.job import Setup
 from dagdispatch.worker.masking import Secrets
+from dagdispatch.worker.monitor import JobMonitor
 from dagdispatch.worker.processes import SlotProcesses
-from dagdispatch.worker.slot import JobMonitor
+from dagdispatch.worker.relay import Relay
 from tests.support.waiting import wait_until
 
 
@@ -58,12 +60,18 @@ def wait_until_gone(pids):
     wait_until(lambda: not any(map(is_alive, pids)))
 
 
+def result_of(outcome):
+    return loaded(read_result((outcome.detail and outcome.detail.result) or "null"), inline_json)
+
+
 class OneSlot:
     def __init__(self, folder: Path, imports=()):
         clocks = Clocks(heartbeat=0.2)
         server = Server(f"unix://:hunter2hunter2@{folder}/no-server")
         folders, scratch = RunFolders(folder / "runs", "test"), f"{folder}/scratch"
-        setup = Setup(server, clocks, folders, scratch, dict(os.environ), [str(folder)], imports)
+        self._relay, self._folder, path = Relay(), folder, [str(folder)]
+        relay = self._relay.descriptor
+        setup = Setup(server, clocks, folders, scratch, dict(os.environ), path, imports, relay)
         self.deadlines = Deadlines(1)
 
         def main(index, ends):
@@ -78,15 +86,22 @@ class OneSlot:
         self._thread = ThreadPoolExecutor(1)
 
     def post(self, report, outputs):
-        self.posts.append((report, outputs))
+        self.posts.append((report, outputs()))
         future = Future()
         future.set_result(None)
         return future
 
+    def capture(self, run):
+        return Capture(self.secrets, self._folder)
+
+    def store(self, run, capture, *, last):
+        if capture.has_unstored:
+            capture.cut("there is no storage")
+
     def begin(self, *tasks, **options):
         """Start a job, and give the future of its report and outputs."""
         job = payload("token", tasks, **options)
-        self.watch = JobMonitor(self.processes, job, "worker", 0, self.post, self.secrets)
+        self.watch = JobMonitor(self.processes, job, "worker", 0, self, self.secrets)
         return self._thread.submit(self.watch.run, encode(job))
 
     def run_all(self, *tasks, **options):
@@ -97,7 +112,7 @@ class OneSlot:
             report, outputs = self.begin(*tasks[len(ended) :], **options).result()
             assert report.outcomes
             posted = [each for _, earlier in self.posts for each in earlier]
-            written = {task: output.since() for task, _, output in [*posted, *outputs]}
+            written = {task: output.head + output.tail for task, _, output in [*posted, *outputs]}
             ended += [(each, written.get(each.task, b"")) for each in report.outcomes]
         return ended
 
@@ -107,7 +122,7 @@ class OneSlot:
     def result(self, task, **options):
         outcome, output = self.run(task, **options)
         assert outcome.ending == "success", (outcome, output)
-        return json.loads(outcome.detail.result)
+        return result_of(outcome)
 
     def lease_for(self, seconds):
         self.deadlines.renew(monotonic() + seconds, set())
@@ -116,6 +131,7 @@ class OneSlot:
     def close(self):
         self.fork_server.close()
         self._thread.shutdown()
+        self._relay.close()
         for process in self.processes.kept:
             process.close()
         os.close(self.deadlines.descriptor)

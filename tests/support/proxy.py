@@ -16,7 +16,7 @@ class Proxy:
         self.rewrite = lambda reply: reply
         self._sockets = set()
         self._doomed = set()
-        self._black = False
+        self._black = self._refusing = False
         self._marker, self._replies_to_lose = b"", 0
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -31,8 +31,13 @@ class Proxy:
         self._black = True
         self._doomed.update(tuple(self._sockets))
 
+    def refuse(self):
+        """End every connection, and each new one until `heal`."""
+        self._refusing = True
+        self.drop()
+
     def heal(self):
-        self._black = False
+        self._black = self._refusing = False
 
     def lose_replies(self, count, marker=b"EVALSHA"):
         """The server gets the next requests that contain `marker`; their senders get a hang-up."""
@@ -50,6 +55,9 @@ class Proxy:
                 threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client):
+        if self._refusing:
+            client.close()
+            return
         self._sockets.add(client)
         if self._black:
             self._doomed.add(client)

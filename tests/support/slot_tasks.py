@@ -38,9 +38,7 @@ def misbehave(how):
         "exit": lambda: sys.exit(3),
         "_exit": lambda: os._exit(0),
         "segfault": lambda: ctypes.string_at(0),
-        "nan": lambda: float("nan"),
-        "set": lambda: {1},
-        "huge": lambda: "x" * (1 << 20),
+        "lambda": lambda: lambda: 1,
     }[how]()
 
 

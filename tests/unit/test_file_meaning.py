@@ -148,6 +148,8 @@ ACTS_ON = {
     "env: {A: b}": WORKER,
     "cwd: d": WORKER,
     "cache: {inputs: []}": WORKER,
+    "inputs: [a]": WORKER,
+    "outputs: [a]": WORKER,
     "retryOnExit: 3, retries: 1": WORKER,
     "skipOnExit: 3": WORKER,
 }

@@ -22,7 +22,8 @@ def find_stalls(at: FleetReading, runs: Sequence[RunReading]) -> Iterator[Findin
         admission.warm(category)
     for run in runs:
         if run.header.ended is None and not run.header.reset:
-            yield from _offer(admission, run, at.fleet.now)
+            held = bool(run.info.shipment.snapshot and at.fleet.queues_without_storage())
+            yield from _offer(admission, run, at.fleet.now, held=held)
     reserved = {(limit.kind, limit.name) for limit in at.limits if limit.reserved_for}
     for allocation in admission.admit():
         demand = allocation.demand
@@ -46,11 +47,15 @@ def _slots(at: FleetReading) -> Counter[str]:
     return slots
 
 
-def _offer(admission: Admission[tuple[str, str]], run: RunReading, now: float) -> Iterator[Finding]:
+def _offer(
+    admission: Admission[tuple[str, str]], run: RunReading, now: float, *, held: bool
+) -> Iterator[Finding]:
     """Tell admission of a run's jobs and ready tasks, and name what needs no slot to move on."""
     id, queues = run.info.id, RunQueues[tuple[str, str]](run.info.limits)
     # Which tasks a filter lets through, or a stop spares, is for the dispatcher to say.
-    queues.paused = bool(run.header.state == PAUSED or run.info.filters or run.header.stopping)
+    queues.paused = bool(
+        held or run.header.state == PAUSED or run.info.filters or run.header.stopping
+    )
     for job in run.jobs:
         admission.restore(queues, job)
     can_move = bool(run.jobs)

@@ -17,6 +17,7 @@ from dagdispatch.phrases import printable
 
 if TYPE_CHECKING:
     from dagdispatch.model.records import Event
+    from dagdispatch.storage.logs import Gap
 
 _HARMLESS = re.compile(r"([\n\r\t]|\x1b\[[0-9;]*[mK])")
 """Layout and colours. Any other control sequence could retitle, query or clear a terminal."""
@@ -40,17 +41,31 @@ def logs(
 ) -> None:
     """Print what TASK wrote to its standard output and error.
 
-    A pipe or file gets the exact bytes.
+    A pipe or file gets the exact bytes. Any part that is missing is named on standard error.
 
     \b
     Examples:
       dagdispatch logs build --follow
       dagdispatch logs build --run 3f2a --attempt 1
     """
-    run = open_run(url, namespace, run_id)
-    chunks = run.follow_logs(task, attempt) if follow else [run.logs(task, attempt)]
+    from dagdispatch.queries.following import follow_output, whole_output
+
+    run, silent = open_run(url, namespace, run_id), not follow
+
+    def written(parts: Iterable[bytes | Gap]) -> Iterable[bytes]:
+        nonlocal silent
+        for part in parts:
+            silent = False
+            if isinstance(part, bytes):
+                yield part
+            else:
+                say(f"[... {part} ...]", err=True)
+
+    chunks = written(
+        (follow_output if follow else whole_output)(run.session, run.id, task, attempt)
+    )
     if as_json:
-        for text in _decoded(chunks):
+        for text in _decoded(chunks) if follow else ["".join(_decoded(chunks))]:
             say_json({"run": run.id, "task": task, "output": text})
     elif is_terminal(err=False):
         for text in _decoded(chunks):
@@ -59,7 +74,7 @@ def logs(
     else:
         for chunk in chunks:
             click.echo(chunk, nl=False)
-    if chunks == [b""]:
+    if silent:
         say(f"{task} has no output. {run.why(task).reasons[0].text}", err=True)
 
 

@@ -45,6 +45,7 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     heads = "WORKER", "HOST", "PID", "STATE", "SLOTS", "QUEUES", "RUNNING"
     click.echo(table(heads, rows) if rows else "No worker is up.")
     say([f"{each.name} is unfit: {each.trouble}" for each in views if each.trouble])
+    say([f"{w.name} takes no jobs of shipped runs. {w.no_storage}" for w in views if w.no_storage])
     if queues:
         loads = [(q.name, q.workers, q.slots, q.in_flight, q.backlog) for q in queues]
         click.echo("\n" + table(("QUEUE", "WORKERS", "SLOTS", "IN FLIGHT", "READY"), loads))
@@ -145,9 +146,9 @@ def _cap_row(view: CapView) -> tuple[object, ...]:
 @server_options
 @json_option
 def doctor(every: bool, url: str | None, namespace: str, as_json: bool) -> None:
-    """Audit the stored state, and warn of server settings that endanger it.
+    """Audit the stored state, and warn of what endangers it or its storage.
 
-    It only reads, and is safe while runs are going. It exits with 0 when the audit holds,
+    It changes nothing, and is safe while runs are going. It exits with 0 when the audit holds,
     whatever the warnings, and with 1 when it does not. Confirming a stall takes about 15 seconds.
 
     \b

@@ -12,7 +12,7 @@ import click
 from dagdispatch.cli.log_format import configure_logging
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import DagDispatchError, UsageError
-from dagdispatch.phrases import printable
+from dagdispatch.phrases import printable, quoted
 
 if TYPE_CHECKING:
     from dagdispatch.client.handle import RunHandle
@@ -39,6 +39,9 @@ exec_option = click.option(
     "--exec", metavar="CMD", help="The command of tasks that have no action."
 )
 
+ship_option = click.option(
+    "--ship", is_flag=True, help="Send the graph's folder to the workers, as `ship: true` does."
+)
 current_env_option = click.option(
     "--current-env",
     is_flag=True,
@@ -90,6 +93,17 @@ class Duration(click.ParamType[float]):
             return duration(value)
         except BadValueError as error:
             self.fail(f"it {error}. {error.hint or ''}", param, ctx)
+
+
+class Size(click.ParamType[int]):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        from dagdispatch.model.values import in_bytes
+
+        if (size := in_bytes(str(value))) is None:
+            self.fail(f"{quoted(value)} is not a size. Write 500M, 20GiB or 1T.", param, ctx)
+        return size
 
 
 def _or_before_the_command(context: click.Context, option: click.Parameter, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Final, NoReturn
@@ -121,9 +121,17 @@ def overviews(run: RunHandle, period: float, until: float | None = None) -> Iter
 
 
 def see_through(
-    run: RunHandle, events: Events, *, as_json: bool, timeout: float | None = None
+    run: RunHandle,
+    events: Events,
+    *,
+    as_json: bool,
+    timeout: float | None = None,
+    finish: Callable[[RunHandle], bool] | None = None,
 ) -> NoReturn:
-    """Watch `run` and exit with its outcome. Ctrl-C cancels it only if this process hosts it."""
+    """Watch `run` and exit with its outcome. Ctrl-C cancels it only if this process hosts it.
+
+    `finish` is called at its end, and may turn a success into exit code 1.
+    """
     journal = Journal(run, events, plain=not is_terminal(err=True))
     until = None if timeout is None else time.monotonic() + timeout
     owned, interrupts = run.session.hosts(run.id), 0
@@ -140,10 +148,11 @@ def see_through(
             if not owned or interrupts > 2:
                 _leave(run)
     _conclude(run, overview, as_json)
+    finished = finish(run) if finish else True
     run.session.await_exit_handlers(run.id)
     if overview.status.ended is None:
         raise WaitTimeoutError(f"Run {run.id} has not ended after {timeout:g} s. It goes on.")
-    raise SystemExit(0 if overview.status.state == SUCCESS else 1)
+    raise SystemExit(0 if overview.status.state == SUCCESS and finished else 1)
 
 
 def _watch(run: RunHandle, journal: Journal, until: float | None) -> Overview:

@@ -112,6 +112,8 @@ def failures(overview: Overview) -> Iterator[str]:
         yield f"  {failure_line(failure)}"
         if at < _IN_DETAIL:
             yield from (f"    | {line}" for line in failure.last_lines)
+        if failure.hint and not any(each.hint for each in shown[:at]):
+            yield f"    {failure.hint}"
         if failure.blocked_count:
             yield f"    It blocked: {some(failure.blocked, failure.blocked_count)}"
     if len(shown) > _IN_DETAIL:

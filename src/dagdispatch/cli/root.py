@@ -25,6 +25,7 @@ COMMANDS: dict[str, str] = {
     "runs": "status",
     "logs": "logs",
     "events": "logs",
+    "pull": "pull",
     "cancel": "steer",
     "delete": "steer",
     "pause": "steer",
@@ -47,7 +48,7 @@ COMMANDS: dict[str, str] = {
 }
 _GROUPS = {
     "Run a graph": "submit wait",
-    "Look at a run": "status why logs events runs report dashboard",
+    "Look at a run": "status why logs pull events runs report dashboard",
     "Steer a run": "retry cancel pause resume mark claim delete",
     "Check a file, with no server": "validate plan graph schema",
     "Operate a fleet": "dispatcher worker workers locks cap doctor schedule",

@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import click
 
-from dagdispatch.cli.options import json_option, param_option, server_options
+from dagdispatch.cli.options import json_option, param_option, server_options, ship_option
 from dagdispatch.cli.terminal import say, say_json, table
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def schedule() -> None:
     help="What a tick does while the last run has not ended.",
 )
 @click.option("--replace", is_flag=True, help="Replace the schedule of that name, if there is one.")
+@ship_option
 @server_options
 @json_option
 def add(
@@ -53,6 +55,7 @@ def add(
     params: Sequence[str],
     overlap: Literal["skip", "allow"],
     replace: bool,
+    ship: bool,
     url: str | None,
     namespace: str,
     as_json: bool,
@@ -80,6 +83,8 @@ def add(
             params=parse_params(params),
             overlap=overlap,
             replace=replace,
+            ship=ship,
+            say=partial(say, err=True),
         )
         if not url:
             click.echo(_LOCAL, err=True)

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from dagdispatch.cli.options import log_options, probe_options, server_options, shared_session
+from dagdispatch.cli.options import Size, log_options, probe_options, server_options, shared_session
 from dagdispatch.errors import UsageError
 
 
@@ -18,11 +18,32 @@ from dagdispatch.errors import UsageError
     metavar="MODULE",
     help="Import this module first, to register trigger rules, sorters and filters.",
 )
+@click.option(
+    "--storage",
+    metavar="URL",
+    envvar="DAGDISPATCH_STORAGE",
+    show_envvar=True,
+    help="Where files, whole logs and large results go: a path, s3://, gs:// or az://."
+    "  [default: what was last given, or else Redis]",
+)
+@click.option(
+    "--storage-limit",
+    type=Size(),
+    envvar="DAGDISPATCH_STORAGE_LIMIT",
+    show_envvar=True,
+    help="How much storage may hold, as in 50GiB. 0 lifts it.",
+)
 @probe_options("metrics", "/metrics, /healthz and /readyz")
 @server_options
 @log_options
 def dispatcher(
-    plugins: tuple[str, ...], port: int | None, host: str, url: str | None, namespace: str
+    plugins: tuple[str, ...],
+    storage: str | None,
+    storage_limit: int | None,
+    port: int | None,
+    host: str,
+    url: str | None,
+    namespace: str,
 ) -> None:
     """Decide what runs next, for every run on a shared server.
 
@@ -42,7 +63,7 @@ def dispatcher(
             error.exit_code = 1  # No wrong setting: a restart may mend it.
         raise
     session = shared_session(url, namespace)
-    service = Dispatcher(session.server)
+    service = Dispatcher(session.server, storage=storage, storage_limit=storage_limit)
     if port:
         from dagdispatch.dashboard.probes import start_probes
 

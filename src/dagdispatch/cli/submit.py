@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,10 +17,11 @@ from dagdispatch.cli.options import (
     param_option,
     run_option,
     server_options,
+    ship_option,
     steered_run_option,
 )
 from dagdispatch.cli.terminal import say, say_json
-from dagdispatch.errors import UsageError
+from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.phrases import counted
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ _detach_option = click.option(
 @click.option("--fail-fast", is_flag=True, help="Stop the run at its first failure.")
 @click.option("--no-cache", is_flag=True, help="Run cached tasks again.")
 @click.option("--resume", metavar="RUN", help="Keep the unchanged successes of an earlier run.")
+@ship_option
+@click.option("--pull", is_flag=True, help="At the end, write its files into the graph's folder.")
 @click.option(
     "--plugin",
     "plugins",
@@ -64,6 +68,7 @@ def submit(
     slots: int | None,
     params: tuple[str, ...],
     plugins: tuple[str, ...],
+    pull: bool,
     detach: bool,
     as_json: bool,
     url: str | None,
@@ -86,6 +91,7 @@ def submit(
     from dagdispatch.manifest.prepare import parse_params, prepare
     from dagdispatch.queries.following import Events
     from dagdispatch.submission.resume import what_was_kept
+    from dagdispatch.submission.shipping import folder_of
     from dagdispatch.submission.submit import plugin_files
 
     with Client(url, namespace) as client:
@@ -95,12 +101,22 @@ def submit(
         graph = load(file)
         noted = graph if settings["exec"] is not None else prepare(graph, given, settings["goal"])
         say(noted.settings.notes, err=True)
+        shipped = client.session.server.shared and (settings["ship"] or graph.settings.ship)
+        if pull and (detach or (client.session.server.shared and not shipped)):
+            raise UsageError("--pull waits for a shipped run: it needs `ship`, and no --detach.")
+        finish = partial(_pull, folder_of(graph)) if pull and shipped else None
         run = client.submit(
-            graph, params=given, slots=slots, plugins=plugins, detach=detach, **settings
+            graph,
+            params=given,
+            slots=slots,
+            plugins=plugins,
+            detach=detach,
+            say=partial(say, err=True),
+            **settings,
         )
         del graph, noted
         if settings["resume"] is not None:
-            say(what_was_kept(run.session.runs, run.id), err=True)
+            say(what_was_kept(run.session, run.id), err=True)
         events = Events(run.session, run.id)
         if run.joined:
             events.skip()
@@ -110,7 +126,18 @@ def submit(
         if detach:
             _hand_over(run, as_json)
         else:
-            see_through(run, events, as_json=as_json)
+            see_through(run, events, as_json=as_json, finish=finish)
+
+
+def _pull(folder: str, run: RunHandle) -> bool:
+    from dagdispatch.cli.pull import tell
+
+    try:
+        return tell(run.pull(to=folder), folder, err=True)
+    except RefusedError as error:
+        again = run.session.command("pull", "--run", run.id, "--to", folder, "--force")
+        say([str(error), f"To replace them: {again}"], err=True)
+        return False
 
 
 def _earlier(status: Status) -> str:

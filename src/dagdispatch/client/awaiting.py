@@ -53,7 +53,7 @@ def _turns(seconds: float) -> Iterator[None]:
 
 def _is_ready(session: Session, run: str, task: str) -> bool:
     tasks = Tasks(session.runs, run)
-    if _may_yet_appear(tasks, task):
+    if session.runs.summary(run).header.reset or _may_yet_appear(tasks, task):
         return False
     if not tasks.one(task).task.external:
         raise UsageError(f"Only an external task can be waited for, and {quoted(task)} is not one.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from dagdispatch.client.handle import RunHandle
@@ -40,12 +40,15 @@ class Client(Operations):
         plugins: Sequence[str] = (),
         detach: bool = False,
         resume: str | None = None,
+        ship: bool = False,
+        say: Callable[[str], object] = lambda _: None,
     ) -> RunHandle:
         """Start a run and return at once. With a `key` that a kept run has, return that run.
 
         `resume` names an earlier run whose unchanged successes to keep. A local run gets `slots`
         of its own, loads `plugins` (modules or .py files) and, unless `detach`, is cancelled if
-        this process is killed or its `wait` is interrupted.
+        this process is killed or its `wait` is interrupted. `say` is told, a line at a time, what a
+        shipped run has sent.
         """
         from dagdispatch.submission.submit import submit  # Reading a run needs none of it.
 
@@ -62,6 +65,8 @@ class Client(Operations):
             plugins=plugins,
             detach=detach,
             resume=resume,
+            ship=ship,
+            say=say,
         )
         return RunHandle(self.session, run, joined=joined)
 

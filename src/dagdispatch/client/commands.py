@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import time
+from functools import partial
 from typing import Any, Final
 
 from msgspec import ValidationError
@@ -11,8 +12,10 @@ from msgspec.json import encode
 
 from dagdispatch.errors import NoDispatcherError, RefusedError, UsageError
 from dagdispatch.model.records import Claim
+from dagdispatch.model.results import MAX_INLINE
 from dagdispatch.model.states import MARKS, SUCCESS
 from dagdispatch.phrases import quoted
+from dagdispatch.queries.results import json_or_null
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.queries.views import ClaimedTask
 from dagdispatch.session import Session
@@ -82,18 +85,20 @@ def _no_dispatcher(session: Session, outcome: str) -> NoDispatcherError:
 
 
 def checked_mark(state: str, result: Any) -> str | None:
-    """The result as it is stored, under the rules for any task's result."""
-    from dagdispatch.worker.endings import TaskError, returned  # Only a mark needs the worker.
+    """The result as it is stored."""
+    from dagdispatch.worker.results import as_json  # Only a mark needs the worker.
 
     if state not in MARKS:
         raise UsageError(f"A task can be marked success, failed or skipped, not {quoted(state)}.")
     if result is not None and state != SUCCESS:
         raise UsageError(f"Only a success has a result. Leave it out to mark the task {state}.")
     try:
-        detail = returned(result)[1]
-    except TaskError as error:
-        raise UsageError(f"The task was not marked: {error}.") from None
-    return detail.result if detail else None
+        text = as_json(result)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"The task was not marked: its result is not JSON: {error}.") from None
+    if len(text) > MAX_INLINE:
+        raise UsageError("The task was not marked: a mark's result is 1 MiB at most.")
+    return None if result is None else text.decode()
 
 
 def claim(session: Session, run: str, n: int, lease: float | None) -> list[ClaimedTask]:
@@ -120,7 +125,10 @@ def _describe(session: Session, run: str, claim: Claim, params: dict[str, Any]) 
         expires=claim.expires,
         title=task.title,
         attributes=dict(task.attrs),
-        inputs={name: each.as_json() for name, each in inputs.items()},
+        inputs={
+            name: each.as_json(partial(json_or_null, session.storage))
+            for name, each in inputs.items()
+        },
         params=task.scope.get("params", params),
         matrix=dict(task.matrix),
         item=task.scope.get("item"),

@@ -1,26 +1,38 @@
 """One run, as a program holds it."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Final
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
 
 from dagdispatch.client import commands
 from dagdispatch.client.awaiting import await_ready, claim_within
 from dagdispatch.client.commands import ask, tell
 from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.model.records import Event
+from dagdispatch.model.results import loaded
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED
-from dagdispatch.queries.following import Events, attempt_of, follow_output
+from dagdispatch.queries.following import Events, follow_output, whole_output
 from dagdispatch.queries.overview import overview
 from dagdispatch.queries.report import TimeReport, make_report
+from dagdispatch.queries.results import require_bytes, whole
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.queries.views import ClaimedTask, Overview, Status, TaskView, Why
 from dagdispatch.queries.why import Explainer
 from dagdispatch.session import Session
+from dagdispatch.storage.logs import Gap
+
+if TYPE_CHECKING:
+    from dagdispatch.storage.pull import Pulled
 
 _POLL: Final = 1.0
+
+
+def _as_bytes(part: bytes | Gap) -> bytes:
+    return f"\n[... {part} ...]\n".encode(errors="replace") if isinstance(part, Gap) else part
 
 
 class RunHandle:
@@ -80,18 +92,46 @@ class RunHandle:
         """Where the time went; so far, if the run has not ended."""
         return make_report(self.session, self.id)
 
-    def result(self, task: str) -> Any:
-        """A task's result; for a matrix, a list. It is an error unless the task succeeded."""
-        return self._tasks().result(task)
+    def result(self, task: str, *, unpickle: bool = False) -> Any:
+        """A task's result; for a matrix, a list. It is an error unless the task succeeded.
+
+        A Python value comes in its JSON form, or with `unpickle` as itself. That can run any code.
+        """
+        load = partial(whole, self.session.storage, unpickle=unpickle)
+        return loaded(self._tasks().result(task), load)
+
+    def pull(
+        self,
+        tasks: str | Sequence[str] = (),
+        *,
+        to: str | os.PathLike[str] = ".",
+        force: bool = False,
+        run_dir: bool = False,
+    ) -> "Pulled":
+        """Write the files that a shipped run, or these of its tasks, changed into a folder.
+
+        Without `force` it is refused if that would replace a file that differs from the one that
+        was sent. With `run_dir` it takes the files in the run's `DAGDISPATCH_RUN_DIR` instead.
+        """
+        from dagdispatch.queries.files import pull_run  # Reading a run needs none of it.
+
+        named = [tasks] if isinstance(tasks, str) else tasks
+        return pull_run(self.session, self.id, named, os.fspath(to), force=force, run_dir=run_dir)
 
     def logs(self, task: str, attempt: int | None = None) -> bytes:
-        """Both streams of the task's latest attempt, or of the given one."""
-        attempt = attempt_of(self.session, self.id, task, attempt)
-        return self.session.runs.output(self.id, task, attempt).since()
+        """Both streams of the task's latest attempt, or of the given one.
+
+        A line stands in for any part that was cut, or is gone.
+        """
+        return b"".join(self.stream_logs(task, attempt))
+
+    def stream_logs(self, task: str, attempt: int | None = None) -> Iterator[bytes]:
+        """The same, a part at a time."""
+        return map(_as_bytes, whole_output(self.session, self.id, task, attempt))
 
     def follow_logs(self, task: str, attempt: int | None = None) -> Iterator[bytes]:
         """The task's output as it comes, until the task, or the given attempt, has ended."""
-        return follow_output(self.session, self.id, task, attempt)
+        return map(_as_bytes, follow_output(self.session, self.id, task, attempt))
 
     def events(self, *, follow: bool = False) -> Iterator[Event]:
         """Every transition so far or, with `follow`, until the run has ended."""
@@ -139,6 +179,8 @@ class RunHandle:
         status = self.status()
         undone = any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))
         due = redo or undone or status.state == CANCELLED
+        if due and self.session.runs.summary(self.id).info.shipment.snapshot:
+            require_bytes(self.session, self.id)
         current_env = current_env or bool(status.ended and not due)
         with self.session.reopening(self.id, slots, detach=detach, current_env=current_env):
             return ask(self.session, self.id, "retry", tasks=redo).reset if due else 0

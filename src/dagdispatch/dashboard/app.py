@@ -75,7 +75,9 @@ def _add_run_pages(app: Flask, client: Client) -> None:
 
     @app.get("/runs/<id>/log")
     def log(id: str) -> Response:
-        output = client.run(id).logs(request.args.get("task", ""), number(request.args, "attempt"))
+        output = client.run(id).stream_logs(
+            request.args.get("task", ""), number(request.args, "attempt")
+        )
         return Response(output, mimetype="text/plain")
 
     @app.post(f"/runs/<id>/<any({', '.join(ACTIONS)}):action>")

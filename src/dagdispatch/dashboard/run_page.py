@@ -12,6 +12,7 @@ from dagdispatch.dashboard.selection import Selection
 from dagdispatch.dashboard.timeline import chart
 from dagdispatch.errors import NotFoundError
 from dagdispatch.model.states import PENDING
+from dagdispatch.queries.following import attempt_of
 from dagdispatch.queries.mirror import Mirror, Mirrors
 from dagdispatch.queries.overview import last_lines
 from dagdispatch.queries.views import TaskView, Why
@@ -70,7 +71,8 @@ def _side(run: RunHandle, selection: Selection) -> dict[str, Any]:
         return {}
     try:
         view = run.task(selection.task)
-        log = last_lines(run.logs(view.id, selection.attempt), LOG_LINES)
+        attempt = attempt_of(run.session, run.id, view.id, selection.attempt)
+        log = last_lines(run.session.runs.output(run.id, view.id, attempt).end, LOG_LINES)
     except NotFoundError as error:
         return {"not_found": str(error)}
     return {"panel": Panel(view, run.why(view.id), selection.attempt or view.attempts, log)}

@@ -60,6 +60,8 @@ class Leader:
         self._hidden: set[str] = set()
         self._inbox = Inbox(engine, self._runs, handover.cursor)
         self._capacity = upkeep.Capacity()
+        self._holds = upkeep.Holds()
+        self._expiry = upkeep.Expiry(store, retention)
         self._leases = upkeep.Leases(clocks, self._fleet.now, clock())
         self._digests = Digests(engine, clock)
         self._totals = Totals()
@@ -174,9 +176,8 @@ class Leader:
                 engine.unclaimed(self._clocks.heartbeat), engine.now, self._clocks, commit
             )
             upkeep.cancel_orphans(engine, self._runs.infos.values(), fleet, self._clocks)
-        for run in store.expired(fleet.now):
-            if run not in self._runs.infos:  # One that is loaded is about to be retried.
-                commit.delete_run(run)
+        self._holds.update(engine, self._runs.infos, fleet)
+        self._expiry.attend(self._runs.infos, fleet.now, commit)
         for duty in self._duties:
             duty(fleet.now)
         self._totals.publish(commit, engine.queues(), engine.now)

@@ -61,8 +61,9 @@ class LoadedRuns:
         source = self._store.source(info.id)
         self._engine.load(info.spec, summary.header, summary.counts, source, plugins, problem)
         self.infos[info.id] = info
-        context = RunContext(info.name, info.params, info.no_cache, info.resumes)
-        self.codecs[info.id] = RunCodec(Raw(encode(context)), source.values)
+        context = RunContext(info.name, info.params, info.no_cache, info.resumes, info.shipment)
+        shipped = bool(info.shipment.snapshot)
+        self.codecs[info.id] = RunCodec(Raw(encode(context)), source.values, shipped)
         self.command_cursors[info.id] = summary.cursor
 
     def forget(self, run: str) -> RunInfo:

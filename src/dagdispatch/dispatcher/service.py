@@ -4,10 +4,12 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
+from dagdispatch.dispatcher.collecting import Collector, fetch
 from dagdispatch.dispatcher.leader import Leader
 from dagdispatch.dispatcher.schedules import Firing
 from dagdispatch.dispatcher.webhooks import Webhooks
@@ -19,6 +21,8 @@ from dagdispatch.state.migration import migrate
 from dagdispatch.state.schedules import Schedules
 from dagdispatch.state.server import OutdatedError, Server
 from dagdispatch.state.webhooks import Outbox
+from dagdispatch.storage.blobs import Storage
+from dagdispatch.storage.settings import read_address, record
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
@@ -28,13 +32,22 @@ LONGEST_STEP: Final = 30.0
 
 
 class Dispatcher:
-    def __init__(self, server: Server, *, private: bool = False) -> None:
+    def __init__(
+        self,
+        server: Server,
+        *,
+        private: bool = False,
+        storage: str | None = None,
+        storage_limit: int | None = None,
+    ) -> None:
         """A `private` one serves a single user, so it loads the plugin files that runs name."""
         self.server = server
         self.private = private
+        self._storage = read_address(storage) if storage else None, storage_limit
         self.clocks = Clocks.from_env()
         self.retention = seconds_from_env("DAGDISPATCH_RETENTION", RETENTION, 0.1, 1e9)
         self.store = Leadership(server, self.clocks)
+        self.store.reader.fetch = partial(fetch, server, self.clocks)
         self.stopping = threading.Event()
         self._leader: Leader | None = None
         """Set while it leads."""
@@ -45,6 +58,7 @@ class Dispatcher:
         """Serve until `stop`. A server that cannot be reached at the start is an error."""
         with suppress(OutdatedError):
             self.server.check(self.store.channel)
+        self._record_storage()
         threading.Thread(target=self._prolong_lease, name="lease", daemon=True).start()
         known_server = self.store.channel.server_id
         while not self.stopping.is_set():
@@ -97,6 +111,14 @@ class Dispatcher:
                 self.store.free_memory()
             self.stopping.wait(self.clocks.reconnect)
 
+    def _storage_is_recorded(self) -> bool:
+        """A server that has started empty knows nothing of it."""
+        account = Storage(self.server, self.store.channel).ledger.account()
+        return bool(account.url or account.limit)
+
+    def _record_storage(self) -> None:
+        record(Storage(self.server, self.store.channel), *self._storage)
+
     def _lead_if_vacant(self, known_server: str) -> None:
         if holders := migrate(self.store.channel, self.store.keys):
             self.say(
@@ -110,9 +132,12 @@ class Dispatcher:
             self.store.stand_by(self.clocks.heartbeat / 2)
             return
         self.server.check(self.store.channel)
+        if known_server != self.store.server_id and not self._storage_is_recorded():
+            self._record_storage()
         self.say(f"Leading on {self.server}.")
         server, store = self.server, self.store
         duties = [Webhooks(server, Outbox(store.keys, store.channel), private=self.private).attend]
+        duties.append(Collector(server, store.server_id, self.clocks).attend)
         # A local run takes its submitter's environment, which a private dispatcher does not have.
         if not self.private:
             schedules = Schedules(store.keys, store.channel)

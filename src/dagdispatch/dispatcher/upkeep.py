@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Final
 
 from dagdispatch.clocks import Clocks
@@ -91,6 +91,49 @@ class Leases:
                     claims[holder].append(job.token)
             for worker, tokens in claims.items():
                 commit.confirm(worker, tokens)
+
+
+class Holds:
+    """A shipped run waits while it has jobs for a queue on which no worker can reach storage.
+
+    Left on that queue, they would hold their limits, and slots that other runs can use.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[str, str] = {}
+
+    def update(self, engine: Engine, runs: Mapping[str, RunInfo], fleet: Fleet) -> None:
+        queues, before = fleet.queues_without_storage(), self._held
+        self._held = {
+            run: queue for run, queue in before.items() if queue in queues and run in runs
+        }
+        for job, holder, _ in engine.jobs() if queues else ():
+            if not holder and job.demand.queue in queues and runs[job.run].shipment.snapshot:
+                self._held[job.run] = job.demand.queue
+        for run in before.keys() | self._held.keys():
+            engine.hold(run, held=run in self._held)
+
+
+class Expiry:
+    """Deletes the runs whose time is up. A new retention is first applied to the older ones."""
+
+    def __init__(self, store: Leadership, retention: float) -> None:
+        self._store = store
+        self._retention = retention
+        self._to_redate = store.endings() if store.retention() != retention else None
+
+    def attend(self, loaded: Container[str], now: float, commit: Commit) -> None:
+        if self._to_redate is not None:
+            if (page := next(self._to_redate, None)) is not None:
+                commit.note_retention(0)
+                for run, ended in page:
+                    commit.set_expiry(run, ended + self._retention)
+                return
+            commit.note_retention(self._retention)
+            self._to_redate = None
+        for run in self._store.expired(now):
+            if run not in loaded:  # One that is loaded is about to be retried.
+                commit.delete_run(run)
 
 
 def recall_stale(

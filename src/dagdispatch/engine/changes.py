@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dagdispatch.model.records import Counts, Digest, Header, Job, Record
+from dagdispatch.model.views import Layer
 
 RawEvent = tuple[float, str | None, str, int, str | None]
 """The fields of an `Event`. A bare tuple is several times quicker to make."""
@@ -12,7 +13,9 @@ RawAttempt = tuple[str, int, float | None, bool, Any, int]
 
 
 class RunChanges:
-    __slots__ = ("before", "counts", "dropped", "events", "header", "records", "results", "rows")
+    __slots__ = (
+        "before", "counts", "dropped", "events", "header", "layers", "records", "results", "rows",
+    )  # fmt: skip
 
     counts: Counts
 
@@ -24,6 +27,7 @@ class RunChanges:
         self.events: list[RawEvent] = []
         self.rows: dict[str, Any] = {}
         """New members of an expansion, in their stored form."""
+        self.layers: dict[str, Layer] = {}
         self.dropped: list[str] = []
         self.header: Header | None = None
         """Set if the run's own state changed."""
@@ -37,6 +41,8 @@ class NewJob(NamedTuple):
     """It holds a mutex, or part of a cap or budget."""
     cleans_up: bool
     """It starts even after a cancel."""
+    views: dict[str, str]
+    """Those of its attempts that are not empty."""
 
 
 @dataclass(slots=True)

@@ -55,9 +55,7 @@ def retry(run: Run, redo: list[str]) -> int:
     affected = _check_reset(run, reset)
     if affected or header.stopping:
         state = PAUSED if run.paused else RUNNING
-        run.set_header(
-            Header(state, reset=reset, started=run.context.now, forgotten=header.forgotten)
-        )
+        run.set_header(_begun_again(run, reset)._replace(state=state))
     return affected
 
 
@@ -111,6 +109,13 @@ def _find(run: Run, task: str) -> Node:
     if task not in run.nodes:
         raise NotFoundError(f"Run {run.id} has no task {quoted(task)}.")
     return run.nodes[task]
+
+
+def _begun_again(run: Run, reset: Reset) -> Header:
+    old = run.header
+    return Header(
+        reset=reset, started=run.context.now, forgotten=old.forgotten, dropped=old.dropped
+    )
 
 
 def _require_sound(run: Run) -> None:
@@ -167,10 +172,14 @@ def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None
     if before.ended is None:
         _check_reset(run, reset)
     elif before.stopping == FAILED and node.state == FAILED != state:
-        header = Header(reset=reset, started=now, forgotten=before.forgotten)
+        header = _begun_again(run, reset)
     else:
         header = header._replace(state=RUNNING, started=now)
-    notes = jobs.marked(run, node, state, result)
+    notes, old = jobs.marked(run, node, state, result), node.notes
+    if old.changes or old.turn:
+        notes = notes._replace(view=old.view, changes=old.changes, turn=old.turn)
+    elif run.views.used:
+        notes = run.views.without_attempt(node, notes)
     run.move(node, record := Record(state, node.attempts, ended=now, notes=notes), "marked")
     node.stamp = stamp_of(record, node.policy.task)
     run.set_header(header)
@@ -187,6 +196,7 @@ def finish_reset(run: Run) -> Slices:
         for page in pages([*filter(affected.get, affected), *reversed(last)]):
             for node in page:
                 _reset_one(run, node, asked=node.id in asked, replaced=affected[node])
+            run.drop_changes()
             yield
         run.set_header(run.header._replace(reset=None))
     yield from run.survey()
@@ -267,6 +277,7 @@ def _reset_one(run: Run, node: Node, *, asked: bool, replaced: bool) -> None:
     attempts = _most_attempts(node) if replaced and old.members is not None else node.attempts
     if old.has_result:
         run.context.changes_of(run.id).results[node.id] = None
+    run.views.discard(node)
     if old.due:
         run.context.timers.cancel(("time out", node))
     if node.state != PENDING or old != notes:

@@ -196,6 +196,12 @@ class Engine:
         if not run.busy:
             run.stop_for_problem()
 
+    def hold(self, run_id: str, *, held: bool) -> None:
+        """Start nothing of a run for now, as if it were paused, or end that."""
+        if (run := self._runs.get(run_id)) and run.held != held:
+            run.held = held
+            run.stir()
+
     def survey(self, run: str) -> None:
         """Decide a run afresh from its tasks' states."""
         if found := self._runs.get(run):
@@ -318,7 +324,7 @@ class Engine:
             run, queue = self._runs[live.job.run], live.job.demand.queue
             if not (live.worker or run.busy) and self.now - live.job.issued >= seconds:
                 surplus = self._admission.excess(queue) > recalled[queue]
-                unwanted = live.stopping or run.paused or surplus
+                unwanted = live.stopping or run.paused or run.held or surplus
                 recalled[queue] += unwanted
                 yield live.job, unwanted
 
@@ -444,7 +450,7 @@ class Engine:
                 if run.header.ended is None:
                     run.set_header(run.header._replace(state=run.outcome(), ended=self.now))
                 self._remove(run)
-            elif run.paused:
+            elif run.paused or run.held:
                 run.queues.paused = True
             elif run.queues.paused:
                 self._admission.resume(run.queues)
@@ -494,7 +500,10 @@ class Engine:
                 for node in nodes
             ]
             cleans_up = bool(nodes) and not live.job.quick and nodes[0].cleans_up
-            changes.opened.append(NewJob(live.job, attempts, live.allocation.guarded, cleans_up))
+            views = {node.id: node.notes.view for node in nodes if node.notes.view}
+            changes.opened.append(
+                NewJob(live.job, attempts, live.allocation.guarded, cleans_up, views)
+            )
         while self._ended:
             run = self._ended.popitem()[1]
             self._begin(run, run.dismantle())

@@ -49,6 +49,9 @@ def adopt(run: Run, job: ForgottenJob) -> bool:
         ready = node.state == PENDING and node.decided and not node.policy.expands
         if not ready or (node.attempts + 1, node.whole_basis()) != job.attempts[node.id]:
             return False
+        view = run.views.for_attempt(node, run.header.dropped) if run.views.used else ""
+        if view != job.views.get(node.id, ""):
+            return False
     demand = nodes[0].policy.demand
     lacks = context.admission.obstacles(run.queues, demand)
     if any(lack.kind == MUTEX and lack.used for lack in lacks):
@@ -69,6 +72,8 @@ def _open(run: Run, job: Job, allocation: Allocation[Node]) -> LiveJob:
     record = None  # The tasks of a batch mostly share one, which is then encoded once.
     for node in nodes:
         notes = amended(node.notes, lacked=lacked) if lacked else node.notes
+        if run.views.used:
+            notes = amended(notes, view=run.views.for_attempt(node, run.header.dropped))
         if record is None or notes is not record.notes or node.attempts != record.attempts:
             record = _new(Record, (QUEUED, node.attempts, issued, None, None, None, notes))
         run.move(node, record)
@@ -201,7 +206,8 @@ def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -
         if task not in tasks:
             continue
         del tasks[task]
-        seconds += ended - started
+        # One that writes files ends its batch, so it counts as slow.
+        seconds += 1 if detail and detail.changes else ended - started
         if lag or ended > now:
             started, ended = min(started + lag, now), min(ended + lag, now)
         node = run.nodes[task]
@@ -247,9 +253,11 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
     task, facts = node.policy.task, record[1:-1]
     if node.notes.marking:
         state, result = node.notes.marking
-        run.finish(node, Record(state, *facts, marked(run, node, state, result)), "marked")
+        notes = marked(run, node, state, result)
+        notes = notes._replace(view=node.notes.view, changes=detail.changes)
+        run.finish(node, Record(state, *facts, notes), "marked")
         return
-    result, error, exit_code, cached, cache_key, note = detail
+    result, error, exit_code, cached, cache_key, note, changes = detail
     if ending == FAILED and exit_code in task.skip_on_exit:
         ending, error, note = SKIPPED, None, error or "skipped"
     if has_result := ending == SUCCESS and result is not None:
@@ -264,6 +272,7 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         note=note,
         retry_at=0,
         due=None,
+        changes=changes,
     )
     if ending in (SUCCESS, SKIPPED):
         run.finish(node, Record(ending, *facts, notes), notes.how or note)
@@ -300,7 +309,8 @@ def _retry_or_fail(run: Run, node: Node, ending: str, record: Record) -> None:
         return
     started = record.started or now
     ran = notes.ran_before + (record.ended or started) - started
-    notes = notes._replace(first_started=notes.first_started or started, ran_before=ran)
+    first = notes.first_started or started
+    notes = notes._replace(first_started=first, ran_before=ran, changes=None)
     run.context.timers.cancel(("time out", node))
     _requeue(run, node, record.attempts, notes, f"{notes.error}; will run again")
 

@@ -129,7 +129,7 @@ class Node:
     __slots__ = (
         "attempts", "basis", "cause", "decided", "dependencies", "dependents", "group", "id",
         "members", "notes", "order", "others", "plain_inputs", "policy", "ready", "row", "stamp",
-        "state", "unfinished",
+        "state", "unfinished", "views",
     )  # fmt: skip
 
     policy: Policy
@@ -156,6 +156,8 @@ class Node:
         """See `stamp_of`."""
         self.basis = 0
         """The sum of the stamps of the dependencies that have ended."""
+        self.views: set[str] | None = None
+        """Those of the dependencies that have ended."""
         self.ready = 0.0
         """When it was last offered for admission."""
         self.decided = False
@@ -192,6 +194,7 @@ class Group:
 
     __slots__ = (
         "cancelled", "failed", "finals", "nodes", "ordinary", "owner", "run", "stamp", "unfinished",
+        "views",
     )  # fmt: skip
 
     def __init__(self, run: str, owner: Node | None) -> None:
@@ -210,6 +213,8 @@ class Group:
         self.cancelled = False
         self.stamp = 0
         """The sum of the stamps of the members that have ended."""
+        self.views: set[str] = set()
+        """Those of the ordinary members that have ended."""
 
     def count_finished(self, node: Node) -> None:
         self.unfinished -= 1

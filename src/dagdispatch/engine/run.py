@@ -8,6 +8,7 @@ from typing import Any, Final, Protocol, TypeVar, cast
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.engine.context import Context, LiveJob
 from dagdispatch.engine.nodes import RANK_SHIFT, Group, Node, Policies, member_order, with_rank
+from dagdispatch.engine.views import Views
 from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.expansion import Child
@@ -106,6 +107,8 @@ class Run:
         self.cached = self.unexpanded = 0
         self.busy = True
         """It is being loaded, expanded or reset. Its events must wait."""
+        self.held = False
+        self.views = Views(context, self.id)
         self.agenda: deque[Node] = deque()
         """Tasks whose rule may now be decided."""
         self.unresolved: deque[Node] = deque()
@@ -246,11 +249,19 @@ class Run:
     def finish(self, node: Node, record: Record, text: str | None = None) -> None:
         if node.notes.due:
             self.context.timers.cancel(("time out", node))
+        if self.views.used or record.notes.changes:
+            ended = self.views.after_attempt if record.queued else self.views.without_attempt
+            record = record._replace(notes=ended(node, record.notes))
         self.move(node, record, text)
         node.stamp = stamp_of(record, node.policy.task)
         self.propagate(node)
         if record.state == FAILED:
             self.fail_fast(node)
+
+    def drop_changes(self) -> None:
+        """Those that `views` was told to discard."""
+        if (dropped := self.views.dropping(self.header.dropped)) != self.header.dropped:
+            self.set_header(self.header._replace(dropped=dropped))
 
     def fail_fast(self, failed: Node) -> None:
         tolerated = any(node.policy.task.allow_failure for node in failed.lineage())
@@ -342,6 +353,8 @@ class Run:
                 consumer.others = others._replace(**{ending: getattr(others, ending) + 1})
                 consumer.cause = consumer.cause or cause
         self.agenda.extend(node.dependents)
+        if notes.view:
+            self.views.pass_on(node)
         if notes.how == "cached":
             self.cached += 1
         elif node.state == FAILED and not notes.cause:
@@ -358,6 +371,7 @@ class Run:
         self.agenda.clear()
         self.unresolved.clear()
         self.answers.clear()
+        self.views.forget()
         self.failures, self.blocked = {}, {}
         self.cached = self.unexpanded = 0
         groups, finished, size = [self.root], [], 0
@@ -387,7 +401,7 @@ class Run:
         """Count a task in as if none of its dependencies had ended."""
         node.unfinished = node.dependencies
         node.basis = 0
-        node.others = node.cause = None
+        node.others = node.cause = node.views = None
         node.decided = False
         owner = node.group.owner
         node.plain_inputs = owner is None
@@ -411,10 +425,12 @@ class Run:
                     del self.nodes[node.id]
                 elif node.group not in live:
                     del self.nodes[node.id]
+                    self.views.discard(node)
                     self.counts[node.state] -= 1
                     self.context.timers.cancel(("time out", node))
                     self.context.changes_of(self.id).dropped.append(node.id)
                     self.context.changes.moves += 1
+            self.drop_changes()
             yield
 
     def abandon(self, reason: str) -> None:

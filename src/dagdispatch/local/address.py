@@ -15,6 +15,7 @@ class Address(Server):
     def __init__(self, home: Home, namespace: str) -> None:
         super().__init__(f"unix://{quote(home.server_socket)}", namespace)
         self.home = home
+        self.storage_folder = str(home.storage / namespace)
         self.keys = Keys(namespace, "rq")  # Its users' environments need not agree.
         self.label = f"{home.root} (the local server)"
 

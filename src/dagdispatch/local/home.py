@@ -1,6 +1,5 @@
 """Where the local server keeps things, and starting the processes that work there."""
 
-import fcntl
 import os
 import stat
 import subprocess
@@ -26,21 +25,13 @@ def user_folder(variable: str, usual: str, on_macos: str) -> Path:
     return Path(base, "dagdispatch")
 
 
-def try_lock(descriptor: int) -> bool:
-    """The lock lasts until every process that inherited the descriptor has closed it."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 class Home:
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(os.path.realpath(root))
         self.runs = self.root / "runs"
         """Each run's `DAGDISPATCH_RUN_DIR`."""
         self.private = self.root / "server"
+        self.storage = self.private / "storage"
         self.data = self.private / "data"
         self.pools = self.private / "pools"
         self.busy = self.private / "busy"

@@ -12,8 +12,9 @@ from typing import BinaryIO, Final
 
 from msgspec import DecodeError, Struct, json
 
+from dagdispatch.disk import try_lock
 from dagdispatch.errors import RefusedError, UsageError
-from dagdispatch.local.home import spawn, try_lock
+from dagdispatch.local.home import spawn
 from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.phrases import some
 from dagdispatch.session import NewRunsWorkers

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Final
 
 from dagdispatch.clocks import Clocks
+from dagdispatch.disk import try_lock
 from dagdispatch.errors import NotFoundError, ServerError, UnfitServerError
 from dagdispatch.local.address import Address
-from dagdispatch.local.home import Home, spawn, try_lock
+from dagdispatch.local.home import Home, spawn
 from dagdispatch.local.host import READY
 from dagdispatch.local.program import find_program, server_program
 from dagdispatch.phrases import some

@@ -12,9 +12,10 @@ from typing import Final
 
 from msgspec import json
 
+from dagdispatch.disk import try_lock
 from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError, UnfitServerError
 from dagdispatch.local.address import Address
-from dagdispatch.local.home import Home, try_lock
+from dagdispatch.local.home import Home
 from dagdispatch.local.launching import JOINED, OWNED, RETIRED, Orders, pool_queue
 from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.state.messages import Command

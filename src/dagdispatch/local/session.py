@@ -75,6 +75,10 @@ class LocalSession(Session):
     def remove_files(self, run: str) -> None:
         if self.runs.reader.was_deleted(run):
             shutil.rmtree(self.server.home.runs / run, ignore_errors=True)
+        from dagdispatch.storage.collection import delete_unused
+
+        self.storage.ledger.release(self.keys.run(run).meta, "lapsed")
+        delete_unused(self.storage, 0)
 
     def hosts(self, run: str) -> bool:
         return launching.owned(run) is not None

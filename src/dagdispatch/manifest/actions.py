@@ -127,6 +127,37 @@ def variable_value(value: Any) -> str:
     return "" if value is None else word(value)
 
 
+def _pattern(value: Any) -> str:
+    if (text := path(value).strip()).lstrip("!"):
+        return text
+    raise expected("a pattern", value, 'Write one like "src/**" or "!build", in quotes.')
+
+
+patterns = values.list_of(_pattern)
+
+
+def ship(value: Any) -> bool | list[str]:
+    if (word := as_boolean(value)) is not None:
+        return word
+    hint = 'Write true, or patterns within the graph\'s folder, like ["src", "*.py"].'
+    found: list[str] = patterns(value)
+    if not found:
+        raise BadValueError("is an empty list", hint)
+    for each in found:
+        if is_outside(each.removeprefix("!")):
+            raise BadValueError(f"has {quoted(each)}, which is outside the graph's folder", hint)
+    return found
+
+
+def is_outside(relative: str) -> bool:
+    return f"{os.path.normpath(relative)}/".startswith(("/", "../"))
+
+
+def requirements(value: Any) -> str | list[str]:
+    """A file's path, or lines."""
+    return [*map(values.text, value)] if isinstance(value, list | tuple) else path(value)
+
+
 CACHE_KEYS = ("inputs", "outputs")
 _path_lists = values.mapping_of(values.list_of(path), lambda key: values.name(key).lower())
 

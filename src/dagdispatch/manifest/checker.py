@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dagdispatch.collector import collector_paused
+from dagdispatch.manifest.actions import is_outside
 from dagdispatch.manifest.built import read_built
 from dagdispatch.manifest.combinations import idle_keys
 from dagdispatch.manifest.draft import Draft, field_line
@@ -75,6 +76,10 @@ class _Family:
         for each in self._drafts:
             check_demands(each, limits)
         check_spellings(self._drafts, limits)
+        for each in self._drafts if draft.top.get("ship") else ():
+            for task in each.special:
+                if fault := unshippable(task):
+                    each.refuse(task, fault[0], "conflict", *fault[1:])
         if self._size(draft) > MAX_TASKS:
             message = f"with its children the graph has more than {MAX_TASKS:,} tasks"
             self._report.add("limit", message, "Split the graph.")
@@ -153,7 +158,7 @@ class _Family:
     def _add_child(self, key: str, source: str | Graph, place: _Place) -> None:
         draft = Draft(ProblemReport(_label(source), self._report))
         offset = os.path.relpath(self._check(draft, source, place) or ".", self._folder)
-        for field in ("max_parallel", "webhook", "sorter", "filters"):
+        for field in ("max_parallel", "webhook", "sorter", "filters", "ship", "requirements"):
             if draft.top.get(field):
                 message = f"a child graph cannot set {spelling(field)}"
                 line = field_line(draft.top_source, field, TOP)
@@ -169,6 +174,15 @@ class _Family:
         return len(draft.tasks) + sum(self._sizes.get(key, 0) for key in keys)
 
 
+def unshippable(task: Task) -> tuple[str, str, str] | None:
+    """The key, the fault and the hint, if a task needs what lies outside the top graph's folder."""
+    for key, path in (("graph", task.graph), ("cwd", task.cwd)):
+        if isinstance(path, str) and is_outside(path):
+            hint = "Only that folder is sent. Move it inside, or move the graph's file up."
+            return key, f"has the {key} {quoted(path)}, which is outside the graph's folder", hint
+    return None
+
+
 def _settings(draft: Draft, name: str) -> Settings:
     top = draft.top
     return Settings(
@@ -177,6 +191,8 @@ def _settings(draft: Draft, name: str) -> Settings:
         sorter=top.get("sorter"),
         filters=tuple(top.get("filters") or ()),
         webhook=top.get("webhook"),
+        ship=top.get("ship") or False,
+        requirements=top.get("requirements") or (),
         attrs=top.get("attrs", {}),
         matrices=draft.matrices,
         exec_defaults=draft.exec_defaults,

@@ -75,6 +75,9 @@ KINDS: Final[Mapping[str, Kind]] = {
     "variables": _mapping(
         Kind(actions.variable_value, {"type": [*_SCALAR["type"], "null"]}), actions.variable_name
     ),
+    "patterns": Kind(actions.patterns, _one_or_more(_SCALAR)),
+    "ship": Kind(actions.ship, _one_or_more(_SCALAR)),
+    "requirements": Kind(actions.requirements, _one_or_more(_SCALAR)),
     "cache": Kind(
         actions.cache, {"type": "object", "properties": _PATHS, "additionalProperties": False}
     ),
@@ -97,6 +100,8 @@ TOP_KEYS: Final = {
         ("sorter", "name", "The registered order of ready tasks."),
         ("filters", "names", "Registered filters of ready tasks."),
         ("webhook", "url", "A URL that is told when the run ends."),
+        ("ship", "ship", "Send the graph's folder to the workers: true, or patterns."),
+        ("requirements", "requirements", "Python packages: a requirements file, or a list."),
         ("defaults", "task", "Task keys for every task that does not give them."),
         ("tasks", "tasks", "A list of tasks, or a mapping from id to task."),
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from dagdispatch.errors import UsageError
 from dagdispatch.manifest import actions, values
-from dagdispatch.manifest.checker import check
+from dagdispatch.manifest.checker import check, unshippable
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
 from dagdispatch.manifest.nodes import Bare
 from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
@@ -83,6 +83,8 @@ def prepare(
     params: Mapping[str, Any] | None = None,
     goal: str | Iterable[str] = (),
     exec: str | Sequence[str] | None = None,
+    *,
+    ship: bool = False,
 ) -> Graph:
     """`graph` checked, with its parameters bound, cut down to `goal`, and with `exec` as the
     command of its tasks that have no action. Raises `InvalidGraphError` or `UnknownTaskError`."""
@@ -103,12 +105,22 @@ def prepare(
         graph = graph.with_settings(replace(graph.settings, children=children))
     if bound:
         graph = _with_names(graph, bound, report)
+    if ship or graph.settings.ship:
+        graph = _shipped(graph, report)
     notes = [note for note in graph.settings.notes if note != ONLY_WALKS]
     if len(graph) and not any(task.has_action for task in graph.tasks.values()):
         notes.append(ONLY_WALKS)
     return graph.with_settings(
         replace(graph.settings, params=bound, notes=tuple(notes), without_exec=())
     )
+
+
+def _shipped(graph: Graph, report: ProblemReport) -> Graph:
+    for each in (graph, *graph.settings.children.values()):
+        for task in each.tasks.values():
+            if fault := unshippable(task):
+                raise report.fatal("conflict", f"task {quoted(task.id)} {fault[1]}", fault[2])
+    return graph.with_settings(replace(graph.settings, ship=graph.settings.ship or True))
 
 
 def _command(given: str | Sequence[str], report: ProblemReport) -> str | list[str] | None:

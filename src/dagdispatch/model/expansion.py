@@ -25,6 +25,7 @@ from dagdispatch.model.references import (
     map_templates,
     task_references,
 )
+from dagdispatch.model.results import Load, gathered, inline_json
 from dagdispatch.model.task import Task, keys_with
 from dagdispatch.phrases import quoted
 
@@ -43,6 +44,7 @@ def lookup_for(
     run_params: Mapping[str, Any],
     result: Callable[[str], Any],
     env: Mapping[str, str] | None = None,
+    load: Load = inline_json,
 ) -> Lookup:
     """The values of `task`'s references. `result` is asked for full ids."""
     scope = task.scope
@@ -50,11 +52,11 @@ def lookup_for(
 
     def sibling_result(id: str) -> Any:
         if id in matrices:
-            return [result(prefix + instance) for instance in matrices[id]]
+            return gathered([result(prefix + instance) for instance in matrices[id]])
         return result(prefix + id)
 
     params = scope.get("params", run_params)
-    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), sibling_result, env)
+    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), sibling_result, env, load)
 
 
 def when_is_per_item(task: Task) -> bool:

@@ -38,6 +38,10 @@ class Settings:
     sorter: str | None = None
     filters: Sequence[str] = ()
     webhook: str | None = None
+    ship: bool | Sequence[str] = False
+    """Whether the graph's folder is sent to the workers, or the patterns of what is."""
+    requirements: str | Sequence[str] = ()
+    """The path of a requirements file, or its lines."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
     matrices: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -105,10 +109,12 @@ class Graph:
         sorter: str | None = None,
         filters: str | Sequence[str] = (),
         webhook: str | None = None,
+        ship: bool | str | Sequence[str] = False,
+        requirements: str | Sequence[str] = (),
     ) -> None:
         limits = Limits(dict(caps or {}), dict(budgets or {}), dict(rates or {}), max_parallel)
         self._settings = Settings(
-            name, dict(params or {}), limits, sorter, _names(filters), webhook
+            name, dict(params or {}), limits, sorter, _names(filters), webhook, ship, requirements
         )
         self._tasks = {}
 

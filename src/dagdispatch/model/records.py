@@ -48,6 +48,8 @@ class Header(NamedTuple):
     ended: float | None = None
     forgotten: dict[str, int] = {}  # noqa: RUF012
     """Attempts of `onLost: fail` tasks that began, and that the server then forgot."""
+    dropped: str = ""
+    """A view that is part of every other. It drops the changes of tasks that were reset."""
 
 
 class Notes(NamedTuple):
@@ -87,6 +89,11 @@ class Notes(NamedTuple):
     """What it has expanded into: so many items, or a child graph with these ids."""
     adopted: int | None = None
     """The server forgot its job, and its worker declared it with this basis."""
+    view: str = ""
+    """What its attempt sees. Once it has finished, that with its own changes."""
+    changes: str | None = None
+    turn: int = 0
+    """Higher than that of each task that held one of its mutexes before, if it has a view."""
 
 
 NO_NOTES: Final = Notes()
@@ -196,6 +203,8 @@ class ForgottenJob(NamedTuple):
     """Its task has `onLost: fail`."""
     rate: tuple[str, float] | None
     """The category whose rate counts its start, and for how long."""
+    views: dict[str, str] = {}  # noqa: RUF012
+    """Those of its attempts that are not empty."""
 
 
 class Counts(NamedTuple):

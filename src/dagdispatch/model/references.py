@@ -8,11 +8,12 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.results import Gathered, Load, Packed, inline_json, json_form, loaded
 from dagdispatch.model.task import Task, keys_with
 from dagdispatch.model.values import as_boolean, read_json, read_scalar
 from dagdispatch.phrases import printable, quoted
@@ -66,6 +67,7 @@ class Lookup:
     item: Any = NO_ITEM
     result: Callable[[str], Any] | None = None
     env: Mapping[str, str] | None = None
+    load: Load = inline_json
 
     def __call__(self, reference: Reference) -> Any:
         root, path = reference
@@ -76,8 +78,10 @@ class Lookup:
             if value is NO_ITEM or (value is None and root != "item"):
                 raise ExpansionError(f"{printable(str(reference))} has no value here")
         for step in path:
-            value = _follow(value, step, reference)
-        return value
+            if type(value) is Gathered:  # So only the member that is read gets loaded.
+                value = value.members
+            value = _follow(self.load(value) if type(value) is Packed else value, step, reference)
+        return loaded(value, self.load)
 
 
 def expand(value: Any, lookup: Lookup) -> Any:
@@ -115,7 +119,13 @@ def references(value: Any) -> list[Reference]:
 
 def as_text(value: Any) -> str:
     """A value in a string or an environment variable: text as it is, the rest as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=json_form)
+    except (TypeError, ValueError) as error:
+        raise ExpansionError(f"a value that it reads cannot be put into text: {error}") from None
+    return str(json.loads(text)) if text[0] == '"' else text
 
 
 def holds(when: str | bool | None, lookup: Lookup) -> bool:
@@ -195,10 +205,13 @@ def _spell(step: str | int) -> str:
 def _follow(value: Any, step: str | int, reference: Reference) -> Any:
     try:
         if isinstance(value, Mapping):
-            return value[str(step)]
+            return value[str(step)] if str(step) in value else _by_other_key(value, step)
         if isinstance(value, list | tuple):
-            return value[int(step)]
-        reason = f"{quoted(as_text(value))} is neither a mapping nor a list"
+            named = step in getattr(value, "_fields", ())
+            return getattr(value, str(step)) if named else value[int(step)]
+        if is_dataclass(value) and step in {each.name for each in fields(value)}:
+            return getattr(value, str(step))
+        reason = f"{quoted(value)} is neither a mapping nor a list"
     except (LookupError, ValueError):
         listed = isinstance(value, list | tuple)
         reason = f"the list of {len(value)} has no item" if listed else "there is no"
@@ -206,6 +219,11 @@ def _follow(value: Any, step: str | int, reference: Reference) -> Any:
     # The value of a variable may be a secret.
     reason = "the worker has no such variable" if reference.root == "env" else reason
     raise ExpansionError(f"{printable(str(reference))} has no value: {reason}")
+
+
+def _by_other_key(mapping: Mapping[Any, Any], step: str | int) -> Any:
+    """A call's result may have keys that are not text. They are named as JSON would write them."""
+    return mapping[_read(step)]
 
 
 def _read(value: Any) -> Any:

@@ -40,7 +40,7 @@ class Detail(NamedTuple):
     """What an attempt has to say beyond a plain success."""
 
     result: str | None = None
-    """JSON text, never parsed on its way. None stands for `null`."""
+    """JSON text or that of a `Packed`, never parsed on its way. None stands for `null`."""
     error: str | None = None
     """One line for people: `exit code 3`, `ValueError: no rows`, `timed out after 5s`."""
     exit_code: int | None = None
@@ -48,6 +48,8 @@ class Detail(NamedTuple):
     cache_key: str | None = None
     note: str | None = None
     """Why it skipped itself, or what changed on a cache miss."""
+    changes: str | None = None
+    """The tree of what it changed in a shipped run's folder."""
 
 
 class Outcome(NamedTuple):

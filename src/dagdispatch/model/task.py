@@ -133,6 +133,12 @@ class Task:
     cwd: Annotated[str | None, Key(
         "path", "The directory that it runs in.", "work", references="submit",
         actions=_ON_A_WORKER)] = None
+    inputs: Annotated[Sequence[str] | None, Key(
+        "patterns", "The files that it reads of those that other tasks wrote.", "work",
+        references="worker", actions=_ON_A_WORKER)] = None
+    outputs: Annotated[Sequence[str] | None, Key(
+        "patterns", "The files that it must make. No others are kept.", "work",
+        references="worker", actions=_ON_A_WORKER)] = None
     cache: Annotated[Mapping[str, Sequence[str]] | None, Key(
         "cache", "Reuse an earlier, identical success.", "nothing", references="submit",
         actions=_ON_A_WORKER)] = None

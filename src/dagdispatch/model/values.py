@@ -68,3 +68,16 @@ def in_seconds(value: Any) -> Any:
     if not parts or any(unit not in _UNITS for _, unit in parts):
         return value
     return sum(float(amount) * _UNITS[unit] for amount, unit in parts)
+
+
+def in_bytes(text: str) -> int | None:
+    """The number that a size spells, if it is one.
+
+    >>> [in_bytes(text) for text in ("512", "1.5k", "8Gi", "2 MiB", "much")]
+    [512, 1500, 8589934592, 2097152, None]
+    """
+    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not found:
+        return None
+    power = "kmgt".index(found[2]) + 1 if found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)

@@ -140,7 +140,7 @@ class Rehearsal:
                 self.records.update(own.records)
                 if own.header and own.header.reason:
                     raise UsageError(f"The run would fail: {own.header.reason}")
-            for job, _, _, _ in changes.opened:
+            for job, *_ in changes.opened:
                 id = job.tasks[0]
                 started.append(id)
                 if job.period:

@@ -69,6 +69,10 @@ class Contention:
         troubles = self.fleet.troubles(queue)
         if troubles and not any(queue in each.queues for each in fit):
             return Reason("worker", some(troubles, most=2), name=queue)
+        if self._info.shipment.snapshot and (
+            text := self.fleet.queues_without_storage().get(queue)
+        ):
+            return Reason("worker", text.rstrip("."), name=queue)
         if self._slots[queue]:
             return None
         if self.fleet.suspended:

@@ -54,6 +54,8 @@ class WorkerView:
     running: list[Holder]
     trouble: str | None
     """Why it is unfit."""
+    no_storage: str | None
+    """Why it takes no jobs of shipped runs."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,11 @@ class Operations:
             else:
                 state = "busy" if own else "suspended" if fleet.suspended else "idle"
             place = worker.host, worker.pid, worker.queues, worker.slots
-            views.append(WorkerView(name, *place, state, worker.stock, own, worker.trouble))
+            views.append(
+                WorkerView(
+                    name, *place, state, worker.stock, own, worker.trouble, worker.no_storage
+                )
+            )
         return views
 
     def locks(self) -> list[LockView]:
@@ -194,13 +200,17 @@ class Operations:
     def doctor(self, *, finished: int | None = None) -> Checkup:
         """Audit the stored state, and look for settings and absences that endanger runs."""
         from dagdispatch.audit.audit import audit  # It loads admission, which nothing else needs.
+        from dagdispatch.storage import settings
 
         session = self.session
-        warnings = [*risks(session.channel), *self._absences()]
+        warnings = [*risks(session.channel), *settings.warnings(session.storage), *self._absences()]
         return Checkup(audit(session.server, finished=finished), warnings)
 
     def _absences(self) -> Iterator[str]:
         yield from (f"{trouble}." for trouble in self.session.fleet().troubles())
+        for name, worker in sorted(self.session.fleet().workers.items()):
+            if worker.no_storage:
+                yield f"The worker {name} takes no jobs of shipped runs. {worker.no_storage}"
         if self.session.on_demand:
             return  # Its dispatcher and workers start when a run needs them.
         if not self.session.fleet().leader and self.session.runs.active():

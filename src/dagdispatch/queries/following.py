@@ -6,11 +6,12 @@ from typing import Final
 
 from dagdispatch.errors import NotFoundError
 from dagdispatch.model.records import Event, Record
-from dagdispatch.model.states import FINISHED, PENDING
+from dagdispatch.model.states import FINISHED, IN_FLIGHT, PENDING
 from dagdispatch.phrases import counted, quoted
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.session import Session
 from dagdispatch.state.logs import Output
+from dagdispatch.storage.logs import Gap, read_log
 
 _POLL: Final = 0.2
 
@@ -54,7 +55,21 @@ def attempt_of(session: Session, run: str, task: str, attempt: int | None) -> in
     return attempt or attempts
 
 
-def follow_output(session: Session, run: str, task: str, only: int | None) -> Iterator[bytes]:
+def whole_output(
+    session: Session, run: str, task: str, attempt: int | None
+) -> Iterator[bytes | Gap]:
+    output = session.runs.output(run, task, attempt_of(session, run, task, attempt))
+    return _read(session, run, output, 0)
+
+
+def _read(session: Session, run: str, output: Output, offset: int) -> Iterator[bytes | Gap]:
+    if output.chunks and session.storage.ledger.was_evicted(run):
+        cause = "storage was over its budget, and dropped the oldest finished runs' bytes"
+        output = output._replace(chunks=(), cause=cause)
+    return read_log(session.storage, output, offset)
+
+
+def follow_output(session: Session, run: str, task: str, only: int | None) -> Iterator[bytes | Gap]:
     """The output of the latest attempt and of all later ones, or of `only` one."""
     attempt, offset = max(1, attempt_of(session, run, task, only)), 0
 
@@ -65,9 +80,12 @@ def follow_output(session: Session, run: str, task: str, only: int | None) -> It
 
     while True:
         record, output = session.patiently(read)
-        if output.total > offset:
-            yield output.since(offset)
-            offset = output.total
+        goes_on = record.state in IN_FLIGHT and record.attempts <= attempt
+        for part in _read(session, run, output, offset) if output.total > offset else ():
+            if isinstance(part, Gap) and goes_on and part.cause != output.cause:
+                break  # That part may yet come.
+            yield part
+            offset += part.size if isinstance(part, Gap) else len(part)
         if record.attempts > attempt and not only:
             attempt, offset = attempt + 1, 0
         elif record.state in FINISHED or (

@@ -48,6 +48,7 @@ class StoreCollector(Collector):
         yield from _states(summaries)
         yield from _queues(summaries, fleet, flight, totals)
         yield from _limits(fleet, flight)
+        yield from _storage(session, fleet)
         yield from _counters(totals)
         yield _histogram("wait", "From a task being ready until it started.", totals)
         yield _histogram("run", "How long a task ran.", totals)
@@ -112,6 +113,15 @@ def _limits(fleet: Fleet, flight: InFlight) -> Iterator[Metric]:
         limits.add_metric(key, limit)
         uses.add_metric(key, used)
     yield from (limits, uses)
+
+
+def _storage(session: Session, fleet: Fleet) -> Iterator[Metric]:
+    storage = session.storage
+    account, cut_off = storage.ledger.account(), [w for w in fleet.workers.values() if w.no_storage]
+    yield _gauge("storage_bytes", "Bytes that runs, schedules and the cache name.", account.used)
+    yield _gauge("storage_limit_bytes", "Their budget, or 0.", storage.budget(account))
+    yield _gauge("storage_blobs", "How many blobs those are.", storage.ledger.count())
+    yield _gauge("workers_without_storage", "Workers that cannot reach storage.", len(cut_off))
 
 
 def _counters(totals: Totals) -> Iterator[Metric]:

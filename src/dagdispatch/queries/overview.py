@@ -83,7 +83,7 @@ def _failures(explainer: Explainer, whole: dict[str, TaskView] | None) -> Iterat
             count = len(blocked)
         else:
             blocked, count = listed[view.id].some_blocked, listed[view.id].blocked
-        output = explainer.session.runs.output(explainer.run, view.id, view.attempts).since()
+        output = explainer.session.runs.output(explainer.run, view.id, view.attempts).end
         yield Failure(
             task=view.id,
             error=view.error,
@@ -93,6 +93,7 @@ def _failures(explainer: Explainer, whole: dict[str, TaskView] | None) -> Iterat
             last_lines=last_lines(_WORKER_FRAMES.sub(b"", output)),
             blocked=blocked[:NAMED],
             blocked_count=count,
+            hint=explainer.hint(view, output),
         )
 
 

@@ -9,8 +9,10 @@ from typing import Any, Final
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.model.records import NO_NOTES, Record
+from dagdispatch.model.results import loaded
 from dagdispatch.model.states import BLOCKED, FAILED, SKIPPED, SUCCESS
 from dagdispatch.phrases import quoted, some
+from dagdispatch.queries.results import preview
 from dagdispatch.queries.views import TaskView
 from dagdispatch.state.codec import decode_row
 from dagdispatch.state.runs import Runs
@@ -107,7 +109,10 @@ class Tasks:
     def with_results(self, views: dict[str, TaskView]) -> dict[str, TaskView]:
         records = {task: view.record for task, view in views.items() if view.notes is not NO_NOTES}
         results = self._runs.reader.results(self._run, records)
-        return views | {task: replace(views[task], result=each) for task, each in results.items()}
+        return views | {
+            task: replace(views[task], result=loaded(each, preview))
+            for task, each in results.items()
+        }
 
     def causes(self, view: TaskView) -> tuple[str, ...]:
         """The root failures behind one task, as far as a bounded search upstream finds them."""
@@ -122,6 +127,7 @@ class Tasks:
         return root_failures(seen)[view.id]
 
     def result(self, task: str) -> Any:
+        """It may have yet to be `loaded`."""
         for view in self.named(task):
             skipped_instance = view.id != task and view.state == SKIPPED
             if view.state != SUCCESS and not skipped_instance:

@@ -160,6 +160,7 @@ class Failure:
     blocked: list[str]
     """Some of the tasks that it blocked."""
     blocked_count: int
+    hint: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Why a task waits, or ended as it did. It reads Redis, and needs no dispatcher."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -26,6 +27,10 @@ _NOT_EXECUTED = {
     "cached": "Cached: an identical earlier success was reused",
     "completed": "Completed before this run, so it was not run",
 }
+_LACKS_A_FILE = re.compile(
+    rb"No such file or directory|[Nn]o module named|has no module|FileNotFoundError|: not found"
+)
+_LAST_OUTPUT = 4096
 
 
 class Explainer:
@@ -49,6 +54,18 @@ class Explainer:
         if need := self.needs(view):
             reasons.append(Reason("deadlock", f"{no_progress(failed=self.ran_aground)}. {need}"))
         return Why(self.run, task, view.state, reasons)
+
+    def hint(self, view: TaskView, output: bytes) -> str | None:
+        """For a task that seems to have failed because the worker lacks the graph's files."""
+        if not self.session.server.shared or view.task.external:
+            return None
+        text = (view.error or "").encode() + b"\n" + output[-_LAST_OUTPUT:]
+        if self.summary.info.shipment.snapshot or not _LACKS_A_FILE.search(text):
+            return None
+        return (
+            "If the worker lacks files or code of the graph's folder, send them with `ship: true` "
+            "or `submit --ship`. Name packages under `requirements`."
+        )
 
     def waits(self, view: TaskView) -> list[Reason]:
         """Why a pending task has not started."""
@@ -180,6 +197,9 @@ class Explainer:
             allowed = " (allowed)" if view.counts_as != state else ""
             ending = f"Failed{allowed}{tries}: {view.error}" if state == FAILED else None
             yield Reason(state, ending or f"Succeeded{tries}{took}")
+            if state == FAILED:
+                output = self.session.runs.output(self.run, view.id, view.attempts).end
+                yield from [Reason("hint", hint)] if (hint := self.hint(view, output)) else []
             if note and view.task.cache is not None:
                 yield Reason("cache_miss", f"Cache miss: {note.removeprefix('cache miss: ')}")
         else:

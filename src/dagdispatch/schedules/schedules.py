@@ -8,8 +8,9 @@ noted carries on from there, so it gets one run whoever dies or doubles.
 from __future__ import annotations
 
 import re
+import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Final, get_args
 
@@ -75,25 +76,37 @@ class Scheduling:
         params: Mapping[str, Any] | None = None,
         overlap: Overlap = "skip",
         replace: bool = False,
+        ship: bool = False,
+        say: Callable[[str], object] = lambda _: None,
     ) -> ScheduleView:
-        """Check `graph` and keep it, to be run at each tick. `name` defaults to the graph's."""
+        """Check `graph` and keep it, to be run at each tick. `name` defaults to the graph's.
+
+        If it is shipped, its folder is kept as it is now, and `say` is told what was sent.
+        """
+        from dagdispatch.submission import shipping  # Listing schedules needs none of it.
+
         name, given = graph.settings.name if name is None else name, dict(params or {})
         _check_options(name, overlap, given)
         ticks, session = Ticks(cron, timezone), self._session
-        graph = _checked(graph, given | {TICK: ticks.text(ticks.after(time.time()))})
+        graph = _checked(graph, given | {TICK: ticks.text(ticks.after(time.time()))}, ship)
         session.prepare_to_write()
-        stored = None
+        stored, shipment = secrets.token_hex(8), None
+        owner = session.keys.scheduled_graph(stored)
         while True:
             old = self._store.get(name)
             if old and not replace:
                 raise UsageError(
                     f"There is already a schedule {quoted(name)}. Pass --replace or another --name."
                 )
-            stored = stored or self._store.upload(graph)
+            if shipment is None:
+                shipment = shipping.ship(session, graph, owner, say)
+                self._store.upload(stored, graph)
+                session.storage.ledger.end_wait(owner)
             now, path = session.channel.now(), graph.settings.path
             new = Schedule(
                 name, cron, timezone, overlap, given, path, len(graph), stored, ticks.after(now)
             )
+            new = structs.replace(new, shipment=shipment)
             if old:
                 new = _carrying_on(old.schedule, new, now)
             if self._store.swap(old, new):
@@ -159,6 +172,7 @@ class Scheduling:
                 params=params,
                 key=key,
                 id_from_key=self._session.server.shared,
+                stored=(schedule.shipment, self._session.keys.scheduled_graph(schedule.graph)),
             )
             return Tick(tick, run)
         except ServerError:
@@ -179,14 +193,14 @@ def _check_options(name: str, overlap: str, params: Mapping[str, Any]) -> None:
         raise UsageError(f'The schedule sets the parameter "{TICK}" itself. Leave it out.')
 
 
-def _checked(graph: Graph, params: Mapping[str, Any]) -> Graph:
+def _checked(graph: Graph, params: Mapping[str, Any], ship: bool) -> Graph:
     """`graph` with the tick among its parameters. It raises whatever a tick's submit would."""
     from dagdispatch.manifest.checker import check
     from dagdispatch.manifest.prepare import prepare
 
     graph = graph if graph.checked else check(graph)
     declared = replace(graph.settings, params={TICK: None, **graph.settings.params})
-    graph = graph.with_settings(declared, checked=True)
+    graph = graph.with_settings(replace(declared, ship=declared.ship or ship), checked=True)
     prepare(graph, params)
     return graph
 

@@ -152,6 +152,14 @@ class Channel:
             if cursor == b"0":
                 return
 
+    def search(self, *command: str, match: str = "*") -> Iterator[list[bytes]]:
+        """The pages of a SCAN or a ZSCAN that are not empty."""
+        cursor = None
+        while cursor != b"0":
+            cursor, found = self.one(*command, cursor or 0, "MATCH", match, "COUNT", PAGE)
+            if found:
+                yield found
+
     def fields(self, key: str, names: Sequence[str]) -> list[bytes | None]:
         return [value for page in pages(names) for value in self.one("HMGET", key, *page)]
 

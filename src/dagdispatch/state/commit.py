@@ -38,6 +38,7 @@ class RunCodec(NamedTuple):
 
     context: Raw
     values: SharedValues
+    shipped: bool = False
 
 
 class Commit:
@@ -158,6 +159,14 @@ class Commit:
         self.write("HDEL", self.keys.jobs, token)
         self._write_paged("HDEL", self.keys.locks, mutexes)
 
+    def set_expiry(self, run: str, when: float) -> None:
+        """Of a run that has ended."""
+        self.write("ZADD", self.keys.expiry, "XX", when, run)
+
+    def note_retention(self, seconds: float) -> None:
+        """That every run's expiry is by this one, or with 0 that some may not be."""
+        self.write("HSET", self.keys.meta, "retention", seconds)
+
     def delete_run(self, run: str) -> None:
         self.scripts.append(delete_call(self.keys, run, "due"))
 
@@ -170,6 +179,9 @@ class Commit:
             self._guard("states", keys.records, state, tasks)
         if changes.rows:
             self._write_paged("HSET", keys.rows, [w for row in changes.rows.items() for w in row])
+        if changes.layers:
+            layers = [w for id, layer in changes.layers.items() for w in (id, encode(layer))]
+            self._write_paged("HSET", keys.layers, layers)
         words: list[Word] = []
         last, text = None, b""
         for task, record in changes.records.items():
@@ -205,7 +217,7 @@ class Commit:
                 self._guard("locks", locks, job.token, mutexes)
                 self._write_paged("HDEL", locks, mutexes)
                 freed.update(mutexes)
-        for job, _, _, _ in changes.opened:
+        for job in map(_JOB, changes.opened):
             if mutexes := job.demand.mutexes:
                 if twice := taken.intersection(mutexes):
                     # No job has this token, so the commit is refused whole.
@@ -227,13 +239,15 @@ class Commit:
         ]
         rate = (job.demand.category, job.period) if job.period else None
         head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context
-        payload = encode((*head, attempts, job.issued, rate))
+        payload = encode((*head, attempts, job.issued, rate, new.views, new.cleans_up))
         kind = "quick" if job.quick else "cleanup" if new.cleans_up else "plain"
         listed = queue not in self.hidden
         for call in keys.rq.enqueue(
             job.token, queue, keys.run(job.run).meta, kind, payload, listed=listed
         ):
             self.write(*call)
+        if codec.shipped:
+            self.write("HSET", keys.rq.job(job.token), "shipped", 1)
         self.write("RPUSH", keys.offers(queue), JOB_PREFIX + job.token)
         self.write("RPUSH", keys.wake(queue), "")
 

@@ -46,6 +46,16 @@ class Fleet(NamedTuple):
         served = {queue for worker in bare if worker.slots for queue in worker.queues}
         return {queue for worker in bare for queue in worker.queues} - served
 
+    def queues_without_storage(self) -> dict[str, str]:
+        """Those that have workers, none of which can reach storage, with a sentence on one."""
+        seeing = {q for each in self.workers.values() if not each.no_storage for q in each.queues}
+        return {
+            queue: f"The worker {name} takes no jobs of shipped runs. {each.no_storage}"
+            for name, each in sorted(self.workers.items())
+            for queue in each.queues
+            if queue not in seeing
+        }
+
     def troubles(self, queue: str | None = None) -> list[str]:
         """A sentence on each worker, of this queue or of any, that cannot run jobs."""
         return [

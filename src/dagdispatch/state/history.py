@@ -8,10 +8,13 @@ from time import monotonic
 from typing import Final, NamedTuple
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.model.records import ForgottenJob
+from dagdispatch.model.results import PACKED
+from dagdispatch.model.states import LOST, Outcome
 from dagdispatch.state.channel import PAGE_BYTES, Channel
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.logs import Output
@@ -30,14 +33,32 @@ class HeldJob(NamedTuple):
     started: float
     reports: list[Report]
     outputs: dict[tuple[str, int], Output]
+    pins: list[Callable[[Channel], bool]]
+    """Each pins some of its blobs on that channel's server, and tells whether all are there."""
 
-    def declared_by(self, worker: str) -> DeclaredJob:
+    def vouched(self, report: Report, channel: Channel) -> Report:
+        """A new server may have forgotten blobs. An attempt whose blobs are gone counts as lost."""
+        if all([confirm(channel) for confirm in self.pins]):  # noqa: C419
+            return report
+        outcomes = [
+            each._replace(ending=LOST, detail=None) if _may_name_blobs(each) else each
+            for each in report.outcomes
+        ]
+        return replace(report, outcomes=outcomes)
+
+    def declared_by(self, worker: str, channel: Channel) -> DeclaredJob:
         own = self.payload
         attempts = {each.task: (each.number, each.basis) for each in own.attempts}
         once = decode_task(own.attempts[0].row).on_lost == "fail"
         times = own.issued, max(self.started, own.issued)
         job = ForgottenJob(own.token, own.run, own.fence, worker, *times, attempts, once, own.rate)
-        return DeclaredJob(job, own.guarded, self.reports[:])
+        job = job._replace(views=own.views)
+        return DeclaredJob(job, own.guarded, [self.vouched(r, channel) for r in self.reports[:]])
+
+
+def _may_name_blobs(outcome: Outcome) -> bool:
+    detail = outcome.detail
+    return bool(detail and (detail.changes or (detail.result or "").startswith(PACKED)))
 
 
 HeldNow = Callable[[], Mapping[int, HeldJob]]
@@ -63,7 +84,7 @@ class History:
             jobs.popleft()
         for _, job in reversed(tuple(jobs)):
             if job.outputs:
-                size += sum(len(head) + len(tail) for head, tail, _ in [*job.outputs.values()])
+                size += sum(len(each.head) + len(each.tail) for each in [*job.outputs.values()])
                 if size > REMEMBERED_OUTPUT:
                     job.outputs.clear()
 
@@ -114,7 +135,7 @@ class History:
                 outputs = [(*key, output) for key, output in [*job.outputs.items()]]
                 if outputs:
                     channel.call(report_call(keys, worker, turn, job.payload, "", outputs))
-            page.append(Raw(encode(job.declared_by(worker))))
+            page.append(Raw(encode(job.declared_by(worker, channel))))
             size += len(page[-1])
             if size > PAGE_BYTES // 4:
                 send(page, more=True)

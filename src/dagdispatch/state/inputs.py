@@ -1,7 +1,7 @@
 """What a task may read while it runs: the states and results of others."""
 
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Final, NamedTuple, TypeVar, cast
@@ -9,10 +9,12 @@ from typing import Any, Final, NamedTuple, TypeVar, cast
 from dagdispatch.errors import ServerError
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.records import Record, member_ids
+from dagdispatch.model.results import Load, Packed, gathered, loaded, read_result
 from dagdispatch.model.states import SUCCESS
+from dagdispatch.model.views import Layer
 from dagdispatch.phrases import quoted
 from dagdispatch.state.channel import PAGE, Channel, pages
-from dagdispatch.state.codec import decode_record
+from dagdispatch.state.codec import DamageError, decode_record
 from dagdispatch.state.server import Server
 
 T = TypeVar("T")
@@ -26,9 +28,9 @@ class Input(NamedTuple):
     error: str | None
     cache_key: str | None
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, load: Load) -> dict[str, Any]:
         """As the task that depends on it is told."""
-        return {"state": self.state, "result": self.result, "error": self.error}
+        return {"state": self.state, "result": loaded(self.result, load), "error": self.error}
 
 
 @dataclass
@@ -56,16 +58,22 @@ def _finish(work: Generator[None, None, T]) -> T:
 
 
 class Reader:
+    """A result that it gives may have yet to be `loaded`."""
+
     def __init__(self, server: Server, channel: Channel | None = None) -> None:
         self._keys = server.keys
-        self._channel = channel or server.channel()
+        self.channel = channel or server.channel()
+        self.fetch: Callable[[str], Generator[None, None, bytes]] | None = None
+        """If set, it is used for the JSON of large results, which then need no loading."""
+        self.rewrite: Callable[[bytes], bytes] = bytes
+        """Each result's text goes through it."""
         self._trusted = ""
         self._matrices: tuple[str, dict[str, list[str]]] = "", {}
 
     def confirm(self, token: str) -> None:
         """Before a job reads: a server that has changed may have forgotten its inputs."""
-        if (server_id := self._channel.server_id) != self._trusted:
-            accepted, in_flight = self._channel.call(
+        if (server_id := self.channel.server_id) != self._trusted:
+            accepted, in_flight = self.channel.call(
                 ("HGET", self._keys.meta, "server"), ("HEXISTS", self._keys.jobs, token)
             )
             if accepted != server_id.encode() or not in_flight:
@@ -73,7 +81,7 @@ class Reader:
             self._trusted = server_id
 
     def records(self, run: str, tasks: Sequence[str]) -> list[Record]:
-        stored = self._channel.fields(self._keys.run(run).records, tasks)
+        stored = self.channel.fields(self._keys.run(run).records, tasks)
         return [decode_record(record) if record else Record() for record in stored]
 
     def inputs(self, run: str, tasks: Sequence[str]) -> dict[str, Input]:
@@ -93,11 +101,11 @@ class Reader:
         """It yields between pages. It refuses results that take more than `most` bytes in all."""
         instances = self.matrices(run).get(task)
         results = yield from self._listed(run, instances or [task], _Allowance(task, most))
-        return results if instances else results[0]
+        return gathered(results) if instances else results[0]
 
     def matrices(self, run: str) -> dict[str, list[str]]:
         if self._matrices[0] != run:
-            stored = self._channel.one("HGET", self._keys.run(run).meta, "matrices")
+            stored = self.channel.one("HGET", self._keys.run(run).meta, "matrices")
             self._matrices = run, json.loads(stored or "{}")
         return self._matrices[1]
 
@@ -116,15 +124,18 @@ class Reader:
             elif (members := notes.members) is not None and record.ended:
                 own = yield from self._listed(run, member_ids(task, members), allowance)
                 named = not isinstance(members, int) and dict(zip(members, own, strict=True))
-                results[task] = own if named is False else named
+                results[task] = gathered(own if isinstance(named, bool) else named)
         if len(stored) > 1 and allowance.left < inf:
-            allowance.spend(sum(self._channel.call(*(("HSTRLEN", key, task) for task in stored))))
-        texts = self._channel.fields(key, stored)
+            allowance.spend(sum(self.channel.call(*(("HSTRLEN", key, task) for task in stored))))
+        texts = self.channel.fields(key, stored)
         if len(stored) == 1:
             allowance.spend(len(texts[0] or b""))
-        return results | {
-            task: json.loads(text or "null") for task, text in zip(stored, texts, strict=True)
-        }
+        for task, text in zip(stored, texts, strict=True):
+            results[task] = value = read_result(self.rewrite(text or b"null"))
+            if self.fetch and type(value) is Packed and value.json_in:
+                allowance.spend(value.size)
+                results[task] = json.loads((yield from self.fetch(value.json_in)))
+        return results
 
     def _listed(
         self, run: str, tasks: Sequence[str], allowance: _Allowance
@@ -139,14 +150,20 @@ class Reader:
             listed += map((yield from self._results(run, records, allowance)).get, page)
         return listed
 
+    def layers(self, run: str, ids: Sequence[str]) -> list[Layer]:
+        stored = self.channel.fields(self._keys.run(run).layers, ids)
+        if None in stored:
+            raise DamageError(f"The record of the files of run {run} is gone.")
+        return [Layer(*json.loads(text or "")) for text in stored]
+
     def was_deleted(self, run: str) -> bool | None:
         """Whether its folder may go: a run that resumes it may yet copy that.
 
         None if the server knows nothing of the run, as one that is empty or behind would.
         """
         keys = self._keys
-        resumers, deleted = self._channel.call(
+        resumers, deleted = self.channel.call(
             ("SMEMBERS", keys.resumers(run)), ("ZSCORE", keys.deleted, run)
         )
         users = [keys.run(each).meta for each in (run, *map(bytes.decode, resumers))]
-        return False if self._channel.one("EXISTS", *users) else True if deleted else None
+        return False if self.channel.one("EXISTS", *users) else True if deleted else None

@@ -16,7 +16,9 @@ DEFAULT_NAMESPACE: Final = "default"
 
 
 class RunKeys:
-    __slots__ = ("definitions", "endings", "events", "logs", "meta", "records", "results", "rows")
+    __slots__ = (
+        "definitions", "endings", "events", "layers", "logs", "meta", "records", "results", "rows",
+    )  # fmt: skip
 
     def __init__(self, base: str) -> None:
         self.meta = base
@@ -24,6 +26,7 @@ class RunKeys:
         self.definitions = f"{base}:definitions"
         self.records = f"{base}:states"
         self.results = f"{base}:results"
+        self.layers = f"{base}:layers"
         self.logs = f"{base}:logs"
         self.events = f"{base}:events"
         self.endings = f"{base}:endings"
@@ -62,6 +65,11 @@ class Keys:
         self.webhooks = base + "webhooks"
         self.totals = base + "totals"
         self.known_queues = base + "queues"
+        self.storage = base + "storage"
+        self.blobs = base + "blobs"
+        self.owners = base + "owners"
+        self.unused = base + "unused"
+        self.condemned = base + "condemned"
         self.rq = RQ(
             namespace, "" if namespace == DEFAULT_NAMESPACE else f"{namespace}.", rq_prefix
         )
@@ -71,6 +79,13 @@ class Keys:
 
     def scheduled_graph(self, id: str) -> str:
         return f"{self.base}schedules:graph:{id}"
+
+    def pins(self, owner: str) -> str:
+        """An owner is named by its own key."""
+        return f"{self.base}pins:{owner.removeprefix(self.base)}"
+
+    def blob(self, name: str) -> str:
+        return f"{self.base}blob:{name}"
 
     def reply(self, command: str) -> str:
         return f"{self.base}reply:{command}"

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Final, NamedTuple
@@ -74,6 +74,7 @@ class Leadership:
         self.keys = server.keys
         self.channel = server.channel(max(2 * clocks.heartbeat, 2))
         self._runs = Runs(server, self.channel)
+        self.reader = self._runs.reader
         self.server_id = ""
         self._name = encode(LeaderInfo(socket.gethostname(), os.getpid(), secrets.token_hex(4)))
         self._lease_ms = round(clocks.leader_lease * 1000)
@@ -173,6 +174,18 @@ class Leadership:
         """Runs whose time is up."""
         runs = self.channel.one("ZRANGEBYSCORE", self.keys.expiry, "-inf", now, "LIMIT", 0, 500)
         return [run.decode() for run in runs]
+
+    def retention(self) -> float | None:
+        """The one by which finished runs' times of expiry were set."""
+        stored = self.channel.one("HGET", self.keys.meta, "retention")
+        return float(stored) if stored else None
+
+    def endings(self) -> Iterator[list[tuple[str, float]]]:
+        """Pages of the runs that have ended, and when."""
+        for flat in self.channel.search("ZSCAN", self.keys.expiry):
+            found = self.summaries([run.decode() for run in flat[::2]])
+            if page := [(each.info.id, each.header.ended) for each in found if each.header.ended]:
+                yield page
 
     def begin(self) -> Commit:
         return Commit(self.keys, self._epoch)

@@ -1,31 +1,34 @@
-"""The output of attempts, as stored: a head and a tail of each."""
+"""The output of attempts, as Redis has it: a head and a tail of each, and where the whole is."""
 
 from typing import Final, NamedTuple
+
+from msgspec import json
 
 from dagdispatch.state.channel import Channel
 from dagdispatch.state.keys import RunKeys
 
 RUN_BYTES: Final = 256 << 20
-"""Once a run has stored this much output, it keeps only `SHORT_TAIL` bytes of each attempt."""
+"""Once Redis has this much of a run's output, it keeps only `SHORT_TAIL` bytes of each attempt."""
 SHORT_TAIL: Final = 1024
+
+Chunks = tuple[tuple[str, int], ...]
+_decode_rest: Final = json.Decoder(tuple[Chunks, str | None]).decode
 
 
 class Output(NamedTuple):
     head: bytes = b""
     tail: bytes = b""
     total: int = 0
+    chunks: Chunks = ()
+    """The name and size of each blob that holds a part of it, from its start on."""
+    cause: str | None = None
+    """Why storage has no more of it."""
 
     @property
-    def cut(self) -> int:
-        """How many bytes between head and tail were not kept."""
-        return self.total - len(self.head) - len(self.tail)
-
-    def since(self, offset: int = 0) -> bytes:
-        """What was written after the first `offset` bytes, with a line where some is missing."""
-        tail_at = self.total - len(self.tail)
-        missing = tail_at - max(offset, len(self.head))
-        gap = f"\n[... {missing:,} bytes cut ...]\n".encode() if missing > 0 else b""
-        return self.head[offset:] + gap + self.tail[max(0, offset - tail_at) :]
+    def end(self) -> bytes:
+        """The longest ending of it that is here."""
+        whole = len(self.head) + len(self.tail) == self.total
+        return self.head + self.tail if whole else self.tail
 
 
 def field(task: str, attempt: int) -> str:
@@ -33,8 +36,10 @@ def field(task: str, attempt: int) -> str:
 
 
 def read_output(channel: Channel, keys: RunKeys, task: str, attempt: int) -> Output:
-    stored = channel.one("HGET", keys.logs, field(task, attempt))
+    name = field(task, attempt)
+    stored, rest = channel.one("HMGET", keys.logs, name, f"+{name}")
     if stored is None:
         return Output()
     total, head, data = stored.split(b":", 2)
-    return Output(data[: int(head)], data[int(head) :], int(total))
+    chunks, cause = _decode_rest(rest) if rest else ((), None)
+    return Output(data[: int(head)], data[int(head) :], int(total), chunks, cause)

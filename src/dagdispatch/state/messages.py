@@ -8,6 +8,18 @@ from dagdispatch.model.records import Claim, ForgottenJob
 from dagdispatch.model.states import Outcome
 
 
+class Shipment(Struct, omit_defaults=True, frozen=True):
+    """What a run brings to its workers."""
+
+    snapshot: str | None = None
+    """The tree of its folder, in storage."""
+    import_path: tuple[str, ...] = ()
+    """Folders in the snapshot where its submitter looked for modules."""
+    requirements: tuple[str, ...] = ()
+    builds: str | None = None
+    """If requirements name files of the folder: what tells this state of it from any other."""
+
+
 class RunContext(Struct, omit_defaults=True):
     """What every task of a run needs to know."""
 
@@ -15,6 +27,21 @@ class RunContext(Struct, omit_defaults=True):
     params: dict[str, Any] = {}
     no_cache: bool = False
     resumes: tuple[str, ...] = ()
+    shipment: Shipment = Shipment()
+
+
+class Site(Struct, omit_defaults=True, frozen=True):
+    """Where and with what a slot's process works. One process serves only one site."""
+
+    paths: tuple[str, ...] = ()
+    """At which it sees its slot's folder. It works in the first."""
+    folder: str | None = None
+    mounted: bool = False
+    """The process has to mount `folder` at those paths."""
+    snapshot: str | None = None
+    import_path: tuple[str, ...] = ()
+    packages: str | None = None
+    """A virtual environment with the run's requirements."""
 
 
 class Attempt(Struct, array_like=True, gc=False):
@@ -45,6 +72,12 @@ class JobPayload(Struct, array_like=True, gc=False):
     issued: float = 0.0
     rate: tuple[str, float] | None = None
     """The category whose rate counts its start, and for how long."""
+    views: dict[str, str] = {}
+    cleans_up: bool = False
+    site: Site | None = None
+    """Set by the slot for its processes, as the next is."""
+    revision: int = 0
+    """Rises when the slot replaces files in its folder."""
 
 
 class Report(Struct, array_like=True, tag="report", gc=False):

@@ -4,12 +4,11 @@ Each step may be repeated, by several processes at once, so a migration that was
 begun again. Its first step makes the released version refuse to start.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec import DecodeError, json
 
-from dagdispatch.state.channel import PAGE, Channel, pages_by_size
+from dagdispatch.state.channel import Channel, pages_by_size
 from dagdispatch.state.codec import SharedValues, decode_children, encode
 from dagdispatch.state.definitions import child_fields
 from dagdispatch.state.fleet import read_fleet
@@ -27,18 +26,18 @@ def migrate(channel: Channel, keys: Keys) -> list[str]:
         if holders := _lease_holders(channel, keys):
             return holders
         channel.one("HSET", keys.meta, "format", MIGRATING)
-    for runs in _scan(channel, "ZSCAN", keys.runs):
+    for runs in channel.search("ZSCAN", keys.runs):
         ids = [run.decode() for run in runs[::2]]
         asks = (("HEXISTS", keys.run(run).meta, "children") for run in ids)
         for run, has_children in zip(ids, channel.call(*asks), strict=True):
             if has_children:
                 _page_children(channel, keys, run)
-    for graphs in _scan(channel, "SCAN", match=keys.scheduled_graph("*")):
+    for graphs in channel.search("SCAN", match=keys.scheduled_graph("*")):
         for graph in graphs:
             with suppress(*_DAMAGE):
                 _reshape_children(channel, graph)
     # Format 1 made cache keys that could stand for different work.
-    for found in _scan(channel, "SCAN", match=f"{keys.base}cache*"):
+    for found in channel.search("SCAN", match=f"{keys.base}cache*"):
         channel.one("UNLINK", *found)
     channel.one("HSET", keys.meta, "format", FORMAT)
     return []
@@ -53,14 +52,6 @@ def _lease_holders(channel: Channel, keys: Keys) -> list[str]:
         for name, each in sorted(fleet.workers.items())
         if fleet.leases.get(name, 0) > fleet.now
     ]
-
-
-def _scan(channel: Channel, *command: str, match: str = "*") -> Iterator[list[bytes]]:
-    cursor = None
-    while cursor != b"0":
-        cursor, found = channel.one(*command, cursor or 0, "MATCH", match, "COUNT", PAGE)
-        if found:
-            yield found
 
 
 def _page_children(channel: Channel, keys: Keys, run: str) -> None:

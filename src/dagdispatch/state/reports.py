@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dagdispatch.state import logs
 from dagdispatch.state.channel import Call, script
+from dagdispatch.state.codec import encode
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.messages import JobPayload, Report
 
@@ -25,6 +26,7 @@ def report_call(
         run = keys.run(job.run)
         involved += run.meta, run.logs
         words += logs.RUN_BYTES, logs.SHORT_TAIL
-        for task, attempt, (head, tail, total) in outputs:
-            words += logs.field(task, attempt), total, len(head), head + tail
+        for task, attempt, (head, tail, total, chunks, cause) in outputs:
+            rest = encode((chunks, cause)) if chunks or cause else ""
+            words += logs.field(task, attempt), total, len(head), head + tail, rest
     return script("report", involved, worker, *turn, job.token if job else "", message, *words)

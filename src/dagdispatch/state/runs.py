@@ -12,6 +12,7 @@ from dagdispatch.errors import NotFoundError, ServerError, UsageError
 from dagdispatch.model.graph import Limits
 from dagdispatch.model.records import Counts, Digest, Event, Header, Record, Row
 from dagdispatch.model.states import FAILED, TASK_STATES
+from dagdispatch.model.views import Layer
 from dagdispatch.state import stored
 from dagdispatch.state.channel import Call, Channel, pages, pairs, script
 from dagdispatch.state.codec import decode_record, encode, whole_size
@@ -158,6 +159,12 @@ class Runs:
 
     def all_records(self, run: str) -> dict[str, Record]:
         return {task: record for page in self.record_pages(run) for task, record in page.items()}
+
+    def all_layers(self, run: str) -> dict[str, Layer]:
+        found = (
+            pair for flat in self._channel.scan(self._keys.run(run).layers) for pair in pairs(flat)
+        )
+        return {id.decode(): Layer(*json.decode(text)) for id, text in found}
 
     def rows(self, run: str, tasks: Sequence[str]) -> dict[str, Row]:
         found = self._channel.fields(self._keys.run(run).rows, tasks)

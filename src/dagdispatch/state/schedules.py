@@ -1,6 +1,5 @@
 """Schedules, and the checked graph that each keeps."""
 
-import secrets
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -11,6 +10,7 @@ from dagdispatch.model.graph import Graph
 from dagdispatch.state.channel import PAGE, Channel, script
 from dagdispatch.state.codec import decode_graph, encode, encode_settings
 from dagdispatch.state.keys import Keys
+from dagdispatch.state.messages import Shipment
 from dagdispatch.state.submit import UPLOAD_SECONDS
 
 Overlap = Literal["skip", "allow"]
@@ -41,6 +41,7 @@ class Schedule(Struct, frozen=True):
     """A tick that is to have a run, which may not exist yet."""
     last: Tick | None = None
     last_run: str | None = None
+    shipment: Shipment = Shipment()
 
     @property
     def due(self) -> float:
@@ -85,13 +86,11 @@ class Schedules:
     def remove(self, old: StoredSchedule) -> bool:
         return self._change(old.schedule.name, old, None)
 
-    def upload(self, graph: Graph) -> str:
+    def upload(self, id: str, graph: Graph) -> None:
         """Store a graph, a page at a time. It lapses unless a schedule soon takes it."""
-        id = secrets.token_hex(8)
         key = self._keys.scheduled_graph(id)
         for number, page in enumerate(_pages(graph)):
             self._channel.call(("HSET", key, number, page), ("EXPIRE", key, UPLOAD_SECONDS))
-        return id
 
     def graph(self, schedule: Schedule) -> Graph | None:
         """None if it is gone, as it is once the schedule has been replaced or removed."""

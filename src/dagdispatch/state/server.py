@@ -34,6 +34,8 @@ class Server:
 
     shared = True
     """False for the private server of local runs."""
+    storage_folder: str | None = None
+    """That server's storage, which needs no address."""
 
     def __init__(self, url: str, namespace: str = DEFAULT_NAMESPACE) -> None:
         self.url = url

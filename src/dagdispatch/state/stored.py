@@ -15,6 +15,7 @@ from dagdispatch.model.records import (
     LimitInForce,
     RunSpec,
 )
+from dagdispatch.state.messages import Shipment
 
 GATE_CLOSED: Final = "closed"
 GATE_STOPPING: Final = "stopping"
@@ -51,6 +52,7 @@ class RunInfo(Struct, omit_defaults=True, frozen=True):
     expected_seconds: float | None = None
     resumes: tuple[str, ...] = ()
     """The run that it took successes and files from, then the one that that resumed, and so on."""
+    shipment: Shipment = Shipment()
 
     @property
     def spec(self) -> RunSpec:
@@ -70,6 +72,8 @@ class WorkerInfo(Struct, omit_defaults=True):
     lease: float = 0.0
     trouble: str | None = None
     """Why it cannot run jobs."""
+    no_storage: str | None = None
+    """Why it cannot reach storage, and so takes no job of a shipped run."""
 
 
 class LeaderInfo(Struct):

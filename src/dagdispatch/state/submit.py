@@ -13,6 +13,7 @@ from dagdispatch.errors import RefusedError, ServerError
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.records import Counts, Header, Record, Row
 from dagdispatch.model.states import PENDING, TASK_STATES
+from dagdispatch.model.views import Layer
 from dagdispatch.state.cache import CACHE_SECONDS
 from dagdispatch.state.channel import Call, Channel, FullError, pages_by_size, script
 from dagdispatch.state.codec import SharedValues, encode, encode_children, encode_record
@@ -34,13 +35,21 @@ class Kept(NamedTuple):
     """For a member of an expansion, which is not among the graph's own tasks."""
 
 
+class Resumed(NamedTuple):
+    """All that a new run takes over."""
+
+    kept: Mapping[str, Kept] = {}
+    layers: Mapping[str, Layer] = {}
+    dropped: str = ""
+
+
 def new_run_id(seed: str | None = None) -> str:
     return sha256(seed.encode()).hexdigest()[:12] if seed else secrets.token_hex(6)
 
 
 def delete_call(keys: Keys, run: str, when: Literal["due", "now", "upload"]) -> Call:
     own = keys.run(run)
-    lists = keys.expiry, keys.runs, keys.run_keys, keys.deleted
+    lists = keys.expiry, keys.runs, keys.run_keys, keys.deleted, keys.owners
     return script("expire", [*lists, own.meta, *own.all()], run, when)
 
 
@@ -50,17 +59,17 @@ def store_run(
     info: RunInfo,
     graph: Graph,
     ranks: Sequence[int],
-    kept: Mapping[str, Kept],
+    resumed: Resumed,
 ) -> str:
     """Returns the run's id: `info.id`, or that of the run that already has `info.key`."""
-    meta = _meta(info, graph, kept)
+    meta, kept = _meta(info, graph, resumed), resumed.kept
     fingerprint = _fingerprint(info, graph) if info.key else ""
     run = keys.run(info.id)
     size = len(graph) + sum(1 for each in kept.values() if each.row)
     created = False
     try:
         lapse = channel.now() + UPLOAD_SECONDS - time.monotonic()
-        for page in _uploads(keys, info.id, graph, ranks, kept):
+        for page in _uploads(keys, info.id, graph, ranks, resumed):
             lasts = script("upload", [keys.expiry, run.meta], info.id, time.monotonic() + lapse)
             channel.call(lasts, page)
         for earlier in map(keys.resumers, info.resumes):
@@ -107,9 +116,9 @@ def _insist(channel: Channel, create: Call, run: str) -> list[bytes] | None:
 
 
 def _uploads(
-    keys: Keys, run_id: str, graph: Graph, ranks: Sequence[int], kept: Mapping[str, Kept]
+    keys: Keys, run_id: str, graph: Graph, ranks: Sequence[int], resumed: Resumed
 ) -> Iterator[Call]:
-    run, values = keys.run(run_id), SharedValues()
+    run, values, kept = keys.run(run_id), SharedValues(), resumed.kept
     rows = (
         (task.id, values.encode((task, position, ranks[position], None, 0)))
         for position, task in enumerate(graph.tasks.values())
@@ -122,6 +131,7 @@ def _uploads(
         (run.rows, members),
         (run.records, records),
         (run.results, results),
+        (run.layers, ((id, encode(layer)) for id, layer in resumed.layers.items())),
         (run.definitions, child_fields(graph.settings.children, values)),
         (run.definitions, values.unstored.items()),
     ):
@@ -129,15 +139,15 @@ def _uploads(
             yield ("HSET", key, *page)
 
 
-def _meta(info: RunInfo, graph: Graph, kept: Mapping[str, Kept]) -> dict[str, str | bytes]:
-    states = dict.fromkeys(TASK_STATES, 0)
+def _meta(info: RunInfo, graph: Graph, resumed: Resumed) -> dict[str, str | bytes]:
+    states, kept = dict.fromkeys(TASK_STATES, 0), resumed.kept
     states[PENDING] = len(graph) - sum(1 for each in kept.values() if not each.row)
     for each in kept.values():
         states[each.record.state] += 1
     settings = graph.settings
     meta: dict[str, str | bytes] = {
         "info": encode(info),
-        "header": encode(Header(started=info.created)),
+        "header": encode(Header(started=info.created, dropped=resumed.dropped)),
         "counts": encode(Counts(states)),
     }
     if info.key:

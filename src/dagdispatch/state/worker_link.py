@@ -15,6 +15,7 @@ from dagdispatch.state.channel import Call, FullError, script
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.history import HeldJob, History
 from dagdispatch.state.keys import Keys
+from dagdispatch.state.logs import RUN_BYTES
 from dagdispatch.state.messages import JobPayload, Report, decode_payload
 from dagdispatch.state.reports import Outputs, report_call
 from dagdispatch.state.rq import JOB_PREFIX, ShutdownListener
@@ -57,6 +58,10 @@ class WorkerLink:
         self.done = 0
         self.server_id = ""
         """The server that the lease is renewed on. A claim from any other is void."""
+        self.no_storage: str | None = None
+        """Why the worker cannot reach storage."""
+        self.talkative: set[str] = set()
+        """Runs that have nearly as much output in Redis as they may."""
         self._busy: dict[int, str] = {}
         self._stock = stock
         # A short timeout, so that an outage is seen to end in time for the cutoff.
@@ -123,7 +128,8 @@ class WorkerLink:
         server_id = self.server_id = channel.server_id
         held, lease = self._held(), self.clocks.lease
         queues, slots = ([], 0) if self._stock else (self.queues, slots)
-        info = WorkerInfo(socket.gethostname(), os.getpid(), queues, slots, False, lease, trouble)
+        troubles = trouble, self.no_storage
+        info = WorkerInfo(socket.gethostname(), os.getpid(), queues, slots, False, lease, *troubles)
         own = [keys.meta, keys.inbox, keys.held(self.name), keys.leases, keys.workers]
         lists = [key for queue in queues for key in (keys.offers(queue), keys.wake(queue))]
         claims = [word for at, job in held.items() for word in (at, job.turn, job.payload.token)]
@@ -171,6 +177,8 @@ class SlotLink:
         self.channel = link.server.channel()
         self.held: HeldJob | None = None
         self.blocked = False
+        self._last: HeldJob | None = None
+        """Its report may have to be sent again."""
         self._link = link
         self._turn = 0
         self._keys = keys = link.server.keys
@@ -185,12 +193,14 @@ class SlotLink:
         self.blocked = True
         try:
             if not link.interrupted.is_set():
-                claim = self.channel.call(
+                log_bytes, _, claim = self.channel.call(
                     self._report_call(report, outputs, server_id),
                     self._block,
                     self._claim_call(self._claim_keys, server_id),
                     blocks=IDLE_SECONDS,
-                )[2]
+                )
+                if report and log_bytes and log_bytes > RUN_BYTES // 2:
+                    link.talkative.add(report.run)
                 return self._note(claim, server_id)
         except ServerError:
             if not link.interrupted.is_set():
@@ -224,7 +234,7 @@ class SlotLink:
                 self._link.interrupted.wait(self._link.clocks.reconnect)
             return None
         payload = decode_payload(claim)
-        self.held = HeldJob(self._turn, payload, self._link.now(), [], {})
+        self.held = HeldJob(self._turn, payload, self._link.now(), [], {}, [])
         # In this order, either the heartbeat declares the job to a new server or it never starts.
         if server_id != self._link.server_id:
             self.held = None
@@ -241,11 +251,13 @@ class SlotLink:
             link.done += len(report.outcomes) if final else 0  # The last report repeats them all.
         if held and outputs:
             held.outputs.update({(task, attempt): each for task, attempt, each in outputs})
+        if report and (pinning := held or self._last) and pinning.pins:
+            report = pinning.vouched(report, self.channel)
         if final:
             self._turn += 1
             if held:
                 link.history.add(held)
-                self.held = None
+                self.held, self._last = None, held
         turn = self._turn if final else ""
         job, message = report or (held.payload if held else None), encode(report) if report else ""
         return report_call(
@@ -254,7 +266,8 @@ class SlotLink:
 
     def _claim_call(self, keys: list[str], server_id: str, token: str = "") -> Call:
         who = self._link.name, self.number, self._turn, server_id
-        return script("claim", keys, *who, self._keys.rq.jobs, JOB_PREFIX, token)
+        no_storage = int(bool(self._link.no_storage))
+        return script("claim", keys, *who, self._keys.rq.jobs, JOB_PREFIX, token, no_storage)
 
     def _keys_to_claim_from(self, queues: Sequence[str]) -> list[str]:
         keys = self._keys

@@ -15,13 +15,21 @@ from dagdispatch.errors import DagDispatchError, RefusedError
 from dagdispatch.model.expansion import children_of, lookup_for, members
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.records import Notes, Record, Row, members_note
+from dagdispatch.model.results import Load
 from dagdispatch.model.states import FAILED, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task, keys_with
+from dagdispatch.model.views import Layer, add_layer
 from dagdispatch.phrases import counted, some
+from dagdispatch.queries.results import json_or_null
 from dagdispatch.session import Session
+from dagdispatch.state.messages import Shipment
 from dagdispatch.state.runs import Runs
 from dagdispatch.state.stored import RunInfo
-from dagdispatch.state.submit import Kept
+from dagdispatch.state.submit import Kept, Resumed
+from dagdispatch.storage.blobs import Storage
+from dagdispatch.storage.trees import GONE, Entry, read_trees
+from dagdispatch.storage.writer import share
+from dagdispatch.submission.shipping import UNTIL_STORED
 
 _INCIDENTAL: Final = keys_with(affects="nothing")
 _canonical = Encoder(order="sorted").encode
@@ -37,28 +45,72 @@ def resumable(session: Session, prefix: str) -> RunInfo:
     return summary.info
 
 
-def kept_from(runs: Runs, earlier: RunInfo, graph: Graph) -> dict[str, Kept]:
-    if _changed(earlier.params, graph.settings.params):
-        return {}  # Every command and callable can read every parameter.
-    comparison = _Comparison(runs, earlier.id, graph)
+def resume_from(
+    session: Session, earlier: RunInfo, graph: Graph, shipment: Shipment, owner: str
+) -> Resumed:
+    """The blobs of what is kept come to belong to the key `owner` too."""
+    runs, storage = session.runs, session.storage
+    if _obstacle(session, earlier, graph.settings.params, shipment):
+        return Resumed()
+    if not share(storage, session.keys.run(earlier.id).meta, owner, UNTIL_STORED):
+        return Resumed()
+    comparison = _Comparison(runs, earlier.id, graph, partial(json_or_null, storage))
+    layers = runs.all_layers(earlier.id)
+    comparison.forget(_overwritten(storage, earlier.shipment, shipment, comparison.records))
     kept = comparison.keep(Row(task, at) for at, task in enumerate(graph.tasks.values()))
     with_result = [task for task, each in kept.items() if each.record.notes.has_result]
     for task, result in zip(with_result, runs.raw_results(earlier.id, with_result), strict=True):
         kept[task] = kept[task]._replace(result=result)
-    return kept
+    live = {each.record.notes.view for each in kept.values() if each.record.notes.changes}
+    drops = tuple(sorted(id for id, layer in layers.items() if layer.changes and id not in live))
+    return Resumed(kept, layers, add_layer(Layer("", drops=drops), layers) if drops else "")
 
 
-def what_was_kept(runs: Runs, run: str) -> str:
+def _obstacle(
+    session: Session, earlier: RunInfo, params: Mapping[str, Any], shipment: Shipment
+) -> str | None:
+    """Why nothing at all can be kept."""
+    if changed := _changed(earlier.params, params):
+        return f"every task can read the parameters, and these differ: {some(changed)}"
+    if bool(earlier.shipment.snapshot) != bool(shipment.snapshot):
+        return "only one of the two is shipped, so its files are not where the other needs them"
+    if session.storage.ledger.was_evicted(earlier.id):
+        return "storage was over its budget, and has dropped its files and large results"
+    return None
+
+
+def _overwritten(
+    storage: Storage, old: Shipment, new: Shipment, records: Mapping[str, Record]
+) -> list[str]:
+    """The tasks that changed a file which has since been edited. Kept, they would undo the edit."""
+    if not (old.snapshot and new.snapshot):
+        return []
+    writers = {id: each.notes.changes for id, each in records.items() if each.notes.changes}
+    before, now, *trees = read_trees(storage, [old.snapshot, new.snapshot, *writers.values()])
+    gone = Entry(GONE)
+    edited = {
+        path: entry
+        for path in {path for tree in trees for path in tree.entries}
+        if not (entry := now.entries.get(path, gone)).is_like(before.entries.get(path, gone))
+    }
+    for tree in trees:  # What `pull` has brought is no edit.
+        for path in edited.keys() & tree.entries.keys():
+            if tree.entries[path].is_like(edited[path]):
+                del edited[path]
+    return [
+        id for id, tree in zip(writers, trees, strict=True) if edited.keys() & tree.entries.keys()
+    ]
+
+
+def what_was_kept(session: Session, run: str) -> str:
     """One line on what a run took over from the run that it resumes."""
+    runs = session.runs
     info = runs.summary(run).info
     if not info.resumes:
         return f"Nothing is resumed: the key already belongs to run {run}."
     earlier = runs.summary(info.resumes[0]).info
-    if changed := _changed(earlier.params, info.params):
-        return (
-            f"Nothing is kept from run {earlier.id}: every task can read the parameters, and "
-            f"these differ: {some(changed)}."
-        )
+    if obstacle := _obstacle(session, earlier, info.params, info.shipment):
+        return f"Nothing is kept from run {earlier.id}: {obstacle}."
     records = (record for page in runs.record_pages(run) for record in page.values())
     kept = sum(record.notes.how == "resumed" for record in records)
     return f"Kept {counted(kept, 'unchanged task')} from run {earlier.id}."
@@ -78,13 +130,19 @@ def _essence(task: Task) -> bytes:
 
 
 class _Comparison:
-    def __init__(self, runs: Runs, run: str, graph: Graph) -> None:
+    def __init__(self, runs: Runs, run: str, graph: Graph, load: Load) -> None:
+        self._load = load
         self._rows = runs.all_rows(run)
-        self._records = runs.all_records(run)
+        self.records = runs.all_records(run)
         self._result = partial(runs.reader.result, run)
         self._settings = graph.settings
         self._children = children_of(graph)
         self._positions = len(graph)
+
+    def forget(self, tasks: Iterable[str]) -> None:
+        """They are not to be kept."""
+        for task in tasks:
+            del self.records[task]
 
     def keep(self, group: Iterable[Row]) -> dict[str, Kept]:
         """What is kept of tasks that are siblings, and of their members at any depth."""
@@ -106,7 +164,7 @@ class _Comparison:
         return kept
 
     def _keep_one(self, row: Row) -> dict[str, Kept]:
-        old, record = self._rows.get(row.task.id), self._records.get(row.task.id)
+        old, record = self._rows.get(row.task.id), self.records.get(row.task.id)
         if old is None or record is None or _essence(old.task) != _essence(row.task):
             return {}
         if record.notes.members is None:
@@ -115,7 +173,7 @@ class _Comparison:
 
     def _keep_expansion(self, owner: Row, record: Record) -> dict[str, Kept]:
         """Expand it anew, since the correction may be in a child's file, or be a timeout."""
-        lookup = lookup_for(owner.task, self._settings.params, self._result)
+        lookup = lookup_for(owner.task, self._settings.params, self._result, None, self._load)
         try:
             rows = [*members(owner, lookup, self._children, self._positions)[1]]
         except DagDispatchError:
@@ -148,5 +206,8 @@ def _ending(task: Task, record: Record) -> dict[str, Kept]:
         cause=old.cause,
         redo=old.redo,
         members=old.members,
+        view=old.view,
+        changes=old.changes,
+        turn=old.turn,
     )
     return {task.id: Kept(Record(state, ended=record.ended or 0.0, notes=notes), None)}

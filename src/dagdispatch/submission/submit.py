@@ -3,12 +3,13 @@
 import os
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from runpy import run_path
 from typing import Any, Final
 
 from dagdispatch.collector import collector_paused
-from dagdispatch.errors import UsageError
+from dagdispatch.errors import ServerError, UsageError
 from dagdispatch.manifest.prepare import prepare
 from dagdispatch.model.demand import TINY
 from dagdispatch.model.graph import Graph
@@ -17,9 +18,14 @@ from dagdispatch.model.states import SUCCESS
 from dagdispatch.phrases import printable, quoted
 from dagdispatch.planning.priority import expected_seconds, ranks
 from dagdispatch.session import Session
+from dagdispatch.state.ledger import Ledger
+from dagdispatch.state.messages import Shipment
 from dagdispatch.state.stored import RunInfo
-from dagdispatch.state.submit import new_run_id, store_run
-from dagdispatch.submission.resume import kept_from, resumable
+from dagdispatch.state.submit import Resumed, new_run_id, store_run
+from dagdispatch.storage.writer import share
+from dagdispatch.submission import shipping
+from dagdispatch.submission.resume import resumable, resume_from
+from dagdispatch.submission.shipping import Say
 
 MEASURED_TASKS: Final = 20_000
 """Larger graphs are not worth reading the times of earlier runs for."""
@@ -41,28 +47,38 @@ def submit(
     plugins: Sequence[str] = (),
     detach: bool = False,
     resume: str | None = None,
+    ship: bool = False,
+    say: Say = lambda _: None,
     id_from_key: bool = False,
+    stored: tuple[Shipment, str] | None = None,
 ) -> tuple[str, bool]:
     """The run, and whether it is an earlier one that has the key.
 
     With `id_from_key`, a run that the server forgot gets its id again, and so its workers' work.
+    `stored` is a schedule's shipment, with the key that owns its blobs.
     """
     _refuse_on_import()
     _check_arguments(graph, params, key)
     session.check_options(slots, plugins)
     files = plugin_files(plugins)
     with collector_paused():
-        graph = prepare(graph, params, goal, exec)
+        graph = prepare(graph, params, goal, exec, ship=ship)
         earlier = None if resume is None else resumable(session, resume)
         settings, run = (
             graph.settings,
             new_run_id(f"{session.server.namespace}:{key}" if id_from_key else None),
         )
-        with session.opening(run, settings.path, slots, key) as workers:
-            slots = workers.slots
+        owner = session.keys.run(run).meta
+        with session.opening(run, settings.path, slots, key) as workers, _pins(session, owner):
+            slots, shipment = workers.slots, Shipment()
+            if (settings.ship or settings.requirements) and not (key and session.runs.has_key(key)):
+                shipment = _shipment(session, graph, owner, say, stored)
             measured = _measured(session, graph)
             order = ranks(graph, slots, measured)
-            kept = kept_from(session.runs, earlier, graph) if earlier else {}
+            resumed = (
+                resume_from(session, earlier, graph, shipment, owner) if earlier else Resumed()
+            )
+            kept = resumed.kept
             expected = None if kept else expected_seconds(graph, order, slots, measured)
             workers.await_joining()
             info = RunInfo(
@@ -82,11 +98,34 @@ def submit(
                 plugins=files,
                 expected_seconds=expected,
                 resumes=(earlier.id, *earlier.resumes)[:REMEMBERED_RESUMES] if earlier else (),
+                shipment=shipment,
             )
-            stored = store_run(session.channel, session.keys, info, graph, order, kept)
-            if stored == run:
+            standing = store_run(session.channel, session.keys, info, graph, order, resumed)
+            if standing == run:
+                if stored and shipment.snapshot:  # A rival that failed may have let them go.
+                    share(session.storage, stored[1], owner, 0)
                 workers.hand_over(detach=detach)
-            return stored, stored != run
+            return standing, standing != run
+
+
+def _shipment(
+    session: Session, graph: Graph, owner: str, say: Say, stored: tuple[Shipment, str] | None
+) -> Shipment:
+    if stored is None:
+        return shipping.ship(session, graph, owner, say)
+    if stored[0].snapshot and not share(session.storage, stored[1], owner, shipping.UNTIL_STORED):
+        raise ServerError("The schedule was replaced while its run was being submitted.")
+    return shipping.for_another_run(stored[0])
+
+
+@contextmanager
+def _pins(session: Session, owner: str) -> Iterator[None]:
+    """Afterwards they last only if the run exists, which even a submit that failed may not know."""
+    try:
+        yield
+    finally:
+        with suppress(ServerError):
+            Ledger(session.keys, session.channel).end_wait(owner)
 
 
 def _check_arguments(graph: object, params: object, key: object) -> None:

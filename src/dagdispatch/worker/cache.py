@@ -66,10 +66,11 @@ def reuse_or(
     execute: Callable[[], Ending], job: RunningJob, attempt: Attempt, task: Task
 ) -> Ending:
     """`task` has its references expanded."""
+    task = task.with_keys(args=repr(job.arguments(task)))
     keys = _WORK - {"env", "matrix", "run" if task.call else "args"}
     definition = {name: getattr(task, name) for name in (*sorted(keys), "cache")}
     dependencies = {
-        name: [given.state, given.result, given.cache_key]
+        name: [given.state, repr(given.result), given.cache_key]
         for name, given in job.inputs(attempt, task).items()
     }
     parts = {

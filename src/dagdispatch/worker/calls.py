@@ -15,17 +15,22 @@ from pathlib import Path
 from types import CoroutineType, FrameType
 from typing import Any, NamedTuple
 
+from dagdispatch.errors import StorageError
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.states import FAILED, FATAL, SKIPPED, Detail
+from dagdispatch.model.task import Task
 from dagdispatch.worker.current import Fail, Skip
+from dagdispatch.worker.depot import OutOfReachError
 from dagdispatch.worker.endings import (
+    HANDED_BACK,
     NOT_STARTED,
+    PLAIN_SUCCESS,
     Ending,
     NotStartedError,
     TaskError,
     exited,
-    returned,
 )
+from dagdispatch.worker.job import RunningJob
 from dagdispatch.worker.wire import write_all
 
 _OURS = (f"{os.path.dirname(__file__)}/", "<frozen importlib", importlib.__file__)
@@ -62,10 +67,7 @@ def load(call: str) -> Loaded:
         package = sys.modules.get((error.name or "").rpartition(".")[0])
         if package:
             raise TaskError(f"{package!r} has no module {error.name!r}") from None
-        raise TaskError(
-            f"no module named {module_name!r} on the worker; code is not shipped, so install it"
-            " there or start the worker in its folder"
-        ) from None
+        raise TaskError(f"no module named {module_name!r} on the worker") from None
     function: Any = module
     for name in path.split("."):
         function = getattr(function, name, None)
@@ -75,10 +77,14 @@ def load(call: str) -> Loaded:
     return Loaded(function, [_module_digest(module_name), _module_digest(home.__name__)])
 
 
-def run_call(call: str, args: Any) -> Ending:
-    function = load(call).function
+def run_call(job: RunningJob, task: Task) -> Ending:
+    """Results among its arguments are unpickled only now, when their modules can be imported."""
+    function = load(task.call).function
+    args = job.arguments(task) if job.has_references else task.args
     value = function(**args) if type(args) is dict else function(*args)
-    return returned(_awaited(value) if type(value) is CoroutineType else value)
+    if type(value) is CoroutineType:
+        value = _awaited(value)
+    return PLAIN_SUCCESS if value is None else job.success(value)
 
 
 @cache
@@ -146,7 +152,9 @@ def raised(error: BaseException) -> Ending:
         return FATAL, Detail(error=str(error) or "it raised Fail")
     if isinstance(error, NotStartedError):
         return NOT_STARTED, Detail(error=str(error))
-    if isinstance(error, TaskError | ExpansionError):
+    if isinstance(error, OutOfReachError):
+        return HANDED_BACK, None
+    if isinstance(error, TaskError | ExpansionError | StorageError):
         return FAILED, Detail(error=str(error))
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):

@@ -9,23 +9,25 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from dagdispatch.errors import UsageError
 from dagdispatch.model.references import as_text
+from dagdispatch.model.results import MAX_RESULT, Packed, needs_storage
 from dagdispatch.model.task import Task
 from dagdispatch.worker import leftovers, process_tree
 from dagdispatch.worker.current import Context
 from dagdispatch.worker.endings import (
-    MAX_RESULT,
     PLAIN_SUCCESS,
     Ending,
     NotStartedError,
     TaskError,
     exited,
-    wrote,
 )
 from dagdispatch.worker.folders import make_private
 from dagdispatch.worker.fork_server import ENDING_SIGNALS
+from dagdispatch.worker.on_demand_file import OnDemandFile
+from dagdispatch.worker.results import too_large
 from dagdispatch.worker.wire import write_all
 
 _SHELLS = {"bash": ["bash", "-eo", "pipefail"], "sh": ["sh", "-e"]}
@@ -60,23 +62,40 @@ class Commands:
         self._output = f"{prefix}-output.json"
         self._script = f"{prefix}-script"
         self._take_output()
+        with suppress(OSError):  # A process that was killed may have left a pipe there.
+            os.unlink(self._inputs)
 
     def run(self, task: Task, context: Context) -> Ending:
         if not (action := task.run):
             return PLAIN_SUCCESS
+        job, given, on_demand = context.job, context.given, None
+
+        def load(packed: Packed) -> Any:
+            return job.load(packed, unpickle=False) if packed.has_json else None
+
+        def inputs() -> bytes:
+            return json.dumps({name: each.as_json(load) for name, each in given.items()}).encode()
+
         try:
             if isinstance(action, str):
                 arguments = self._shell_line(action, task.shell or "bash")
             else:
                 arguments = [as_text(argument) for argument in action]
-            _overwrite(self._inputs, json.dumps(context.inputs).encode())
             # Going through os.environ would cost more than starting the process.
             env = vars(os.environ)["_data"] | self._variables(task, context)
+            if any(needs_storage(each.result) for each in given.values()):
+                on_demand = OnDemandFile(self._inputs, inputs)
+            else:
+                _overwrite(self._inputs, inputs())
         except (OSError, UsageError) as error:
             raise NotStartedError(f"its files could not be prepared: {error}") from None
-        code = _spawn(arguments, env, self._lifeline)
-        output = self._take_output()
-        return wrote(output) if output and not code else exited(code)
+        try:
+            code = _spawn(arguments, env, self._lifeline)
+        finally:
+            output = self._take_output()
+            if on_demand:
+                on_demand.close()
+        return job.success(_parsed(output)) if output and not code else exited(code)
 
     def _shell_line(self, script: str, shell: str) -> list[str]:
         if shell in _SHELLS and len(script) <= _LONGEST_ARGUMENT:
@@ -110,7 +129,19 @@ class Commands:
             return b""
         with open(self._output, "rb") as file:
             os.unlink(self._output)
-            return file.read(MAX_RESULT + 1)
+            return file.read(min(os.fstat(file.fileno()).st_size, MAX_RESULT) + 1)
+
+
+def _parsed(output: bytes) -> Any:
+    def refuse(word: str) -> None:
+        raise ValueError(f"it has {word}")
+
+    if len(output) > MAX_RESULT:
+        raise too_large()
+    try:
+        return None if output.isspace() else json.loads(output, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise TaskError(f"what it wrote to $DAGDISPATCH_OUTPUT is not JSON: {error}") from None
 
 
 def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int) -> int:

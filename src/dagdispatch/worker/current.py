@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dagdispatch.errors import DagDispatchError, UsageError
+from dagdispatch.model.results import Load, loaded, needs_storage
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     from dagdispatch.model.task import Task
+    from dagdispatch.state.inputs import Input
     from dagdispatch.state.messages import Attempt
     from dagdispatch.worker.job import RunningJob
 
@@ -22,6 +23,28 @@ class Skip(DagDispatchError):
 
 class Fail(DagDispatchError):
     """Raise it in a task to fail without a retry."""
+
+
+class _LazyInput(Mapping[str, Any]):
+    """Its result is in storage, and is loaded when it is first read."""
+
+    def __init__(self, given: Input, load: Load) -> None:
+        self._given = given
+        self._loaded = cache(partial(loaded, given.result, load))
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self._loaded() if key == "result" else getattr(self._given, key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in ("state", "result", "error")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("state", "result", "error"))
+
+    def __len__(self) -> int:
+        return 3
 
 
 class Context:
@@ -64,12 +87,18 @@ class Context:
         return self._task.scope.get("item")
 
     @cached_property
-    def inputs(self) -> dict[str, dict[str, Any]]:
+    def inputs(self) -> dict[str, Mapping[str, Any]]:
         """The `state`, `result` and `error` of each dependency, by id."""
+        load = partial(self.job.load, unpickle=True)
         return {
-            name: given.as_json()
-            for name, given in self.job.inputs(self._attempt, self._task).items()
+            name: _LazyInput(given, load) if needs_storage(given.result) else given.as_json(load)
+            for name, given in self.given.items()
         }
+
+    @cached_property
+    def given(self) -> dict[str, Input]:
+        """`inputs`, with results that have yet to be loaded."""
+        return self.job.inputs(self._attempt, self._task)
 
     @property
     def run_dir(self) -> Path:

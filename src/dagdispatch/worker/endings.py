@@ -1,8 +1,6 @@
 """Turning what a task did into how its attempt ended."""
 
-import json
 import signal
-from typing import Any
 
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.model.states import FAILED, SUCCESS, Detail
@@ -11,11 +9,11 @@ Ending = tuple[str, Detail | None]
 
 PLAIN_SUCCESS: Ending = (SUCCESS, None)
 NOT_STARTED = "not started"
-"""An ending that never leaves the worker."""
-MAX_RESULT = 1 << 20
+HANDED_BACK = "handed back"
+"""Endings that never leave the worker. After the first, it checks whether it is at fault."""
+_MAX_TEXT = 1 << 20
 _MAX_LINE = 500
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
-_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 class TaskError(DagDispatchError):
@@ -43,7 +41,7 @@ def bounded(detail: Detail) -> Detail:
     if not (detail.error or detail.note):
         return detail
     error, note = (
-        text and text[:MAX_RESULT].encode(errors="backslashreplace").decode()
+        text and text[:_MAX_TEXT].encode(errors="backslashreplace").decode()
         for text in (detail.error, detail.note)
     )
     return detail._replace(error=error, note=note)
@@ -65,31 +63,5 @@ def exited(code: int) -> Ending:
     return (FAILED, exit_detail(code)) if code else PLAIN_SUCCESS
 
 
-def returned(value: Any) -> Ending:
-    if value is None:
-        return PLAIN_SUCCESS
-    try:
-        # A lone surrogate becomes its JSON escape.
-        data = _to_json(value).encode(errors="backslashreplace")
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TaskError(f"its result is not JSON: {error}") from None
-    _check_size(data)
-    return SUCCESS, Detail(data.decode())
-
-
-def wrote(data: bytes) -> Ending:
-    """The ending of a command that succeeded and left `data` in its output file."""
-    _check_size(data)
-    try:
-        value = json.loads(data) if data.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise TaskError(f"what it wrote to $DAGDISPATCH_OUTPUT is not JSON: {error}") from None
-    return returned(value)
-
-
-def _check_size(result: bytes) -> None:
-    if len(result) > MAX_RESULT:
-        raise TaskError(
-            "its result is larger than 1 MiB; write it to a file in the run's folder"
-            " ($DAGDISPATCH_RUN_DIR) and give the path as the result"
-        )
+def succeeded(result: str | None) -> Ending:
+    return PLAIN_SUCCESS if result is None else (SUCCESS, Detail(result))

@@ -15,7 +15,7 @@ from typing import Any, Final
 READ_AT_START: Final = re.compile("PYTHON(?!PATH$|UNBUFFERED$).*|(DY)?LD_.*|LANG|LC_ALL|LC_CTYPE")
 """Variables that only a new Python obeys."""
 _READ_BY_C: Final = re.compile("TZ|LANGUAGE|LC_.*|PYTHONPATH|.*_VISIBLE_DEVICES|.*_THREADS")
-_LIBRARIES: Final = (
+_libraries = (
     *(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
     *(f"{site.getusersitepackages()}/", "/proc/", "/sys/", "/dev/"),
 )
@@ -30,6 +30,12 @@ def _stamp(path: str) -> tuple[int, ...] | None:
     except OSError:
         return None
     return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino
+
+
+def count_as_library(folder: str) -> None:
+    """Its files are taken never to change."""
+    global _libraries
+    _libraries = (*_libraries, f"{folder}/")
 
 
 def prefer_own_modules(folders: Sequence[str]) -> None:
@@ -88,7 +94,7 @@ class Imports:
 
     def note_opened(self, path: str) -> None:
         """A file that a module reads on import is as good as its code."""
-        if not (path := os.path.abspath(path)).startswith(_LIBRARIES):
+        if not (path := os.path.abspath(path)).startswith(_libraries):
             self._opened.append(path)
 
     @contextmanager
@@ -107,7 +113,7 @@ class Imports:
                 # `getattr` would make a lazy module load.
                 file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
                 if isinstance(file, str):
-                    own = package in self.packages or not file.startswith(_LIBRARIES)
+                    own = package in self.packages or not file.startswith(_libraries)
                     files += [file] * own
                     self._native |= name in new[-1:] and file.endswith(tuple(EXTENSION_SUFFIXES))
             for file in files:

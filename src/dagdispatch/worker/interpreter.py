@@ -31,6 +31,7 @@ from dagdispatch.worker.endings import Ending, exit_code
 from dagdispatch.worker.environment import Environment
 from dagdispatch.worker.imports import Imports, prefer_own_modules
 from dagdispatch.worker.process_state import UNCONFIGURED, ProcessState
+from dagdispatch.worker.site import SlotFolder
 
 _SLOW: Final = 0.0005
 """A call that took longer gets the whole check, which also finds what compiled code changed."""
@@ -59,8 +60,15 @@ def _stop_executors() -> None:
 
 
 class Interpreter:
-    def __init__(self, environment: Environment, folder: str, cwd: str | None) -> None:
-        """`folder` is that of the calls' graph file, from the worker's."""
+    def __init__(
+        self,
+        environment: Environment,
+        folder: str,
+        cwd: str | None,
+        shipped: SlotFolder | None = None,
+    ) -> None:
+        """`folder` is that of the calls' graph file, from the worker's or the `shipped` one."""
+        self._shipped = shipped
         self.spent = self.stopped = False
         self._used = False
         self._environment = environment
@@ -149,6 +157,8 @@ class Interpreter:
                 for variable, value in self._set_on_import.items():
                     variable.set(value)
                 self._set_on_import.clear()
+            if self._shipped and (thorough or not self._shipped.watch.is_quiet()):
+                self.spent = self.spent or self._shipped.has_open_files()
             if thorough or not self._state.looks_unchanged():
                 self.spent = self.spent or leftovers.has_children() or not self._state.put_back()
         except Exception:  # It closed or replaced something that these need.
@@ -269,6 +279,7 @@ class Interpreter:
             self._imports.packages.add(name.partition(".")[0])
         before, threads, context = self._state.read(), set(threading.enumerate()), copy_context()
         _BOOTSTRAP._find_and_load, loaded = self._find_and_load, False
+        written = self._shipped and self._shipped.watch.take()
         read, files = {*self._imports.read_on_import}, len(self._imports.files)
         try:
             with self._imports.watching() as new:
@@ -278,6 +289,11 @@ class Interpreter:
         finally:
             _BOOTSTRAP._find_and_load = self._import
             self._modules += new
+            if self._shipped and self._shipped.watch.works:
+                # The next attempt may not have the files that the import made.
+                self.spent |= (made_files := self._shipped.watch.take())
+                if written or made_files:
+                    self._shipped.mark_written()
             self._residents |= set(threading.enumerate()) - threads
             self._set_on_import |= {
                 variable: value

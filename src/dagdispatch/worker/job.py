@@ -1,20 +1,26 @@
 """A job inside a slot's process, and what its tasks may ask of the server."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from time import sleep
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.errors import ServerError
+from dagdispatch.errors import MissingBlobError, ServerError, StorageError
 from dagdispatch.model.expansion import lookup_for
-from dagdispatch.model.references import OPENING, WORKER_KEYS, Lookup, as_text, expand
+from dagdispatch.model.references import OPENING, Lookup, as_text, expand
+from dagdispatch.model.results import Packed
 from dagdispatch.model.states import SUCCESS
 from dagdispatch.model.task import Task
 from dagdispatch.state.cache import Cache
 from dagdispatch.state.inputs import Input, Reader
 from dagdispatch.state.messages import Attempt, JobPayload, RunContext, decode_context
 from dagdispatch.state.server import Server
+from dagdispatch.storage.trees import RUN_DIR
+from dagdispatch.worker.endings import Ending, TaskError, succeeded
 from dagdispatch.worker.folders import RunFolders, instance_folder
+from dagdispatch.worker.relay import Requests
+from dagdispatch.worker.results import Results
 
 T = TypeVar("T")
 _OPENING = OPENING.encode()
@@ -36,8 +42,10 @@ class Setup(NamedTuple):
     variables: Mapping[str, str]
     """The worker's environment, which `${{ env.NAME }}` reads."""
     import_path: Sequence[str]
-    """Where calls' modules are looked for first."""
+    """Where calls' modules are looked for first. The last is the worker's folder."""
     imports: Sequence[str] = ()
+    relay: int = -1
+    """The descriptor on which to ask the supervisor for storage."""
 
 
 class RunningJob:
@@ -47,8 +55,9 @@ class RunningJob:
         raw: bytes,
         setup: Setup,
         reader: Reader,
-        cache: Cache,
+        requests: Requests,
         timing: Timing,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         self.timing = timing
         self.has_references = _OPENING in raw
@@ -58,7 +67,10 @@ class RunningJob:
         self.guarded = payload.guarded
         self.attempts = payload.attempts
         self.reader = reader
-        self.cache = cache
+        self.site = payload.site
+        self.revision = payload.revision
+        self._requests = requests
+        self._meanwhile = meanwhile
         self._context = payload.context
         self._setup = setup
 
@@ -66,6 +78,14 @@ class RunningJob:
     def context(self) -> RunContext:
         """A fresh copy, so that a task that changes its params does not change its neighbour's."""
         return decode_context(self._context)
+
+    @cached_property
+    def results(self) -> Results:
+        return Results(self._requests, self.run, self.site)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self._setup.server.keys, self.reader.channel)
 
     def ask(self, question: Callable[..., T], *args: object) -> T:
         """Wait out an outage and a recovery. The supervisor ends the wait if the task must stop."""
@@ -76,35 +96,66 @@ class RunningJob:
                     self.reader.confirm(self._token)
                     return question(*args)
                 except ServerError:
+                    self._meanwhile()
                     sleep(self._setup.clocks.reconnect)
         finally:
             self.timing(on=True)
 
-    def lookup(self, task: Task, env: Mapping[str, str] | None = None) -> Lookup:
-        return lookup_for(task, self.context.params, self._result, env)
+    def lookup(
+        self, task: Task, env: Mapping[str, str] | None = None, *, unpickle: bool = False
+    ) -> Lookup:
+        load = partial(self.load, unpickle=unpickle, hands_back=True)
+        return lookup_for(task, self.context.params, self._result, env, load)
 
     def expanded(self, task: Task) -> Task:
-        """With its references given their values. A shell script holds none."""
+        """With the references in `env` and `run` given their values. A shell script holds none."""
+        if not (task.env or isinstance(task.run, list | tuple)):
+            return task
         lookup = self.lookup(task, self._setup.variables)
-        given = vars(task).keys() & WORKER_KEYS - ({"run"} if isinstance(task.run, str) else set())
-        keys = {name: expand(getattr(task, name), lookup) for name in given}
-        env = {name: as_text(value) for name, value in keys.pop("env", {}).items()}
-        return task.with_keys(**keys, env=env)
+        env = {name: as_text(value) for name, value in expand(task.env, lookup).items()}
+        run = task.run if isinstance(task.run, str) else expand(task.run, lookup)
+        return task.with_keys(run=run, env=env)
+
+    def arguments(self, task: Task) -> Any:
+        return expand(task.args, self.lookup(task, self._setup.variables, unpickle=True))
+
+    def load(self, packed: Packed, *, unpickle: bool, hands_back: bool = False) -> Any:
+        load = partial(self.results.load, packed, unpickle=unpickle, hands_back=hands_back)
+        self.timing(on=False)
+        try:
+            return load()
+        except MissingBlobError:
+            return self.ask(load)  # A server that has restarted may be yet to take it over.
+        finally:
+            self.timing(on=True)
+
+    def success(self, value: Any) -> Ending:
+        self.timing(on=False)
+        try:
+            return succeeded(None if value is None else self.results.pack(value))
+        except StorageError as error:
+            raise TaskError(f"its result could not be stored. {error}") from None
+        finally:
+            self.timing(on=True)
 
     def inputs(self, attempt: Attempt, task: Task) -> dict[str, Input]:
         """The task's dependencies, by the ids that its own graph gives them."""
         if attempt.plain_inputs or not task.depends_on:
             found = dict.fromkeys(task.depends_on, _PLAIN_INPUT)
         else:
+            self.reader.rewrite = self.results.localized
             found = self.ask(self.reader.inputs, self.run, task.depends_on)
         prefix = task.scope.get("prefix", "")
         return {name.removeprefix(prefix): given for name, given in found.items()}
 
     def root_dir(self) -> str:
+        if self.site and self.site.paths:
+            return f"{self.site.paths[0]}/{RUN_DIR}"
         return self._setup.folders.make(self.run, self.context.resumes)
 
     def run_dir(self, task: Task) -> str:
         return instance_folder(self.root_dir(), task.scope.get("instances", ()))
 
     def _result(self, task_id: str) -> Any:
+        self.reader.rewrite = self.results.localized
         return self.ask(self.reader.result, self.run, task_id)

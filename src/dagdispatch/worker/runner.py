@@ -13,11 +13,10 @@ from time import monotonic
 from typing import BinaryIO, NoReturn
 
 from dagdispatch.model.states import SUCCESS
-from dagdispatch.state.cache import Cache
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.inputs import Reader
-from dagdispatch.state.messages import Attempt, decode_payload
-from dagdispatch.worker import cache, current, leftovers, process_tree, wire
+from dagdispatch.state.messages import Attempt, Site, decode_payload
+from dagdispatch.worker import cache, current, leftovers, process_tree, site, wire
 from dagdispatch.worker.calls import raised, run_call
 from dagdispatch.worker.commands import Commands
 from dagdispatch.worker.current import Context
@@ -27,6 +26,9 @@ from dagdispatch.worker.environment import Environment, task_environment
 from dagdispatch.worker.imports import READ_AT_START
 from dagdispatch.worker.interpreter import Interpreter
 from dagdispatch.worker.job import RunningJob, Setup
+from dagdispatch.worker.relay import Requests
+from dagdispatch.worker.site import SlotFolder
+from dagdispatch.worker.watch import Watch
 
 _RESUME = "import pickle, sys; file = open({}, 'rb'); sys.path += pickle.load(file); " + (
     "import dagdispatch.worker.runner as runner; runner.resume(file)"
@@ -36,7 +38,7 @@ _RESUME = "import pickle, sys; file = open({}, 'rb'); sys.path += pickle.load(fi
 class Attempts:
     """Runs attempts in one process: either commands, or calls that can share an interpreter."""
 
-    def __init__(self, setup: Setup, prefix: str, lifeline: int) -> None:
+    def __init__(self, setup: Setup, prefix: str, lifeline: int, requests: Requests) -> None:
         """Its files' paths start with `prefix`."""
         self.spent = False
         """The process must end."""
@@ -46,6 +48,10 @@ class Attempts:
         self._base = task_environment(setup.variables, setup.server)
         self._environment = Environment(self._base)
         self._failure: Ending | None = None
+        self._requests = requests
+        self.site: Site | None = None
+        self.shipped: SlotFolder | None = None
+        self._revision = 0
 
     def needs_new_python(self, job: RunningJob) -> Mapping[str, str] | None:
         """The environment to start one with, if the job's first task is a call that needs it."""
@@ -60,22 +66,36 @@ class Attempts:
     def prepare(self, job: RunningJob) -> None:
         """Become the kind of process that the job's first task needs; with none, one for calls."""
         task = decode_task(job.attempts[0].row) if job.attempts else None
-        if task and not task.call:
-            signal.signal(signal.SIGTERM, process_tree.end_last)
-            return
-        folder, cwd = (task.scope.get("folder", ""), task.cwd) if task else ("", None)
-        self.interpreter = Interpreter(self._environment, folder, cwd)
+        setup, self.site, path = self._setup, job.site, self._setup.import_path
         try:
+            if job.site:
+                self._enter(job.site)
+            if task and not task.call:
+                signal.signal(signal.SIGTERM, process_tree.end_last)
+                return
+            if job.site:
+                path = site.import_path(job.site, path, keep_workers=bool(setup.imports))
+            folder, cwd = (task.scope.get("folder", ""), task.cwd) if task else ("", None)
+            self.interpreter = Interpreter(self._environment, folder, cwd, self.shipped)
             env = self._environment.checked(job.expanded(task)) if task else {}
-            self.interpreter.prepare(env, self._setup.import_path, self._setup.imports)
+            self.interpreter.prepare(env, path, setup.imports)
         except BaseException as error:
             self.refuse(error)
+
+    def _enter(self, where: Site) -> None:
+        self._environment = Environment(site.enter(where, self._base))
+        if where.paths:
+            self.shipped = SlotFolder(where.paths[0], Watch(self._requests.watch()))
 
     def refuse(self, error: BaseException) -> None:
         """The process could not be prepared, so the task that it was for fails."""
         self._failure, self.spent = raised(error), True
 
-    def is_stale(self) -> bool:
+    def is_stale(self, job: RunningJob) -> bool:
+        if self.shipped:
+            changed, self._revision = job.revision != self._revision, job.revision
+            if not self.shipped.exists() or (changed and self.shipped.has_open_files()):
+                return True
         return self.spent or bool(self.interpreter and self.interpreter.is_stale())
 
     def run(self, job: RunningJob, attempt: Attempt) -> Ending | None:
@@ -93,7 +113,7 @@ class Attempts:
             if interpreter and task.call:
                 if not interpreter.serves(task.call, task.scope.get("folder", ""), task.cwd, env):
                     return None
-                work = partial(run_call, task.call, task.args)
+                work = partial(run_call, job, task)
             else:
                 self._environment.declare(env)
                 self._environment.enter(task.cwd)
@@ -129,7 +149,7 @@ def resume(file: BinaryIO) -> NoReturn:
     """Carry on in the new Python that `Runner._start_python` began."""
     with file:
         setup, deadlines, index, ends, raw = pickle.load(file)
-    for descriptor in (*ends.open, deadlines.descriptor):
+    for descriptor in (*ends.open, deadlines.descriptor, setup.relay):
         os.set_inheritable(descriptor, False)
     Runner(setup, deadlines, index, ends).serve(raw)
 
@@ -152,10 +172,11 @@ class Runner:
         self._index = index
         self._timing = partial(deadlines.timing, index)
         self._ends = ends
-        channel = setup.server.channel()
-        self._reader = Reader(setup.server, channel)
-        self._cache = Cache(setup.server.keys, channel)
-        self._attempts = Attempts(setup, f"{setup.scratch}/{index}", ends.command_lifeline)
+        self._reader = Reader(setup.server)
+        self._requests = Requests(setup.relay, index)
+        self._attempts = Attempts(
+            setup, f"{setup.scratch}/{index}", ends.command_lifeline, self._requests
+        )
         self._output = select.poll()
         self._output.register(ends.output, select.POLLIN)
 
@@ -175,11 +196,15 @@ class Runner:
             wire.write_all(done, wire.READY + b"\n")
             just_prepared = bool(first.attempts)
             while (offer := wire.read_job(jobs))[1]:
-                if not just_prepared and attempts.is_stale():
+                job = self._job(offer[1])
+                if job.site != attempts.site:
+                    wire.write_all(done, wire.PASSED + b"\n")
+                    continue
+                if not just_prepared and attempts.is_stale(job):
                     wire.write_all(done, wire.STALE + b"\n")
                     continue
                 just_prepared = False
-                answer = self._run(self._job(offer[1]), offer[0])
+                answer = self._run(job, offer[0])
                 if attempts.spent:
                     self._exit(answer)
                 wire.write_all(done, answer + b"\n")
@@ -188,7 +213,7 @@ class Runner:
 
     def _job(self, raw: bytes) -> RunningJob:
         return RunningJob(
-            decode_payload(raw), raw, self._setup, self._reader, self._cache, self._timing
+            decode_payload(raw), raw, self._setup, self._reader, self._requests, self._timing
         )
 
     def _run(self, job: RunningJob, clock_offset: float) -> bytes:
@@ -196,6 +221,7 @@ class Runner:
         if job.guarded and not self._deadlines.guard(self._index):
             return wire.NOT_STARTED
         attempts, ends, record = self._attempts, self._ends, b""
+        watch = attempts.shipped and attempts.shipped.watch
         for attempt in job.attempts:
             if record:
                 wire.write_all(ends.journal, record + b"\n")
@@ -223,7 +249,7 @@ class Runner:
             while self._output.poll(0) and len(output) < wire.LARGEST_PIPE:
                 output += wire.take(ends.output)
             record = encode((outcome, output))
-            if ending != SUCCESS or attempts.spent:
+            if ending != SUCCESS or attempts.spent or (watch and not watch.is_quiet()):
                 break
         self._deadlines.release(self._index)
         return record
@@ -249,7 +275,7 @@ class Runner:
         state = self._setup, self._deadlines, self._index, self._ends, raw
         wire.write_all(descriptor, pickle.dumps(sys.path) + pickle.dumps(state))
         os.lseek(descriptor, 0, os.SEEK_SET)
-        for each in (descriptor, self._deadlines.descriptor, *self._ends.open):
+        for each in (descriptor, self._deadlines.descriptor, self._setup.relay, *self._ends.open):
             os.set_inheritable(each, True)
         env = {name: value for name, value in env.items() if name != "PYTHONPATH"}
         os.execve(sys.executable, [sys.executable, "-P", "-c", _RESUME.format(descriptor)], env)

@@ -39,7 +39,7 @@ def perform(address: str) -> None:
     if os.environ.get("RQ_JOB_ID") == job.id:
         supervisor.start(watch_parent)
     supervisor.run(lambda slot: slot.serve_one(address))
-    if trouble := supervisor.health.trouble:
+    if trouble := supervisor.health.trouble or link.no_storage:
         raise WorkerError(trouble)  # The dispatcher learns of it from RQ's failed jobs.
     job.connection.delete(server.keys.unfit(job.worker_name or ""))
     supervisor.sweep()

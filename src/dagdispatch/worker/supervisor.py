@@ -19,6 +19,7 @@ from dagdispatch.state.server import Server
 from dagdispatch.state.worker_link import WorkerLink
 from dagdispatch.worker import runner
 from dagdispatch.worker.deadlines import Deadlines
+from dagdispatch.worker.depot import Depot
 from dagdispatch.worker.endings import WorkerError
 from dagdispatch.worker.folders import RunFolders
 from dagdispatch.worker.fork_server import ForkServer
@@ -26,6 +27,7 @@ from dagdispatch.worker.health import Health
 from dagdispatch.worker.job import Setup
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.processes import processes_per_slot
+from dagdispatch.worker.relay import Relay
 from dagdispatch.worker.slot import Slot, SlotContext
 
 log = logging.getLogger("dagdispatch.worker")
@@ -61,7 +63,10 @@ class Supervisor:
         except OSError as error:
             raise WorkerError(f"cannot make a temporary folder: {error}") from None
         path, self.health = [*import_path, os.getcwd()], Health(scratch, self._folders)
-        setup = Setup(server, clocks, self._folders, scratch, dict(os.environ), path, imports)
+        self._relay, variables = Relay(), dict(os.environ)
+        relay = self._relay.descriptor
+        setup = Setup(server, clocks, self._folders, scratch, variables, path, imports, relay)
+        self.depot = Depot(link, clocks, variables)
         deadlines = Deadlines(size)
 
         fork_server = ForkServer(
@@ -69,7 +74,16 @@ class Supervisor:
         )
         secrets = Secrets(setup.variables, server.passwords)
         self._context = SlotContext(
-            name, link, clocks, fork_server, deadlines, secrets, kept, self.health
+            name,
+            link,
+            clocks,
+            fork_server,
+            deadlines,
+            secrets,
+            kept,
+            self.health,
+            self.depot,
+            setup,
         )
         self._warm = bool(imports)
         self._size = size
@@ -87,6 +101,7 @@ class Supervisor:
         """Give each slot a thread that runs `serve`, and return when all are through."""
         try:
             self._slots += (Slot(self._context, index) for index in range(self._size))
+            self.start(self._relay.serve, self.depot, self._slots.__getitem__)
             if self._warm:
                 with ThreadPoolExecutor(usable_cpus()) as threads:
                     [*threads.map(lambda slot: slot.processes.warm_up(), self._slots)]
@@ -115,6 +130,12 @@ class Supervisor:
                 self.callbacks.put(then)
 
         threading.Thread(target=main, name=work.__name__, daemon=True).start()
+
+    def watch_storage(self) -> None:
+        """Before the first claim. A store that hangs does not hold the worker up for long."""
+        checked = threading.Event()
+        self.start(self.depot.keep_checking, checked, self.closed)
+        checked.wait(2 * self._context.clocks.heartbeat)
 
     def drain(self) -> None:
         if not self._context.draining.is_set():
@@ -183,6 +204,8 @@ class Supervisor:
         if not shared.fork_server.close():
             for slot in self._slots:
                 slot.kill()
+        self._relay.close()
+        self.depot.close()
         if not self._serving:
             os.close(shared.deadlines.descriptor)
             for slot in self._slots:

@@ -110,6 +110,8 @@ class Worker:
             for number in (signal.SIGTERM, signal.SIGINT)
         }
         try:
+            if self._server.shared:
+                supervisor.watch_storage()
             supervisor.run(Slot.serve, lambda: self._ready(supervisor, started), drained)
         finally:
             for number, handler in previous.items():

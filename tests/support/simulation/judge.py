@@ -80,7 +80,7 @@ class Judge:
     def after_commit(self, changes, now):
         if changes.moves or changes.closed or changes.amended:
             self._check_jobs()
-        for job, attempts, _, _ in changes.opened:
+        for job, attempts, *_ in changes.opened:
             for task in job.tasks:
                 run = self.store.runs[job.run]
                 assert not (run.notes(task).alone and job.quick), "a lost task is batched again"

@@ -176,6 +176,12 @@ class ModelStore:
     def expired(self, now):
         return []
 
+    def retention(self):
+        return None
+
+    def endings(self):
+        return iter(())
+
     def begin(self):
         return ModelCommit(self)
 
@@ -211,7 +217,7 @@ class ModelStore:
                 del self.locks[mutex]
         for job in (*changes.amended.values(), *(new.job for new in changes.opened)):
             self.jobs[job.token] = decode_job(encode(job))
-        for job, attempts, _, _ in changes.opened:
+        for job, attempts, *_ in changes.opened:
             self.locks |= dict.fromkeys(job.demand.mutexes, job.token)
             if attempts:
                 self.offers[job.token] = {task: number for task, number, *_ in attempts}

@@ -1,11 +1,12 @@
 -- Give a slot the next job of its queues, or the one job that a stock worker has popped.
 -- Jobs of other RQ applications are not in `offers`, so they stay where they are.
 -- KEYS: meta, inbox, held, RQ's suspension flag, jobs, then for each queue: offers, RQ queue, wake
--- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or ''
+-- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or '',
+--   and 1 if the worker cannot reach storage, so that it leaves the jobs of shipped runs
 -- Returns the payload, from the field `assignment`; nil if there is none; 0 if it may not claim now.
 -- Emits `claimed` unless the job is quick, and `returned` for a job of a paused or stopping run.
 local meta, inbox, held, suspended, jobs = unpack(KEYS, 1, 5)
-local worker, slot, turn, server, job_keys, id_prefix, wanted = unpack(ARGV)
+local worker, slot, turn, server, job_keys, id_prefix, wanted, no_storage = unpack(ARGV)
 
 local function take(id, popped)
   local key, token = job_keys .. id, string.sub(id, #id_prefix + 1)
@@ -34,6 +35,18 @@ local function take(id, popped)
   return open and payload or nil
 end
 
+local left_some = false
+local function next_offer(offers)
+  if no_storage ~= '1' then return call('LPOP', offers) end
+  for _, id in ipairs(call('LRANGE', offers, 0, 199)) do
+    if call('HEXISTS', job_keys .. id, 'shipped') == 0 then
+      call('LREM', offers, 1, id)
+      return id
+    end
+    left_some = true
+  end
+end
+
 -- The wake-up that this call used was for a job that it leaves to others.
 local function pass_on_wake_up()
   for at = 6, #KEYS, 3 do
@@ -56,7 +69,7 @@ end
 if call('EXISTS', suspended) == 1 then return 0 end
 for at = 6, #KEYS, 3 do
   for _ = 1, 100 do
-    local id = call('LPOP', KEYS[at])
+    local id = next_offer(KEYS[at])
     if not id then break end
     -- From the tail, since another application may have any number of older jobs waiting.
     -- One that a stock worker has popped and not claimed is taken too: that may be unable to run it.
@@ -67,5 +80,9 @@ for at = 6, #KEYS, 3 do
       return payload
     end
   end
+end
+if left_some then
+  pass_on_wake_up()
+  return 0
 end
 return nil

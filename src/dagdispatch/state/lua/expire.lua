@@ -1,8 +1,8 @@
 -- Delete a finished run, or an upload that was cut off.
--- KEYS: expiry, runs, run keys, deleted, the run's meta, the run's other keys
+-- KEYS: expiry, runs, run keys, deleted, the owners of blobs, the run's meta, the run's other keys
 -- ARGV: run, and when: 'due'; 'now', if it has ended; or 'upload', unless it has become a run
 -- Returns 1 if it was deleted. UNLINK frees the memory off the server's main thread.
-local expiry, runs, keys, deleted, meta = unpack(KEYS)
+local expiry, runs, keys, deleted, owners, meta = unpack(KEYS)
 local run, when = unpack(ARGV)
 local due, time = call('ZSCORE', expiry, run), now()
 if when == 'upload' then
@@ -21,5 +21,6 @@ end
 local key, history = unpack(call('HMGET', meta, 'key', 'history'))
 if history then call('LREM', history, 0, run) end
 if key then call('HDEL', keys, key) end
-call('UNLINK', unpack(KEYS, 5))
+call('UNLINK', unpack(KEYS, 6))
+call('ZADD', owners, 'XX', 0, meta)
 return 1

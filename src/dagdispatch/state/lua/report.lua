@@ -2,7 +2,8 @@
 -- KEYS: meta, inbox, held, workers, jobs, the run's meta, the run's logs
 -- ARGV: worker, slot, next turn or '' if the job goes on, server id, token, report or '',
 --   bytes of output that a run keeps in full, bytes that it keeps of each attempt after that,
---   then for each output: field, total size, size of the head, head and tail
+--   then for each output: field, total size, size of the head, head and tail, and where the rest is
+-- Returns the bytes of output that the run keeps, if this added to them.
 -- Emits the report, and `returned` for a claim whose reply never reached the slot.
 local meta, inbox, held, workers, jobs, run, logs = unpack(KEYS)
 local worker, slot, turn, server, token, report = unpack(ARGV, 1, 6)
@@ -16,9 +17,10 @@ local function is_wanted()
   return call('HGET', meta, 'server') ~= server and call('EXISTS', run) == 1
 end
 
+local stored
 if ARGV[9] and is_wanted() then
-  local stored = tonumber(call('HGET', run, 'log_bytes') or 0)
-  for at = 9, #ARGV, 4 do
+  stored = tonumber(call('HGET', run, 'log_bytes') or 0)
+  for at = 9, #ARGV, 5 do
     local head, bytes = ARGV[at + 2], ARGV[at + 3]
     if stored > tonumber(ARGV[7]) then
       local tail = string.sub(bytes, head + 1)
@@ -28,6 +30,7 @@ if ARGV[9] and is_wanted() then
     local value = ARGV[at + 1] .. ':' .. head .. ':' .. bytes
     stored = stored + #value - call('HSTRLEN', logs, ARGV[at])
     call('HSET', logs, ARGV[at], value)
+    if ARGV[at + 4] ~= '' then call('HSET', logs, '+' .. ARGV[at], ARGV[at + 4]) end
   end
   call('HSET', run, 'log_bytes', string.format('%d', stored))
 end
@@ -42,3 +45,4 @@ if turn ~= '' and call('HEXISTS', workers, worker) == 1 then
     end
   end
 end
+return stored

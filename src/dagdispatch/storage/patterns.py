@@ -1,0 +1,135 @@
+"""The patterns of `ship`, `inputs` and `outputs`."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from math import inf
+from posixpath import join, normpath
+from typing import Final, NamedTuple
+
+from dagdispatch.errors import UsageError
+from dagdispatch.phrases import quoted
+
+_SPECIAL: Final = re.compile(r"[*?\[{\\]")
+_BYTECODE: Final = "__pycache__"
+
+Listing = Callable[[str], Iterable[tuple[str, bool]]]
+"""Gives the names in a folder, and whether each is a folder or a link to one."""
+
+
+class Pattern(NamedTuple):
+    written: str
+    literal: str
+    """The path that it names if it has no wildcard. A file may have brackets in its name, too."""
+    stem: str
+    """Its part before the first name with a wildcard."""
+    wild: re.Pattern[str] | None
+    depth: float
+    """How many names below its stem a match can be, apart from what lies in a matched folder."""
+
+    def matches(self, path: str) -> bool:
+        literal = self.literal
+        if path == literal or literal == "." or path.startswith(f"{literal}/"):
+            return True
+        return bool(self.wild and self.wild.match(path))
+
+
+@lru_cache(4096)
+def _read(written: str, base: str) -> Pattern:
+    literal = normpath(join(base, written))
+    if not _SPECIAL.search(written):
+        return Pattern(written, literal, literal, None, 0)
+    from wcmatch import glob  # It takes long to load.
+
+    flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.FORCEUNIX
+    first = written.rfind("/", 0, next(_SPECIAL.finditer(written)).start()) + 1
+    stem, rest = normpath(join(base, written[:first])), written[first:].rstrip("/")
+    whole = rest if stem == "." else join(glob.escape(stem, unix=True), rest)
+    try:
+        wild = re.compile("|".join(glob.translate([whole, f"{whole}/**"], flags=flags)[0]))
+    except Exception as error:  # wcmatch's errors share no root.
+        raise UsageError(f"The pattern {quoted(written)} cannot be used: {error}") from None
+    return Pattern(written, literal, stem, wild, inf if "**" in rest else rest.count("/") + 1)
+
+
+def list_folder(folder: str) -> list[tuple[str, bool]]:
+    try:
+        with os.scandir(folder) as found:
+            return [
+                (each.name, os.path.isdir(each) if each.is_symlink() else each.is_dir())
+                for each in found
+            ]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+class Patterns:
+    """They match what some pattern does and none with a `!` does. With only those, all else.
+
+    >>> patterns = Patterns(["src", "*.{c,h}", "!src/big/**"])
+    >>> [patterns.matches(path) for path in ("src/.a/b", ".x.h", "lib/x.h", "src/big/c")]
+    [True, True, False, False]
+    """
+
+    def __init__(self, written: Sequence[str], base: str = ".") -> None:
+        """They start at the folder `base` of the paths that are matched."""
+        self.wanted = [_read(each, base) for each in written if not each.startswith("!")]
+        self._unwanted = [_read(each[1:], base) for each in written if each.startswith("!")]
+        self._all = bool(self._unwanted and not self.wanted)
+
+    def excludes(self, path: str) -> bool:
+        return any(each.matches(path) for each in self._unwanted)
+
+    def matches(self, path: str) -> bool:
+        wanted = self._all or any(each.matches(path) for each in self.wanted)
+        return wanted and not self.excludes(path)
+
+    def may_match_within(self, folder: str) -> bool:
+        """False only if nothing below `folder` can match."""
+        if self.excludes(folder):
+            return False
+        for each in self.wanted:
+            stem = "" if each.stem == "." else f"{each.stem}/"
+            depth = folder.count("/") + 1 - stem.count("/")
+            below = folder.startswith(stem) and depth < each.depth
+            if below or stem.startswith(f"{folder}/") or each.matches(folder):
+                return True
+        return self._all
+
+    def names_outright(self, path: str) -> bool:
+        """Whether a pattern spells out this path, or one in it."""
+        return any(f"{each.stem}/".startswith(f"{path}/") for each in self.wanted)
+
+    def find(
+        self, pattern: Pattern, root: str, listing: Listing = list_folder
+    ) -> Iterator[tuple[str, bool]]:
+        """The paths from `root` that one of them matches, and which are folders. Links count as
+        what they lead to."""
+        start, depth = pattern.stem, pattern.depth
+        if os.path.lexists(place := join(root, pattern.literal)):
+            start, depth, is_folder = pattern.literal, 0, os.path.isdir(place)
+            if not self.excludes(start):
+                yield start, is_folder
+            if not is_folder:
+                return
+        elif not pattern.wild:
+            return
+        stack = [(start, depth, tuple[str, ...]())]
+        while stack:
+            folder, depth, above = stack.pop()
+            if (real := os.path.realpath(join(root, folder))) in above:
+                continue
+            for name, is_folder in listing(real):
+                path = name if folder == "." else join(folder, name)
+                if (matched := pattern.matches(path)) or (is_folder and depth > 1):
+                    if name == _BYTECODE or self.excludes(path):
+                        continue
+                    if matched:
+                        yield path, is_folder
+                    if is_folder:
+                        stack.append((path, depth - 1, (*above, real)))
+
+    def lacking(self, root: str) -> list[str]:
+        """Those, as they were written, that match nothing under `root`."""
+        return [each.written for each in self.wanted if not any(self.find(each, root))]

@@ -1,0 +1,216 @@
+"""Working out which files a view holds, and where its writers conflict."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from graphlib import TopologicalSorter
+from typing import Final
+
+from dagdispatch.model.views import Layer, heads
+from dagdispatch.phrases import quoted, some
+from dagdispatch.state.inputs import Reader
+from dagdispatch.storage.blobs import Storage
+from dagdispatch.storage.trees import FOLDER, GONE, WORK, Entry, Tree, parent, parents, read_trees
+
+_REMEMBERED: Final = 500_000
+_CACHE_TAG: Final = "CACHEDIR.TAG"
+_PLAIN_FOLDER: Final = Entry(FOLDER, 0o755)
+
+Versions = Mapping[str, Mapping[str, Entry]]
+
+
+class Memory:
+    """The layers and trees that were lately read. Neither ever changes, so threads can share it."""
+
+    def __init__(self) -> None:
+        self._layers: dict[str, Layer] = {}
+        self._trees: dict[str, Tree] = {}
+        self._size = 0
+
+    def layers(self, storage: Storage, run: str, ids: Sequence[str]) -> dict[str, Layer]:
+        known = self._layers
+        if unread := [id for id in ids if id not in known]:
+            read = partial(Reader(storage.server, storage.ledger.channel).layers, run, unread)
+            known.update(zip(unread, storage.persist(read), strict=True))
+            self._grow(len(unread))
+        return {id: known[id] for id in ids}
+
+    def trees(self, storage: Storage, handles: Sequence[str]) -> list[Tree]:
+        known = self._trees
+        if unread := [*{handle for handle in handles if handle not in known}]:
+            known.update(zip(unread, read_trees(storage, unread), strict=True))
+            self._grow(sum(len(known[handle].entries) for handle in unread))
+        return [known[handle] for handle in handles]
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > _REMEMBERED and self._size > size:
+            self._layers, self._trees, self._size = {}, {}, 0
+
+
+class Changes:
+    """The latest versions of each path that a view's writers changed."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._clear()
+
+    def _clear(self) -> None:
+        self.versions: dict[str, dict[str, Entry]] = {}
+        """By path and layer. Of two, neither writer saw the other."""
+        self.layers: dict[str, Layer] = {}
+        self.time = 0
+        self._heads: list[str] = []
+        self._dropped: dict[str, Tree] = {}
+
+    def move_to(
+        self, storage: Storage, run: str, view: str, only: Collection[str] | None = None
+    ) -> None:
+        """If it builds on the last view, only its new layers are read. `only` names layers."""
+        new = self._read(storage, run, view)
+        reached = {
+            head for below in (view, *(e.seen for e in new.values())) for head in heads(below)
+        }
+        drops = any(layer.drops for layer in new.values())
+        if self.layers and (drops or not reached.issuperset(self._heads)):
+            self._clear()
+            new = self._read(storage, run, view)
+        dropped = {id for layer in new.values() for id in layer.drops}
+        writers = [id for id in _lowest_first(new) if new[id].changes]
+        trees = self._memory.trees(storage, [new[id].changes or "" for id in writers])
+        for id, tree in zip(writers, trees, strict=True):
+            if id in dropped or (only is not None and id not in only):
+                self._dropped[id] = tree
+            else:
+                self._add(id, tree)
+        self.layers |= new
+        self._heads = heads(view)
+
+    def writers(self, *paths: str) -> list[str]:
+        ids = (id for path in paths for id in self.versions.get(path, ()))
+        return sorted({self.layers[id].task or "" for id in ids})
+
+    def _read(self, storage: Storage, run: str, view: str) -> dict[str, Layer]:
+        new, level = dict[str, Layer](), set(heads(view))
+        while ids := [id for id in level if id not in new and id not in self.layers]:
+            layers = self._memory.layers(storage, run, ids)
+            new |= layers
+            level = {head for layer in layers.values() for head in heads(layer.seen)}
+        return new
+
+    def _add(self, id: str, tree: Tree) -> None:
+        self.time = max(self.time, tree.time)
+        for path, entry in tree.entries.items():
+            versions, replaced = self.versions.setdefault(path, {}), [*entry.replaces]
+            for layer in replaced:
+                versions.pop(layer, None)
+                if layer in self._dropped and (between := self._dropped[layer].entries.get(path)):
+                    replaced += between.replaces
+            versions[id] = entry
+
+
+def _lowest_first(layers: Mapping[str, Layer]) -> Iterable[str]:
+    below = {id: [h for h in heads(layer.seen) if h in layers] for id, layer in layers.items()}
+    return TopologicalSorter(below).static_order()
+
+
+@dataclass
+class Contents:
+    """What a folder is to hold."""
+
+    entries: dict[str, Entry]
+    conflicts: dict[str, list[str]] = field(default_factory=dict)
+    """Each path that is left out for a conflict, with the tasks that wrote it."""
+    caches: dict[str, list[str]] = field(default_factory=dict)
+    """The same for folders with a `CACHEDIR.TAG`, whose conflicts harm nothing."""
+    unseen: set[str] = field(default_factory=set)
+    """Paths of the view that are not among the entries."""
+    mentions: set[str] = field(default_factory=set)
+    time: int = 0
+    """The latest at which one of its trees was made."""
+
+
+def contents(
+    snapshot: Tree, changes: Changes, wanted: Callable[[str], bool] | None = None
+) -> Contents:
+    """The snapshot with those changes whose paths are `wanted`, and the folders that hold them."""
+    found, versions = Contents(dict(snapshot.entries)), changes.versions
+    found.time = max(snapshot.time, changes.time)
+    entries, conflicts = found.entries, found.conflicts
+    paths: Collection[str] = versions
+    if wanted:
+        paths = {*filter(wanted, versions)}
+        paths |= {folder for path in paths for folder in parents(path) if folder in versions}
+        found.unseen = versions.keys() - paths
+    cleared = set[str]()
+    for path in sorted(paths):
+        entry, *others = sorted(versions[path].values(), key=lambda each: -each.time)
+        if not all(map(entry.is_like, others)):
+            conflicts[path] = changes.writers(path)
+        elif entry.kind != GONE and (above := _obstacle(path, entries, versions)):
+            if above not in conflicts:
+                conflicts[path] = changes.writers(path, above)
+        elif entry.kind != GONE:
+            if path in entries and entries[path].kind == FOLDER != entry.kind:
+                cleared.add(path)
+            entries[path] = entry
+            found.mentions.update(entry.mentions)
+            _date_folder(entries, versions, path, entry.time)
+            continue
+        if path in entries and entries.pop(path).kind == FOLDER:
+            cleared.add(path)
+        if entry.kind == GONE:
+            _date_folder(entries, versions, path, entry.time)
+        found.unseen.add(path)
+    _excuse_caches(found, versions)
+    if cleared := cleared | found.caches.keys():
+        gone = [p for p in entries if p in found.caches or not cleared.isdisjoint(parents(p))]
+        found.unseen.update(gone)
+        for path in gone:
+            del entries[path]
+    return found
+
+
+def _obstacle(path: str, entries: dict[str, Entry], versions: Versions) -> str | None:
+    """What stands where a folder above `path` should. One whose maker was dropped is made anew."""
+    missing = []
+    for folder in parents(path):
+        if folder in entries or folder in versions:
+            if folder not in entries or entries[folder].kind != FOLDER:
+                return folder
+            break
+        missing.append(folder)
+    entries.update(dict.fromkeys(missing, _PLAIN_FOLDER))
+    return None
+
+
+def _date_folder(entries: dict[str, Entry], versions: Versions, path: str, time: int) -> None:
+    """A change within a folder dates that, unless its writer has also left the folder's time."""
+    entry = entries.get(folder := parent(path))
+    by_others = versions.get(folder, {}).keys().isdisjoint(versions[path])
+    if entry and entry.kind == FOLDER and entry.time < time and by_others:
+        entries[folder] = entry._replace(time=time)
+
+
+def _excuse_caches(found: Contents, versions: Versions) -> None:
+    def is_cache(folder: str) -> bool:
+        tag = f"{folder}/{_CACHE_TAG}"
+        written = any(each.kind != GONE for each in versions.get(tag, {}).values())
+        return "/" in folder and (written or tag in found.entries)
+
+    for path, writers in [*found.conflicts.items()]:
+        if folder := next(filter(is_cache, (path, *parents(path))), None):
+            found.caches[folder] = sorted({*found.caches.get(folder, ()), *writers})
+            del found.conflicts[path]
+
+
+def shown(path: str) -> str:
+    """A tree's path, as its user knows it."""
+    top, _, rest = path.partition("/")
+    return rest if top == WORK else f"$DAGDISPATCH_RUN_DIR/{rest}"
+
+
+def told(conflicts: Mapping[str, Sequence[str]], most: int = 3) -> str:
+    """`"a.txt" (by x, y), ...`"""
+    listed = [f"{quoted(shown(path))} (by {some(by, most=3)})" for path, by in conflicts.items()]
+    return some(listed, most=most)

@@ -1,0 +1,129 @@
+"""What a run brings to its workers: a snapshot of its folder, and its requirements."""
+
+import os
+import re
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Final
+
+from msgspec.structs import replace
+
+from dagdispatch.errors import StorageError, UsageError
+from dagdispatch.model.graph import Graph
+from dagdispatch.phrases import amount_of_bytes, counted, quoted, some
+from dagdispatch.session import Session
+from dagdispatch.state.messages import Shipment
+from dagdispatch.storage.trees import FOLDER, RUN_DIR, WORK, Entry, Tree, store_files, store_tree
+from dagdispatch.storage.writer import Writer
+from dagdispatch.submission.selection import Selection, select
+
+UNTIL_STORED: Final = 3600.0
+"""Seconds for which a snapshot waits for the run that is to own it."""
+_INCLUDE: Final = re.compile(r"(?:-r|--requirement)[\s=]*(\S.*)")
+_EDITABLE: Final = re.compile(r"^(-e|--editable)[\s=]*")
+_OF_THE_FOLDER: Final = re.compile(
+    r"-e|--editable|(-c|--constraint|-f|--find-links)(?![\s=]*https?:)|\.|[^-][^:;]*/|[^:]*\.whl$"
+    r"|[^;]*(\bfile:|@\s*\.)"
+)
+_MOST_BYTES: Final = 256 << 10
+
+Say = Callable[[str], object]
+
+
+def folder_of(graph: Graph) -> str:
+    path = graph.settings.path
+    return os.path.dirname(path) if path else os.getcwd()
+
+
+def ship(session: Session, graph: Graph, owner: str, say: Say) -> Shipment:
+    """A snapshot comes to belong to the key `owner`. A local run works in place, and has none."""
+    settings, root = graph.settings, folder_of(graph)
+    sends = settings.ship and session.server.shared
+    lines = tuple(_requirements(settings.requirements, root))
+    own = next(filter(_OF_THE_FOLDER.match, lines), None)
+    if own and session.server.shared and not sends:
+        raise UsageError(f"The requirement {quoted(own)} names a file, so it needs `ship`.")
+    if not sends:
+        # uv would reuse its build of a package whose sources have changed since.
+        lines = tuple(f"--editable {each}" if _is_package(root, each) else each for each in lines)
+        return Shipment(requirements=lines, builds=own and secrets.token_hex(8))
+    found = select(root, settings.ship)
+    snapshot = _store(session, root, found, owner)
+    for line in _account(found, root):
+        say(line)
+    # Workers make the packages apart from any slot's folder, so none can be editable.
+    lines = tuple(_EDITABLE.sub("", line) for line in lines)
+    return Shipment(snapshot, _import_path(root, found), lines, own and snapshot)
+
+
+def _is_package(root: str, line: str) -> bool:
+    folder = os.path.join(root, line.partition("[")[0])
+    return bool(_OF_THE_FOLDER.match(line)) and os.path.isdir(folder)
+
+
+def for_another_run(shipment: Shipment) -> Shipment:
+    """A local schedule's folder may have changed since its last run."""
+    local = shipment.builds and not shipment.snapshot
+    return replace(shipment, builds=secrets.token_hex(8)) if local else shipment
+
+
+def _store(session: Session, root: str, found: Selection, owner: str) -> str:
+    files = {f"{WORK}/{path}": facts for path, facts in found.files.items()}
+    try:
+        with Writer(session.storage) as writer:
+            entries = store_files(writer, files, lambda path: root + path.removeprefix(WORK))
+            now = time.time_ns()
+            latest = max((each.time for each in entries.values() if each.time <= now), default=0)
+            tops = dict.fromkeys((WORK, RUN_DIR), Entry(FOLDER, 0o755, latest))
+            snapshot = store_tree(writer, Tree(tops | entries, latest))
+            writer.keep(owner, UNTIL_STORED)
+    except OSError as error:
+        raise UsageError(f"Cannot send {error.filename}: {error.strerror}.") from None
+    except StorageError as error:
+        raise StorageError(
+            f"Nothing was submitted, since {root} ({amount_of_bytes(found.size)}) could not be "
+            f"sent. {error} The largest files: {found.largest()}."
+        ) from None
+    return snapshot
+
+
+def _account(found: Selection, root: str) -> Iterator[str]:
+    yield f"Sent {counted(found.count, 'file')} ({amount_of_bytes(found.size)}) from {root}."
+    if found.secrets:
+        yield f"Left out, as secrets: {some(found.secrets)}. To send one, name it under ship."
+    if found.ignored:
+        yield f"Left out, as git ignores them: {some(found.ignored, most=5)}."
+    if found.outward_links:
+        yield f"Sent as links, without what they lead to: {some(found.outward_links)}."
+
+
+def _import_path(root: str, found: Selection) -> tuple[str, ...]:
+    """As for a local run, a script's calls are found beside it, and `src` where it is installed."""
+    paths = (os.path.relpath(os.path.realpath(each), os.path.realpath(root)) for each in sys.path)
+    return tuple(dict.fromkeys(path for path in paths if path in found.files))
+
+
+def _requirements(given: str | Sequence[str], folder: str, depth: int = 0) -> Iterator[str]:
+    """Their lines, with those of the files that they include."""
+    lines = given
+    if isinstance(given, str):
+        path = os.path.join(folder, given)
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                text = file.read(_MOST_BYTES + 1)
+        except (OSError, UnicodeError) as error:
+            why = getattr(error, "strerror", "it is not UTF-8")
+            raise UsageError(
+                f"The requirements file {path} cannot be read: {why}. Packages are written as a "
+                "list: requirements: [NAME]."
+            ) from None
+        if len(text) > _MOST_BYTES or depth > 10:
+            raise UsageError(f"The requirements file {path} is over 256 KiB, or includes itself.")
+        lines, folder = text.replace("\\\n", " ").splitlines(), os.path.dirname(path)
+    for line in filter(None, (re.sub(r"(^|\s)#.*", "", each).strip() for each in lines)):
+        if included := _INCLUDE.fullmatch(line):
+            yield from _requirements(included[1], folder, depth + 1)
+        else:
+            yield " ".join(line.split())

@@ -1,0 +1,101 @@
+"""Which of the things that an attempt did to its folder are kept, and the tree that says so."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final, NamedTuple
+
+from dagdispatch.storage.patterns import Patterns
+from dagdispatch.storage.secret_files import is_secret
+from dagdispatch.storage.trees import (
+    FILE,
+    FOLDER,
+    GONE,
+    RUN_DIR,
+    WORK,
+    Entry,
+    Tree,
+    kind_of,
+    parents,
+    store_files,
+)
+from dagdispatch.storage.views import Changes, Contents
+from dagdispatch.storage.writer import Writer
+
+_OF_AN_INSTANCE: Final = re.compile(rf"{RUN_DIR}(/[\w-]*[0-9a-f]{{12}})+")
+_CLOCK_TICK: Final = 20_000_000
+"""Nanoseconds by which a file's time may lag behind the clock."""
+
+
+class Kept(NamedTuple):
+    written: dict[str, os.stat_result]
+    deleted: set[str]
+    secrets: list[str]
+    """Those that were left."""
+
+
+def select(
+    changed: Mapping[str, os.stat_result],
+    gone: Mapping[str, Entry],
+    view: Contents,
+    outputs: Patterns | None,
+    place: Callable[[str], str],
+) -> Kept:
+    def is_wanted(path: str) -> bool:
+        if path.startswith(f"{RUN_DIR}/"):  # The worker makes an instance's folder for any command.
+            return not _OF_AN_INSTANCE.fullmatch(path)
+        return path.startswith(f"{WORK}/") and (outputs is None or outputs.matches(path))
+
+    def is_hidden(path: str) -> bool:
+        named = outputs and outputs.names_outright(path)
+        return kind_of(changed[path].st_mode) == FILE and not named and is_secret(path, place(path))
+
+    wanted = [path for path, found in changed.items() if kind_of(found.st_mode) and is_wanted(path)]
+    secrets = [*filter(is_hidden, wanted)]
+    paths = {*wanted}.difference(secrets)
+    paths |= {folder for path in paths for folder in parents(path) if folder in changed}
+    deleted = {*filter(is_wanted, gone)}
+    # With a folder goes all that is in it, also what the attempt was not given or does not keep.
+    emptied = deleted | {path for path in paths if kind_of(changed[path].st_mode) != FOLDER}
+    if left_out := view.caches.keys():
+        emptied |= {above for path in paths for above in parents(path) if above in left_out}
+    for path in (*gone, *view.unseen) if emptied else ():
+        if path not in paths and not emptied.isdisjoint(parents(path)):
+            deleted.add(path)
+    return Kept({path: changed[path] for path in paths}, deleted, secrets)
+
+
+def store(
+    writer: Writer,
+    kept: Kept,
+    place: Callable[[str], str],
+    paths: Sequence[str],
+    view: Contents,
+) -> dict[str, Entry]:
+    """The entries of what is on disk. One that is as the view has it was only linked, say."""
+    entries = store_files(writer, kept.written, place, paths)
+    for path, entry in entries.items():
+        if (old := view.entries.get(path)) and old[:5] == entry[:5]:
+            entries[path] = old
+    return entries
+
+
+def as_tree(
+    entries: Mapping[str, Entry], kept: Kept, view: Contents, seen: Changes, began: int
+) -> Tree:
+    """What was written since `began` is dated after the view, whatever this host's clock says."""
+    now, floor = time.time_ns(), view.time
+    new = {path: entry for path, entry in entries.items() if entry is not view.entries.get(path)}
+    new |= dict.fromkeys(kept.deleted, Entry(GONE, 0, now))
+    fresh = {
+        p for p, entry in new.items() if began - _CLOCK_TICK <= entry.time <= now + _CLOCK_TICK
+    }
+    shift = max(0, floor + 1 - min((new[path].time for path in fresh), default=floor + 1))
+    dated = {
+        path: entry._replace(
+            time=entry.time + shift * (path in fresh), replaces=sorted(seen.versions.get(path, ()))
+        )
+        for path, entry in sorted(new.items())
+    }
+    return Tree(dated, max((dated[path].time for path in fresh), default=0))

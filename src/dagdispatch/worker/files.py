@@ -1,0 +1,349 @@
+"""What a slot does around attempts that have files: those of a shipped run, and `outputs`."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from posixpath import join, normpath
+from typing import Final, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from dagdispatch.errors import MissingBlobError
+from dagdispatch.model.references import as_text, expand
+from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
+from dagdispatch.model.task import Task
+from dagdispatch.phrases import quoted, some
+from dagdispatch.state.codec import DamageError, decode_task, encode
+from dagdispatch.state.inputs import Reader
+from dagdispatch.state.messages import Attempt, JobPayload, Site
+from dagdispatch.storage.blobs import Storage
+from dagdispatch.storage.patterns import Patterns
+from dagdispatch.storage.trees import RUN_DIR, WORK, store_tree
+from dagdispatch.storage.views import Changes, Contents, contents, shown, told
+from dagdispatch.storage.writer import Pins, PinsLostError, Writer
+from dagdispatch.worker import changes
+from dagdispatch.worker.depot import Depot, WorkersPatience
+from dagdispatch.worker.endings import NotStartedError, TaskError
+from dagdispatch.worker.job import RunningJob, Setup
+from dagdispatch.worker.paths import USUAL, Paths
+from dagdispatch.worker.relay import Requests
+from dagdispatch.worker.requirements import InstallError
+from dagdispatch.worker.results import Results
+from dagdispatch.worker.workspace import Workspace
+
+_SIGNS: Final = (b'"outputs"', b'"inputs"')
+_LONGEST_WAIT: Final = 2.0
+"""For this host's clock to pass the dates of the files that an attempt gets."""
+_IDLE_SECONDS: Final = 600
+T = TypeVar("T")
+
+
+class Monitor(Protocol):
+    def meanwhile(self) -> None:
+        """Call often during long work. It raises if the job is to stop."""
+
+    def say(self, text: str) -> None:
+        """Add a line to the attempt's output."""
+
+
+class SlotFiles:
+    """What one slot keeps from job to job."""
+
+    def __init__(
+        self, depot: Depot, setup: Setup, index: int, note: Callable[[Pins], None]
+    ) -> None:
+        self.depot = depot
+        self.setup = setup
+        self.note_pins = note
+        self.channel = depot.server.client_channel()
+        self.reader = Reader(depot.server, self.channel)
+        self.requests = Requests(setup.relay, index)
+        self.changes = Changes(depot.memory)
+        self.workspace: Workspace | None = None
+        self.holds: tuple[object, Contents] | None = None
+        """What the folder was last made to hold, and the key to that."""
+        self._index = index
+        self._paths: Paths | None = None
+        self._last_path = ""
+        self._last_used = 0.0
+
+    def for_job(self, job: JobPayload, raw: bytes, monitor: Monitor) -> "JobFiles | None":
+        """None if it has nothing to do with files."""
+        if b'"shipment"' in raw or any(sign in raw for sign in _SIGNS):
+            self._last_used = time.monotonic()
+            return JobFiles(self, job, raw, monitor)
+        return None
+
+    @property
+    def paths(self) -> Paths:
+        self._paths = self._paths or Paths(self._index, self.depot.mount_path)
+        return self._paths
+
+    def open(self) -> Workspace:
+        if not (self.workspace and self.workspace.is_intact()):
+            self.discard()
+            self.workspace = Workspace(self.depot.folder())
+        assert self.workspace
+        return self.workspace
+
+    def take_paths(self, found: Contents, meanwhile: Callable[[], None]) -> None:
+        assert self.workspace
+        self.paths.take(self.workspace.root, found.mentions, meanwhile)
+
+    def rest(self) -> None:
+        """Give back the paths."""
+        if self._paths:
+            self._paths.give_back()
+
+    def moved(self, path: str) -> bool:
+        last, self._last_path = self._last_path, path
+        return last not in ("", path)
+
+    def tidy(self) -> None:
+        """While the slot is idle."""
+        if time.monotonic() > self._last_used + _IDLE_SECONDS:
+            self.discard()
+
+    def discard(self) -> None:
+        self.rest()
+        if self.workspace:
+            self.workspace.remove()
+        self.workspace = self.holds = None
+
+
+class JobFiles:
+    """For each run of attempts that see the same files: `begin`, `payload` and then `end`."""
+
+    def __init__(self, slot: SlotFiles, job: JobPayload, raw: bytes, monitor: Monitor) -> None:
+        self._slot = slot
+        self._job = job
+        self._monitor = monitor
+        self._running = RunningJob(
+            job, raw, slot.setup, slot.reader, slot.requests, _no_timing, monitor.meanwhile
+        )
+        self._shipment = self._running.context.shipment
+        self._has_patterns = any(sign in raw for sign in _SIGNS)
+        self._view = ""
+        self._cwd = self._local_cwd = WORK
+        self._inputs: Sequence[str] | None = None
+        self._outputs: Sequence[str] | None = None
+        self._found = Contents({})
+        self._began = 0
+        self._packages: str | None = None
+
+    def begin(self, attempts: Sequence[Attempt]) -> int:
+        """Prepare for the first of them. Tell how many can run in turn."""
+        first, views = attempts[0], self._job.views
+        self._view, self._inputs, self._outputs = views.get(first.task, ""), None, None
+        task = decode_task(first.row)
+        self._read_patterns(task)
+        if self._shipment.requirements:
+            self._install()
+        alone = self._names_files(first)
+        if self._shipment.snapshot:
+            if not f"{self._cwd}/".startswith(f"{WORK}/"):
+                raise TaskError(f"its cwd {quoted(task.cwd)} is outside the folder that was sent")
+            self._prepare()
+            alone |= self._tell_what_is_left_out() or not self._slot.open().watch.works
+        count = 1
+        while not alone and count < len(attempts):
+            if views.get(attempts[count].task, "") != self._view or self._names_files(
+                attempts[count]
+            ):
+                break
+            count += 1
+        return count
+
+    def payload(self, attempts: list[Attempt]) -> bytes:
+        """Call before each offer, since a process that was retired may have left files."""
+        slot, shipment, site, revision = self._slot, self._shipment, None, 0
+        if shipment.snapshot:
+            if not slot.paths.held or not (slot.workspace and slot.workspace.watch.is_quiet()):
+                self._prepare()
+                self._take_paths()
+            assert slot.workspace
+            where = slot.paths.held, slot.workspace.root, bool(slot.paths.mounted)
+            site = Site(*where, shipment.snapshot, shipment.import_path, self._packages)
+            revision, self._began = slot.workspace.revision, time.time_ns()
+        elif self._packages:
+            site = Site(packages=self._packages)
+        raw = encode(replace(self._job, attempts=attempts, site=site, revision=revision))
+        return Results(slot.requests, self._job.run, site).localized(raw)
+
+    def rest(self) -> None:
+        self._slot.rest()
+
+    def end(self, outcome: Outcome) -> Outcome:
+        """Of the last attempt that ran. Only that one can have written."""
+        slot, detail = self._slot, outcome.detail or Detail()
+        paths = slot.paths.held if self._shipment.snapshot else ()
+        slot.rest()
+        if outcome.ending == SUCCESS and (lacking := self._lacking()):
+            error = f"it did not make its output {some([*map(quoted, lacking)], most=3)}"
+            outcome, detail = outcome._replace(ending=FAILED), Detail(error=error)
+        workspace = slot.workspace
+        if paths and workspace and not (outcome.ending == SUCCESS and workspace.watch.is_quiet()):
+            detail = detail._replace(changes=self._collect(workspace, paths))
+        return outcome._replace(detail=detail if detail != Detail() else None)
+
+    def _names_files(self, attempt: Attempt) -> bool:
+        return self._has_patterns and any(sign in bytes(attempt.row) for sign in _SIGNS)
+
+    def _read_patterns(self, task: Task) -> None:
+        self._cwd = normpath(join(WORK, task.cwd or "."))
+        self._local_cwd = join(self._slot.setup.import_path[-1], task.cwd or ".")
+        if task.inputs is not None or task.outputs is not None:
+            lookup = self._running.lookup(task, self._slot.setup.variables)
+            self._inputs, self._outputs = (
+                None if each is None else _texts(expand(each, lookup))
+                for each in (task.inputs, task.outputs)
+            )
+
+    def _patterns(self, written: Sequence[str] | None) -> Patterns | None:
+        """Those with the folder's absolute path come from results."""
+        if written is None:
+            return None
+        to_root = os.path.relpath(".", self._cwd)
+        return Patterns([each.replace(f"{USUAL}/", f"{to_root}/") for each in written], self._cwd)
+
+    def _lacking(self) -> list[str]:
+        if not self._outputs:
+            return []
+        if self._shipment.snapshot and self._slot.workspace:
+            return (self._patterns(self._outputs) or Patterns([])).lacking(
+                self._slot.workspace.root
+            )
+        return Patterns(self._outputs).lacking(self._local_cwd)
+
+    def _storage(self, *, hands_back: bool) -> Storage:
+        depot, monitor = self._slot.depot, self._monitor
+        patience = WorkersPatience(depot, monitor.meanwhile, monitor.say, hands_back=hands_back)
+        return depot.storage(self._slot.channel, patience)
+
+    def _install(self) -> None:
+        environments, shipment = self._slot.depot.environments, self._shipment
+        try:
+            if not environments.has(shipment):
+                self._slot.depot.folder()
+                folder = self._slot.setup.import_path[-1]
+                if shipment.builds and shipment.snapshot:
+                    self._slot.discard()  # uv would reuse what it has built at the same path.
+                    self._hold("", None)
+                    folder = self._slot.open().place(WORK)
+                environments.install(shipment, folder, self._monitor.meanwhile)
+        except InstallError as error:
+            self._monitor.say(error.output)
+            raise
+        except OSError as error:
+            raise NotStartedError(f"its requirements could not be installed: {error}") from None
+        self._packages = str(environments.path(shipment))
+
+    def _prepare(self) -> None:
+        try:
+            self._hold(self._view, self._inputs)
+        except (DamageError, MissingBlobError):
+            # A server that has restarted may be yet to take over what this view rests on.
+            self._running.ask(lambda: None)
+            self._hold(self._view, self._inputs)
+
+    def _hold(self, view: str, inputs: Sequence[str] | None) -> None:
+        slot, handle = self._slot, self._shipment.snapshot or ""
+        slot.rest()
+        key = handle, view, inputs, inputs is not None and self._cwd
+        try:
+            workspace = slot.open()
+            if slot.holds and slot.holds[0] == key and workspace.watch.is_quiet():
+                self._found = slot.holds[1]
+                return
+            storage, slot.holds = self._storage(hands_back=True), None
+            (snapshot,) = slot.depot.memory.trees(storage, [handle])
+            slot.changes.move_to(storage, self._job.run, view)
+            self._found = contents(snapshot, slot.changes, self._wanted(inputs))
+            if self._found.conflicts and not self._job.cleans_up:
+                raise _conflict(self._found)
+            self._fill(workspace, storage)
+        except OSError as error:
+            slot.discard()
+            raise NotStartedError(f"its files could not be prepared: {error}") from None
+        slot.holds = key, self._found
+        if 0 < (ahead := (self._found.time - time.time_ns()) / 1e9 + 0.005) < _LONGEST_WAIT:
+            time.sleep(ahead)
+
+    def _fill(self, workspace: Workspace, storage: Storage) -> None:
+        try:
+            workspace.hold(storage, self._found.entries)
+        except BaseException:
+            self._slot.discard()
+            raise
+
+    def _wanted(self, inputs: Sequence[str] | None) -> Callable[[str], bool] | None:
+        if (patterns := self._patterns(inputs)) is None:
+            return None
+        return lambda path: path.startswith(RUN_DIR) or path == self._cwd or patterns.matches(path)
+
+    def _take_paths(self) -> None:
+        slot = self._slot
+        try:
+            slot.take_paths(self._found, self._monitor.meanwhile)
+            if slot.moved(slot.paths.held[0]):
+                slot.rest()
+                slot.open().forget_all_bytecode()
+                slot.open().watch.take()
+                slot.take_paths(self._found, self._monitor.meanwhile)
+        except OSError as error:
+            raise NotStartedError(f"its folder could not be given its path: {error}") from None
+
+    def _tell_what_is_left_out(self) -> bool:
+        if left_out := self._found.caches | self._found.conflicts:
+            self._monitor.say(f"left out, since tasks wrote different things: {told(left_out, 20)}")
+        return bool(left_out)
+
+    def _collect(self, workspace: Workspace, paths: Sequence[str]) -> str | None:
+        slot, found = self._slot, self._found
+        slot.holds = None
+        try:
+            if not workspace.is_intact():
+                raise TaskError("it removed or replaced the folder that it ran in")
+            outputs = self._patterns(self._outputs)
+            kept = changes.select(*workspace.scan(), found, outputs, workspace.place)
+            if kept.secrets:
+                names = some([quoted(shown(path)) for path in kept.secrets])
+                self._monitor.say(f"not carried, as secrets that `outputs` does not name: {names}")
+            while kept.written or kept.deleted:
+                with suppress(PinsLostError):
+                    return self._store(workspace, kept, paths)
+        except OSError as error:
+            slot.discard()
+            where = shown(os.path.relpath(error.filename, workspace.root)) if error.filename else ""
+            raise TaskError(f"its files could not be kept: {error.strerror} {where}") from None
+        return None
+
+    def _store(self, workspace: Workspace, kept: changes.Kept, paths: Sequence[str]) -> str | None:
+        slot, found = self._slot, self._found
+        with Writer(self._storage(hands_back=False)) as writer:
+            entries = changes.store(writer, kept, workspace.place, paths, found)
+            tree = changes.as_tree(entries, kept, found, slot.changes, self._began)
+            handle = store_tree(writer, tree) if tree.entries else None
+            slot.note_pins(writer.keep(slot.depot.server.keys.run(self._job.run).meta))
+        workspace.has |= entries
+        return handle
+
+
+def _no_timing(*, on: bool) -> None:
+    """No attempt is running, so there is no time to excuse."""
+
+
+def _texts(expanded: Sequence[object]) -> list[str]:
+    """A reference to a list stands for its items."""
+    lists = (each if isinstance(each, list) else [each] for each in expanded)
+    return [as_text(item) for items in lists for item in items]
+
+
+def _conflict(found: Contents) -> TaskError:
+    first = shown(next(iter(found.conflicts)))
+    return TaskError(
+        f"it was not started, since tasks that did not see each other's files conflict at "
+        f"{told(found.conflicts)}. Make one depend on the other, give them a mutex, or leave the "
+        f"path out with outputs: [{quoted(f'!{first}')}]"
+    )

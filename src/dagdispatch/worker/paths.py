@@ -1,0 +1,129 @@
+"""The path at which an attempt sees its slot's folder. Environments and build trees hold it.
+
+With mount namespaces every slot has the same one. Without, each has a number of its own, and a
+slot whose files mention another number takes that path over for the attempt.
+"""
+
+import errno
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from itertools import count
+from typing import Final
+
+from dagdispatch.disk import remove_tree, try_lock
+from dagdispatch.errors import UsageError
+from dagdispatch.worker import mounts
+from dagdispatch.worker.endings import TaskError
+from dagdispatch.worker.folders import make_private
+
+BASE: Final = "dagdispatch-work"
+USUAL: Final = f"/tmp/{BASE}/0"
+"""Results always have this one. It is replaced on their way in and out."""
+_OURS: Final = re.compile(rf"(/[^/]+)*/{BASE}(-[0-9]+)*/[0-9]+")
+
+
+def _is_usable(base: str) -> bool:
+    with suppress(OSError, UsageError):
+        make_private(base)
+        return True
+    return False
+
+
+def _free_base(temporary: str) -> str:
+    """The usual one may be another user's, or be where this worker itself runs as a task."""
+    names = (BASE, *(f"{BASE}-{os.getuid()}-{number}" for number in range(10)))
+    for base in (f"{temporary}/{name}" for name in names):
+        if not os.path.ismount(base) and _is_usable(base):
+            return base
+    raise OSError(errno.EACCES, f"no folder can be made in {temporary}")
+
+
+def _check(path: str) -> None:
+    if not (_OURS.fullmatch(path) and _is_usable(os.path.dirname(path))):
+        raise TaskError(
+            f"its files were made at {path}, which this worker cannot use. Give all workers the "
+            "same TMPDIR and user"
+        )
+
+
+def path_for_mounts(scratch: str) -> str | None:
+    """None if this machine allows no mount namespaces, or its operator wants none."""
+    if sys.platform != "linux" or os.environ.get("DAGDISPATCH_MOUNTS", "") in ("0", "no", "false"):
+        return None
+    with suppress(OSError):
+        path = f"{_free_base('/tmp')}/0"
+        probe = [sys.executable, "-I", "-S", mounts.__file__, scratch, path]
+        return None if subprocess.run(probe, capture_output=True).returncode else path
+    return None
+
+
+class Paths:
+    """One slot's."""
+
+    def __init__(self, index: int, mounted: str | None) -> None:
+        self.mounted = mounted
+        self.held: tuple[str, ...] = ()
+        self._number = index + 1
+        self._undo = ExitStack()
+
+    def take(self, folder: str, mentioned: Collection[str], meanwhile: Callable[[], None]) -> None:
+        """Hold the paths that the files mention, or else any one. `meanwhile` may raise."""
+        paths = sorted(mentioned)
+        for path in paths:
+            _check(path)
+        if self.mounted:
+            self.held = tuple(paths or [self.mounted])
+            return
+        try:
+            for path in paths:
+                while not self._lock(path):
+                    meanwhile()
+                    time.sleep(0.005)
+            self.held = self._occupy(folder, paths or [self._lock_any()])
+        except BaseException:
+            self.give_back()
+            raise
+
+    def give_back(self) -> None:
+        self.held = ()
+        self._undo.close()
+
+    def _lock_any(self) -> str:
+        base = _free_base(os.path.realpath(tempfile.gettempdir()))
+        self._number = next(n for n in count(self._number) if self._lock(f"{base}/{n}"))
+        return f"{base}/{self._number}"
+
+    def _lock(self, path: str) -> bool:
+        descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        if not try_lock(descriptor):
+            os.close(descriptor)
+            return False
+        self._undo.callback(os.close, descriptor)
+        if os.path.lexists(path):  # A worker that was killed has left it.
+            remove_tree(path)
+        return True
+
+    def _occupy(self, folder: str, paths: list[str]) -> tuple[str, ...]:
+        """The folder moves to the first path on its file system. The others are links to it."""
+        device = os.stat(folder).st_dev
+        near = (path for path in paths if os.stat(os.path.dirname(path)).st_dev == device)
+        home = next(near, None) or self._lock_any()
+        os.rename(folder, home)
+        self._undo.callback(_quietly, os.rename, home, folder)
+        others = [path for path in paths if path != home]
+        for path in others:
+            os.symlink(home, path)
+            self._undo.callback(_quietly, os.unlink, path)
+        return home, *others
+
+
+def _quietly(call: Callable[..., None], *paths: str) -> None:
+    """A task may have removed them. The slot then makes its folder anew."""
+    with suppress(OSError):
+        call(*paths)

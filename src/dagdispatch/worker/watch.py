@@ -1,0 +1,55 @@
+"""Asking the kernel whether a slot's folder has changed, which is far quicker than a scan."""
+
+import ctypes
+import os
+import select
+import struct
+import sys
+from contextlib import suppress
+from typing import Final
+
+_EVENT: Final = struct.Struct("iIII")
+_CHANGES: Final = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
+"""Modified, attributes, closed after writing, moved out and in, created, deleted."""
+_NO_LINKS: Final = 0x3000000
+_LIBRARY: Final = ctypes.CDLL(None)
+
+
+class Watch:
+    """Where the kernel cannot tell, or will watch no more, it is never quiet."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            flags = os.O_NONBLOCK | os.O_CLOEXEC
+            descriptor = _LIBRARY.inotify_init1(flags) if sys.platform == "linux" else -1
+        self.descriptor: int = descriptor
+        self.works = descriptor >= 0
+        self._poll = select.poll()
+        if self.works:
+            self._poll.register(descriptor, select.POLLIN)
+
+    def add(self, folder: str) -> None:
+        if self.works:
+            path = os.fsencode(folder)
+            self.works = (
+                _LIBRARY.inotify_add_watch(self.descriptor, path, _CHANGES | _NO_LINKS) >= 0
+            )
+
+    def is_quiet(self) -> bool:
+        return self.works and not self._poll.poll(0)
+
+    def take(self) -> bool:
+        """Forget what has happened. Tell whether that was more than Python making `__pycache__`."""
+        changed = not self.works
+        with suppress(BlockingIOError):
+            while self.descriptor >= 0:
+                events, at = os.read(self.descriptor, 1 << 16), 0
+                while at < len(events) and not changed:
+                    name_at = at + _EVENT.size
+                    at = name_at + _EVENT.unpack_from(events, at)[3]
+                    changed = events[name_at:at].rstrip(b"\0") != b"__pycache__"
+        return changed
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)

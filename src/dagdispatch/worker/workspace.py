@@ -1,0 +1,179 @@
+"""A slot's folder for shipped runs: making it hold a view, and finding what an attempt changed."""
+
+import os
+import secrets
+import stat
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Final
+
+from dagdispatch.disk import remove_tree
+from dagdispatch.errors import StorageError
+from dagdispatch.storage.blobs import Storage
+from dagdispatch.storage.trees import (
+    BYTECODE,
+    FILE,
+    FOLDER,
+    RUN_DIR,
+    WORK,
+    Entry,
+    kind_of,
+    parent,
+    write_files,
+)
+from dagdispatch.worker.watch import Watch
+
+_UNKNOWN_FILE: Final = Entry("?")
+_UNKNOWN_FOLDER: Final = Entry(FOLDER, -1)
+_LONGEST_TICK: Final = 2.0
+
+Stamp = tuple[int, ...]
+
+
+def _stamp(found: os.stat_result) -> Stamp:
+    if stat.S_ISDIR(found.st_mode):
+        return (found.st_mode,)
+    return found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+class Workspace:
+    def __init__(self, parent: str) -> None:
+        self.root = f"{parent}/{secrets.token_hex(4)}"
+        os.mkdir(self.root, 0o700)
+        self.watch = Watch()
+        self.watch.add(self.root)
+        self.revision = 0
+        self.has: dict[str, Entry] = {}
+        """What is on disk, as of the last scan."""
+        self._stamps: dict[str, Stamp] = {}
+        self._identity: list[int] = []
+        self._redate: set[str] = set()
+        """Folders whose times may be off."""
+
+    def place(self, path: str) -> str:
+        return f"{self.root}/{path}"
+
+    def is_intact(self) -> bool:
+        """Processes hold its top folders open, so those cannot be replaced."""
+        try:
+            return not self._identity or self._identity == self._inodes()
+        except OSError:
+            return False
+
+    def remove(self) -> None:
+        self.watch.close()
+        with suppress(OSError):
+            remove_tree(self.root)
+
+    def scan(self) -> tuple[dict[str, os.stat_result], dict[str, Entry]]:
+        """What is new or touched, and what is gone, since it was last made to hold something."""
+        self.watch.take()
+        changed, seen, stamps = dict[str, os.stat_result](), set[str](), self._stamps
+        folders = [""]
+        for folder in folders:
+            prefix = f"{folder}/" if folder else ""
+            with os.scandir(self.place(folder)) as listed:
+                for each in listed:
+                    if each.name == BYTECODE:
+                        continue
+                    path, found = prefix + each.name, each.stat(follow_symlinks=False)
+                    seen.add(path)
+                    if stamps.get(path) != _stamp(found):
+                        changed[path] = found
+                    if stat.S_ISDIR(found.st_mode):
+                        folders.append(path)
+                        self.watch.add(each.path)
+                        if path in self.has and found.st_mtime_ns != self.has[path].time:
+                            self._redate.add(path)
+        gone = {path: self.has.pop(path) for path in self.has.keys() - seen}
+        for path in gone:
+            stamps.pop(path, None)
+        for path, found in changed.items():
+            self.has[path] = _UNKNOWN_FOLDER if kind_of(found.st_mode) == FOLDER else _UNKNOWN_FILE
+            stamps[path] = _stamp(found)
+        self._forget_bytecode([*changed, *gone])
+        self.revision += bool(changed or gone)
+        self._await_tick(found.st_ctime_ns for found in changed.values())
+        return changed, gone
+
+    def hold(self, storage: Storage, wanted: Mapping[str, Entry]) -> None:
+        """Change only what differs. After an error, it must be removed."""
+        if not self.watch.is_quiet():
+            self.scan()
+        has = self.has
+        differing = sorted(path for path, entry in wanted.items() if has.get(path) != entry)
+        surplus, made = [*has.keys() - wanted.keys()], []
+        for path in differing:
+            if not self._fits(path, wanted[path]):
+                made.append(path)
+                surplus += [path] * (path in has)
+        folders = {parent(path) for path in (*surplus, *made)} | self._redate
+        for path in sorted(folders):
+            if path in has and has[path].kind == FOLDER and ~self._stamps[path][0] & stat.S_IRWXU:
+                os.chmod(self.place(path), stat.S_IRWXU)
+        for path in sorted(surplus, reverse=True):
+            remove_tree(self.place(path))
+            del has[path], self._stamps[path]
+        self._forget_bytecode([*surplus, *made])
+        self._make(storage, {path: wanted[path] for path in made}, wanted)
+        self._finish(sorted({*differing, *folders} & wanted.keys(), reverse=True), {*made}, wanted)
+        self.revision += bool(surplus or differing)
+        self._identity = self._inodes()
+        self.watch.take()
+
+    def forget_all_bytecode(self) -> None:
+        """It holds the path at which it was compiled."""
+        folders = (path for path, entry in self.has.items() if entry.kind == FOLDER)
+        self._forget_bytecode(f"{folder}/.py" for folder in folders)
+
+    def _fits(self, path: str, wanted: Entry) -> bool:
+        """Whether what is there needs only its mode and time set."""
+        has = self.has.get(path)
+        if has is None or (has.kind, has.content) != (wanted.kind, wanted.content):
+            return False
+        return has.kind == FOLDER or (has.kind == FILE and os.lstat(self.place(path)).st_nlink == 1)
+
+    def _make(self, storage: Storage, new: dict[str, Entry], wanted: Mapping[str, Entry]) -> None:
+        for path, entry in new.items():
+            if "/" in path and wanted.get(parent(path), _UNKNOWN_FILE).kind != FOLDER:
+                raise StorageError(f"A tree in storage has {path!r}, but no folder for it.")
+            if entry.kind == FOLDER:
+                os.mkdir(self.place(path), 0o700)
+                self.watch.add(self.place(path))
+        write_files(storage, ((self.place(p), e) for p, e in new.items() if e.kind != FOLDER))
+
+    def _finish(self, paths: list[str], made: set[str], wanted: Mapping[str, Entry]) -> None:
+        """Set modes and times, the deepest first."""
+        latest = 0
+        for path in paths:
+            entry, place = wanted[path], self.place(path)
+            if entry.kind == FOLDER or path not in made:
+                os.chmod(place, entry.mode & 0o777)
+                os.utime(place, ns=(entry.time, entry.time))
+            found = os.lstat(place)
+            self.has[path], self._stamps[path] = entry, _stamp(found)
+            latest = latest if entry.kind == FOLDER else max(latest, found.st_ctime_ns)
+        self._redate.clear()
+        self._await_tick([latest])
+
+    def _await_tick(self, times: Iterable[int]) -> None:
+        """A write in the same tick of the file system's clock would leave a stamp as it is."""
+        latest, give_up = max(times, default=0), time.monotonic() + _LONGEST_TICK
+        above = os.path.dirname(self.root)
+        while latest and time.monotonic() < give_up:
+            os.utime(above)
+            if os.stat(above).st_ctime_ns > latest:
+                return
+            time.sleep(0.0005)
+
+    def _forget_bytecode(self, paths: Iterable[str]) -> None:
+        """Python would trust it after an edit that kept a source's size and its second."""
+        for folder in {parent(path) for path in paths if path.endswith(".py")}:
+            if folder in self.has and self.has[folder].kind == FOLDER:
+                with suppress(OSError):
+                    remove_tree(self.place(f"{folder}/{BYTECODE}"))
+
+    def _inodes(self) -> list[int]:
+        found = (os.lstat(self.place(top)) for top in (WORK, RUN_DIR))
+        return [each.st_ino * stat.S_ISDIR(each.st_mode) for each in found]
