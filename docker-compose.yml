@@ -15,6 +15,8 @@ x-environment: &environment
 x-process: &process
   build: &build {context: ., dockerfile: workers/Dockerfile, target: base}
   environment: *environment
+  # For an object store: DAGDISPATCH_STORAGE and its credentials. Without it, storage is Redis.
+  env_file: [&storage {path: storage.env, required: false}]
   depends_on:
     redis: {condition: service_healthy}
   restart: unless-stopped
@@ -32,8 +34,7 @@ x-process: &process
 
 x-pool: &pool
   <<: *process
-  command: [dagdispatch, worker, --health-port, "8080", --shared-dir, /srv/shared]
-  volumes: ["shared:/srv/shared"]
+  command: [dagdispatch, worker, --health-port, "8080"]
   # SIGTERM lets running tasks finish. Those that outlast this are killed, and run again.
   stop_grace_period: 1h
 
@@ -65,12 +66,12 @@ services:
   worker:
     <<: *pool
     build: {<<: *build, target: default}
-    env_file: workers/default.env
+    env_file: [*storage, workers/default.env]
 
   reports:
     <<: *pool
     build: {<<: *build, target: reports}
-    env_file: workers/reports.env
+    env_file: [*storage, workers/reports.env]
 
   dashboard:
     <<: *process
@@ -82,4 +83,3 @@ services:
 
 volumes:
   redis:
-  shared:

@@ -7,7 +7,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home dagdispatch \
-    && install -d -o dagdispatch -g dagdispatch /srv/shared /srv/tasks
+    && install -d -o dagdispatch -g dagdispatch /srv/tasks
 RUN --mount=target=/project pip install --no-cache-dir /project
 WORKDIR /srv/tasks
 USER 10001

@@ -1,5 +1,6 @@
-# A run across both pools: results travel through Redis, and the page through the shared folder.
+# A run across both pools, which share no disk. It is shipped, so the page follows the edge.
 name: two-pools
+ship: [tasks.py]
 params: {who: world}
 tasks:
   - id: greet

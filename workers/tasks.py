@@ -8,8 +8,7 @@
         call: tasks:summarise
         dependsOn: count
 
-A task may run again after its worker is lost, so make it safe to repeat. A worker keeps modules
-loaded: restart it after changing one.
+A task may run again after its worker is lost, so make it safe to repeat.
 """
 
 import asyncio
@@ -19,7 +18,7 @@ from dagdispatch import Fail, Skip, context
 
 
 def hello(name: str = "world") -> str:
-    """What it prints is its log, and what it returns (JSON, up to 1 MiB) is its result."""
+    """What it prints is its log, and what it returns is its result."""
     print(f"attempt {context().attempt} of task {context().task_id}")
     return f"hello, {name}"
 
@@ -43,5 +42,5 @@ def summarise() -> str:
 
 
 async def pause(seconds: float = 1.0) -> None:
-    """A coroutine function gets an event loop of its own."""
+    """A coroutine function is awaited."""
     await asyncio.sleep(seconds)

@@ -11,6 +11,7 @@ spec:
       containers:
         - name: main
           image: dagdispatch-base
+          envFrom: [{secretRef: {name: dagdispatch-storage, optional: true}}]
           args: [dagdispatch, dashboard, --host=0.0.0.0, --port=8080]
           env:
             - name: DAGDISPATCH_DASHBOARD_TOKEN

@@ -19,6 +19,7 @@ spec:
       containers:
         - name: main
           image: dagdispatch-base
+          envFrom: [{secretRef: {name: dagdispatch-storage, optional: true}}]
           args: [dagdispatch, dispatcher, --metrics-host=0.0.0.0, --metrics-port=8080]
           resources:
             requests: {cpu: 500m, memory: 512Mi}

@@ -15,6 +15,3 @@ spec:
             - worker
             - --health-host=0.0.0.0
             - --health-port=8080
-            - --shared-dir=/srv/shared
-          volumeMounts: [{name: shared, mountPath: /srv/shared}]
-      volumes: [{name: shared, persistentVolumeClaim: {claimName: shared}}]

@@ -17,6 +17,7 @@ spec:
             - name: DAGDISPATCH_REDIS_URL
               valueFrom: {secretKeyRef: {name: dagdispatch, key: redis-url}}
             - {name: DAGDISPATCH_LOG_FORMAT, value: json}
+            - {name: UV_CACHE_DIR, value: /tmp/uv} # The home folder is read-only.
           ports: [{name: http, containerPort: 8080}]
           startupProbe:
             httpGet: {path: /healthz, port: http}

@@ -7,7 +7,6 @@ resources:
   - ../../workers
   - dispatcher.yaml
   - dashboard.yaml
-  - shared.yaml
   - pool-default.yaml
   - pool-reports.yaml
 

@@ -11,7 +11,9 @@ spec:
       containers:
         - name: main
           image: dagdispatch-default
-          envFrom: [{configMapRef: {name: pool-default}}]
+          envFrom:
+            - configMapRef: {name: pool-default}
+            - secretRef: {name: dagdispatch-storage, optional: true}
           resources:
             requests: {cpu: "4", memory: 1Gi}
 ---

@@ -11,7 +11,9 @@ spec:
       containers:
         - name: main
           image: dagdispatch-reports
-          envFrom: [{configMapRef: {name: pool-reports}}]
+          envFrom:
+            - configMapRef: {name: pool-reports}
+            - secretRef: {name: dagdispatch-storage, optional: true}
           resources:
             requests: {cpu: "2", memory: 1Gi}
 ---

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dagdispatch.errors import NotFoundError as NotFoundError
     from dagdispatch.errors import RefusedError as RefusedError
     from dagdispatch.errors import ServerError as ServerError
+    from dagdispatch.errors import StorageError as StorageError
     from dagdispatch.errors import UsageError as UsageError
     from dagdispatch.errors import WaitTimeoutError as WaitTimeoutError
     from dagdispatch.manifest.checker import load as load
@@ -52,7 +53,7 @@ _HOMES = {
     "client.handle": "RunHandle",
     "queries.views": "ClaimedTask Overview Reason Status TaskView Why",
     "errors": "DagDispatchError NoDispatcherError NotFoundError RefusedError"
-    " ServerError UsageError WaitTimeoutError",
+    " ServerError StorageError UsageError WaitTimeoutError",
     "model.graph": "Graph",
     "model.errors": "CycleError DuplicateTaskError ExpansionError GraphError"
     " InvalidGraphError UnknownDependencyError UnknownTaskError",

@@ -9,6 +9,7 @@ import pytest
 
 from dagdispatch import Graph, RefusedError
 from dagdispatch.errors import StorageError
+from dagdispatch.queries.metrics import StoreCollector
 from dagdispatch.storage.blobs import CHUNK
 from dagdispatch.storage.collection import delete_unused, find_orphans
 from dagdispatch.storage.writer import Writer
@@ -369,3 +370,26 @@ def test_a_local_run_keeps_whole_logs_and_large_results_until_it_is_deleted(lapt
     assert [*laptop.home.glob("server/storage/*/?/*")]
     laptop.cli("delete", "--run", run)
     assert [*laptop.home.glob("server/storage/*/?/*")] == []
+
+
+def test_doctor_and_the_metrics_tell_of_storage_and_of_shared_folders_that_differ(world):
+    world.start("--storage-limit", "1M")
+    for name in ("one", "one", "another"):
+        assert not any("--shared-dir" in each for each in world.client.doctor().warnings)
+        world.worker(1, "--shared-dir", world.folder / name)
+    world.finish(world.project, "[{id: a}]", {"data": os.urandom(950_000)})
+    metrics = {
+        m.name: m.samples[0].value
+        for m in StoreCollector(world.client.session).collect()
+        if m.samples
+    }
+    assert (
+        950_000
+        < metrics["dagdispatch_storage_bytes"]
+        < metrics["dagdispatch_storage_limit_bytes"]
+        == 1e6
+    )
+    for blob in world.address.glob("*/?/*"):
+        blob.unlink()
+    told = " ".join(world.client.doctor().warnings)
+    assert all(words in told for words in ("of its 976.6 KiB", "lacks 1", "another --shared-dir"))

@@ -51,7 +51,9 @@ def pull(
     pulled = run.pull(tasks, to=to, force=force, run_dir=run_dir)
     if as_json:
         say_json({"run": run.id, **vars(pulled)})
-    raise SystemExit(0 if tell(pulled, to, err=as_json) else 1)
+    raise SystemExit(
+        0 if tell(pulled, "the current folder" if to == "." else to, err=as_json) else 1
+    )
 
 
 def tell(pulled: Pulled, folder: str, *, err: bool) -> bool:

@@ -109,7 +109,7 @@ def dispatcher(
     type=click.Path(file_okay=False),
     envvar="DAGDISPATCH_SHARED_DIR",
     show_envvar=True,
-    help="Where runs keep their files; mount it on every host."
+    help="Where runs that are not shipped keep their files; mount it on every host."
     "  [default: a private temporary folder]",
 )
 @click.option("--name", help="The start of the worker's name.  [default: host and process id]")
@@ -129,7 +129,8 @@ def worker(
 ) -> None:
     """Run tasks from a shared server.
 
-    Commands run in the working directory, and callables are imported from it. SIGTERM or Ctrl-C
+    Unless a run is shipped, its commands run in the working directory, and its callables are
+    imported from there. SIGTERM or Ctrl-C
     lets running tasks finish; a second one stops them and hands them back.
 
     \b

@@ -11,7 +11,7 @@ from dagdispatch.errors import UsageError
 from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, RATE
 from dagdispatch.model.records import Job
 from dagdispatch.model.states import RUNNING
-from dagdispatch.phrases import quoted
+from dagdispatch.phrases import quoted, some
 from dagdispatch.session import Session
 from dagdispatch.state.fleet import InFlight, amounts_held, read_in_flight, set_ceiling
 from dagdispatch.state.runs import Summary
@@ -211,6 +211,12 @@ class Operations:
         for name, worker in sorted(self.session.fleet().workers.items()):
             if worker.no_storage:
                 yield f"The worker {name} takes no jobs of shipped runs. {worker.no_storage}"
+        hosts = {w.shared_folder: w.host for w in self.session.fleet().workers.values()}
+        if len(apart := [host for marker, host in hosts.items() if marker]) > 1:
+            yield (
+                f"Workers on {some(apart)} each see another --shared-dir, so runs that are not "
+                "shipped cannot pass files between them. Mount one folder on all, or use `ship`."
+            )
         if self.session.on_demand:
             return  # Its dispatcher and workers start when a run needs them.
         if not self.session.fleet().leader and self.session.runs.active():

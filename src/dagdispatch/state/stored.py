@@ -74,6 +74,8 @@ class WorkerInfo(Struct, omit_defaults=True):
     """Why it cannot run jobs."""
     no_storage: str | None = None
     """Why it cannot reach storage, and so takes no job of a shipped run."""
+    shared_folder: str | None = None
+    """The marker in its `--shared-dir`."""
 
 
 class LeaderInfo(Struct):

@@ -60,6 +60,7 @@ class WorkerLink:
         """The server that the lease is renewed on. A claim from any other is void."""
         self.no_storage: str | None = None
         """Why the worker cannot reach storage."""
+        self.shared_folder: str | None = None
         self.talkative: set[str] = set()
         """Runs that have nearly as much output in Redis as they may."""
         self._busy: dict[int, str] = {}
@@ -128,8 +129,8 @@ class WorkerLink:
         server_id = self.server_id = channel.server_id
         held, lease = self._held(), self.clocks.lease
         queues, slots = ([], 0) if self._stock else (self.queues, slots)
-        troubles = trouble, self.no_storage
-        info = WorkerInfo(socket.gethostname(), os.getpid(), queues, slots, False, lease, *troubles)
+        facts = trouble, self.no_storage, self.shared_folder
+        info = WorkerInfo(socket.gethostname(), os.getpid(), queues, slots, False, lease, *facts)
         own = [keys.meta, keys.inbox, keys.held(self.name), keys.leases, keys.workers]
         lists = [key for queue in queues for key in (keys.offers(queue), keys.wake(queue))]
         claims = [word for at, job in held.items() for word in (at, job.turn, job.payload.token)]

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import secrets
 import shutil
 import stat
 import tempfile
@@ -76,6 +77,16 @@ class RunFolders:
             raise WorkerError(f"cannot make the folder for runs' files: {error}") from None
         digest = hashlib.sha256(world.encode()).hexdigest()[:16]
         self._marks = Path(self.root, ".dagdispatch", digest)
+
+    def identity(self) -> str | None:
+        """The same for all workers that see one root."""
+        marker = self._marks.with_name("marker")
+        with suppress(OSError):
+            marker.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                marker.symlink_to(secrets.token_hex(4))
+            return os.readlink(marker)
+        return None
 
     def make(self, run: str, resumes: Sequence[str] = ()) -> str:
         """It begins as a copy of the folder of the first of `resumes` that has one."""

@@ -46,7 +46,11 @@ def import_path(where: Site, workers: Sequence[str], *, keep_workers: bool) -> l
     own = [
         os.path.normpath(f"{where.paths[0]}/{WORK}/{each}") for each in (*where.import_path, ".")
     ]
-    sys.path[:] = [each for each in sys.path if each and each not in workers]
+    asked = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    unasked = {"", *workers} - {
+        os.path.normpath(os.path.join(workers[-1], each)) for each in asked if each
+    }
+    sys.path[:] = [each for each in sys.path if each not in unasked]
     return [*own, *workers] if keep_workers else own
 
 

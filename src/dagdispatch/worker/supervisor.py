@@ -57,6 +57,7 @@ class Supervisor:
         """Safe to fill from a signal handler."""
         kept = processes_per_slot(size)
         self._folders = RunFolders(shared_dir, str(server))
+        link.shared_folder = self._folders.identity() if shared_dir and server.shared else None
         self.closed = threading.Event()
         try:
             scratch = tempfile.mkdtemp(prefix="dagdispatch-slots-")
