@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import dagdispatch
-from benchmarks import against_peers, commands, delay, features, idle, scale
+from benchmarks import against_peers, commands, delay, features, idle, scale, shipping
 from benchmarks.chart import chart
 
 PARTS = {
@@ -24,6 +24,7 @@ PARTS = {
     "delay": delay.delayed,
     "commands": commands.commands,
     "library": commands.library,
+    "shipping": shipping.shipping,
     "features": features.features,
 }
 

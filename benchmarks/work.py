@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 
 def task(name: str, log: str, sleep_ms: float, *_upstream: object) -> None:
@@ -19,3 +20,25 @@ def stamp(log: str) -> None:
 
 def items(count: int) -> list[int]:
     return list(range(count))
+
+
+def noise(size: int) -> tuple[bytes, float]:
+    """With the time at which it was returned."""
+    return os.urandom(size), time.time()
+
+
+def age(given: tuple[bytes, float], size: int) -> float:
+    assert len(given[0]) == size
+    return time.time() - given[1]
+
+
+def make_project(folder: Path) -> Path:
+    """2,000 files of 10 kB."""
+    for number in range(1999):
+        (folder / f"d{number % 40}").mkdir(parents=True, exist_ok=True)
+        (folder / f"d{number % 40}" / f"f{number}.txt").write_text(os.urandom(5000).hex())
+    return folder
+
+
+def edit_project(folder: Path, number: int) -> None:
+    (folder / "edited.py").write_text(f"def value(): return {number}\n".ljust(10_000, "#"))

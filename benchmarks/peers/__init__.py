@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 from benchmarks.timing import Case
 
@@ -31,3 +32,8 @@ def dask(cases: list[Case], slots: int) -> list[float]:
     """For each case, the better of Dask with and without queuing in its scheduler."""
     variants = [_ask(DASK, "on_dask", cases, slots, saturation) for saturation in ("1.1", "inf")]
     return [min(times) for times in zip(*variants, strict=True)]
+
+
+def ray_working_dir(repeats: int) -> float:
+    """The median time from an edit of the project until a task has run with it."""
+    return median(_ask(RAY, "on_ray", [Case("working_dir", repeats)], 2))

@@ -4,12 +4,15 @@ Ray picks its own ports and looks beyond loopback, so this runs itself again in 
 namespace that has nothing else. That needs `unshare` and `ip`.
 """
 
+import importlib
 import json
 import os
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks import work
 from benchmarks.shapes import Shape, sinks
@@ -60,9 +63,29 @@ def main(cases: list[Case], slots: int, folder: Path) -> list[float]:
         ray.get([made[name] for name in sinks(shape)], timeout=120)
 
     try:
+        if cases[0].shape == "working_dir":
+            return [_ship(ray, folder, number) for number in range(1 + cases[0].n)][1:]
         return time_cases(execute, cases, folder, slots)
     finally:
         ray.shutdown()
+
+
+def _edited_value() -> int:
+    return int(importlib.import_module("edited").value())
+
+
+def _ship(ray: Any, folder: Path, number: int) -> float:
+    """As `ray.init` uploads a job's folder, but on a cluster that is up already."""
+    from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
+
+    project = folder / "project" if number else work.make_project(folder / "project")
+    work.edit_project(project, number)
+    began = time.perf_counter()
+    environment = upload_working_dir_if_needed(
+        {"working_dir": str(project)}, include_gitignore=True, scratch_dir=str(folder)
+    )
+    assert ray.get(ray.remote(_edited_value).options(runtime_env=environment).remote()) == number
+    return time.perf_counter() - began
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ def main():
     parser.add_argument("--heartbeat", type=float, default=0.15, help="raise it on a busy machine")
     parser.add_argument("--plant", choices=PLANTS, help="plant a bug, which the judge should find")
     parser.add_argument("--only", choices=[fault.__name__ for fault in FAULTS | RESTARTS])
+    parser.add_argument("--storage", choices=["folder", "redis"], default="folder")
     options = parser.parse_args()
     folder, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
 
@@ -44,6 +45,7 @@ def main():
             options.plant,
             progress,
             options.only,
+            options.storage,
         )
     print(", ".join(f"{count} {name}" for name, count in verdict.faults.most_common()))
     if verdict.violations:

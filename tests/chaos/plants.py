@@ -29,6 +29,8 @@ PLANTS = {
     "runs-twice": ("dispatcher/replay.py", "if job.once:", "if False:"),
     "forgotten-starts": ("engine/engine.py", "if job.rate and", "if False and"),
     "blind-cache": ("worker/cache.py", "_digest([task_id, self._parts])", "_digest([task_id])"),
+    "shared-blobs-go": ("state/lua/release.lua", "if count == '1' then", "if true then"),
+    "pins-stay": ("dispatcher/collecting.py", "release_lapsed(storage, self._cursor)", "0"),
     "new-id-for-a-tick": ("submission/submit.py", "if id_from_key else", "if False else"),
     "jobs-die-with-workers": (
         "state/lua/dismiss.lua",

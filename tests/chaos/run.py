@@ -11,6 +11,8 @@ import dagdispatch
 from dagdispatch.audit.audit import audit
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
+from dagdispatch.storage.settings import record
+from tests.chaos import files
 from tests.chaos.judge import judge
 from tests.chaos.plants import plant
 from tests.chaos.traffic import Traffic
@@ -33,7 +35,16 @@ class Verdict:
     violations: list = field(default_factory=list)
 
 
-def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict: None, only=None):
+def chaos(
+    folder,
+    faults,
+    seed,
+    heartbeat,
+    planted=None,
+    progress=lambda verdict: None,
+    only=None,
+    storage="folder",
+):
     """It stops after the first round that has a violation."""
     # A rewrite of the append-only file would leave `forget_writes` no tail to cut.
     fleet = Fleet(folder, "--auto-aof-rewrite-percentage", "0")
@@ -42,6 +53,8 @@ def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict
         sources = plant(planted, sources, folder / "planted")
     fleet.quick_clocks(heartbeat)
     fleet.env |= {"PYTHONPATH": f"{sources}{os.pathsep}{ROOT}", "TMPDIR": str(folder)}
+    if storage == "folder":  # Recorded here, so that no dispatcher makes it anew while it is cut.
+        record(fleet.client.session.storage, str(folder / "storage"), None)
     clocks, verdict = Clocks(heartbeat), Verdict()
     traffic = Traffic(fleet, Random(seed), clocks)
     world = World(fleet, Random(seed), clocks, traffic)
@@ -55,6 +68,8 @@ def chaos(folder, faults, seed, heartbeat, planted=None, progress=lambda verdict
                 verdict.faults[_one_fault(world, traffic, among)] += 1
             _judge(verdict, world, traffic, _calm(world, traffic))
             progress(verdict)
+        if faults >= ROUND and not verdict.violations:
+            verdict.violations += files.leftovers(fleet.client, clocks)
     finally:
         traffic.close()
         world.close()
@@ -100,6 +115,7 @@ def _calm(world, traffic):
 
 def _judge(verdict, world, traffic, stuck):
     fleet = world.fleet
+    traffic.judge_files()
     marks = fleet.marks.all()
     fresh = len(traffic.succeeded) - verdict.runs + len(traffic.open)
     verdict.runs = len(traffic.succeeded)

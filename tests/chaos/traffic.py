@@ -2,10 +2,11 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
-from dagdispatch.errors import DagDispatchError
-from tests.chaos import graphs
+from dagdispatch.errors import DagDispatchError, StorageAwayError, StorageError
+from tests.chaos import files, graphs
 
 AT_ONCE = 5
 """Runs, the two that linger among them."""
@@ -18,6 +19,7 @@ class Traffic:
         self.succeeded = set()
         self.complaints = []
         self._round = []
+        self._shipped = set()
         self.open = {}
         """Each run that has not succeeded, with the command that it waits for an answer to."""
         self._asker = ThreadPoolExecutor(4 * AT_ONCE)
@@ -45,8 +47,23 @@ class Traffic:
 
     def top_up(self):
         """Called between faults, so that no submit is among the writes that the server forgets."""
-        while sum("gate" not in self.needs[run.id] for run in self.open) < AT_ONCE:
+        while sum("gate" not in self.needs[run.id] for run in self.open) < AT_ONCE + len(
+            self._shipped.intersection(run.id for run in self.open)
+        ):
             self._submit(*graphs.make(self._random, self._fleet.folder))
+        with suppress(StorageError, StorageAwayError):
+            while len(self._shipped.intersection(run.id for run in self.open)) < 2:
+                self._shipped.add(
+                    self._submit(files.graph(self._random, self._fleet.folder), {}).id
+                )
+
+    def judge_files(self):
+        """In a calm. Most shipped runs are then deleted, and collected amid the next faults."""
+        for run in map(self._fleet.client.run, sorted(self._shipped & self.succeeded)):
+            self.complaints += files.faults_of(run)
+            if self._random.random() < 0.7:
+                self._shipped.remove(run.id)
+                run.delete()
 
     def _submit(self, graph, needs):
         run = self._fleet.client.submit(graph)
@@ -108,8 +125,13 @@ class Traffic:
                 self.open[run] = self._asker.submit(step, run)
 
     def _retry(self, run):
-        """Faults may rightly fail a task only by taking its worker, or the record of its start."""
-        rightly = ("lost 4 times", " failed")
+        """Faults may rightly fail a task only by taking its worker, the record of its start, or its room."""
+        rightly = (
+            "lost 4 times",
+            " failed",
+            "a higher --storage-limit.",
+            "a folder or an object store.",
+        )
         once = (*rightly, "worker lost", "onLost is fail", "was shut down")
         for name, task in run.tasks().items():
             error = task.record.notes.error

@@ -3,6 +3,7 @@
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tests.support.proxy import Proxy
@@ -142,6 +143,18 @@ class World:
             self._pause(6)
             client.config_set("maxmemory", 0)
 
+    def cut_storage(self):
+        """As when a mount goes. Storage in Redis goes only with that."""
+        folder = self.fleet.folder / "storage"
+        if folder.exists():
+            self._after(26, partial(folder.rename(folder.with_name("away")).rename, folder))
+
+    def fill_storage(self):
+        ledger = self.fleet.client.session.storage.ledger
+        ledger.set_limit(1)
+        self._pause(6)
+        ledger.set_limit(0)
+
     def flush_scripts(self):
         with self.fleet.redis.client() as client:
             client.script_flush()
@@ -188,6 +201,8 @@ FAULTS = {
     World.black_hole: 5,
     World.cut_off_holder: 2,
     World.fill_memory: 1,
+    World.cut_storage: 3,
+    World.fill_storage: 2,
     World.flush_scripts: 1,
 }
 """How often each comes."""

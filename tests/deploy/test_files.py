@@ -52,7 +52,7 @@ def test_every_pod_listens_where_it_is_probed(objects):
 @pytest.mark.parametrize("pool", ["pool-default", "pool-reports"])
 def test_a_pool_scales_from_zero_on_its_own_backlog_and_running_tasks(objects, pool, tmp_path):
     scaler = objects["ScaledObject"][pool]["spec"]
-    [source] = container(objects["Deployment"][scaler["scaleTargetRef"]["name"]])["envFrom"]
+    source, _ = container(objects["Deployment"][scaler["scaleTargetRef"]["name"]])["envFrom"]
     settings = objects["ConfigMap"][source["configMapRef"]["name"]]["data"]
     trigger = scaler["triggers"][0]["metadata"]
     assert (scaler["minReplicaCount"], trigger["ignoreNullValues"]) == (0, "false")
