@@ -1,9 +1,15 @@
 """Small things to do with files and folders, which several packages need."""
 
+import errno
 import fcntl
 import os
 import stat
+import tempfile
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+_real = cache(os.path.realpath)
 
 
 def try_lock(descriptor: int) -> bool:
@@ -28,3 +34,22 @@ def remove_tree(path: str) -> None:
                 os.unlink(each)
     for folder in reversed(folders):
         os.rmdir(folder)
+
+
+def machine_path() -> Path:
+    """That of the folder which all of a user's workers on a machine share."""
+    return Path(_real(tempfile.gettempdir()), f"dagdispatch-worker-{os.getuid()}")
+
+
+def machine_folder() -> Path:
+    """Make it. Raises OSError if a stranger has."""
+    folder = machine_path()
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not is_private(folder):
+        raise PermissionError(errno.EACCES, "it is not private to this user", str(folder))
+    return folder
+
+
+def is_private(folder: str | Path) -> bool:
+    found = os.lstat(folder)
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077

@@ -59,8 +59,7 @@ def leftovers(client, clocks):
             client.run(status.run).cancel(force=True)
             client.run(status.run).wait(60)
     client.delete_runs(0)
-    for entries in client.session.channel.search("SCAN", match=client.session.keys.cache("*")):
-        client.session.channel.one("DEL", *entries)
+    client.delete_cache()
     try:
         wait_until(lambda: not storage.ledger.count(), (PIN_BEATS + 100) * clocks.heartbeat)
     except AssertionError:

@@ -28,7 +28,11 @@ PLANTS = {
     ),
     "runs-twice": ("dispatcher/replay.py", "if job.once:", "if False:"),
     "forgotten-starts": ("engine/engine.py", "if job.rate and", "if False and"),
-    "blind-cache": ("worker/cache.py", "_digest([task_id, self._parts])", "_digest([task_id])"),
+    "blind-cache": (
+        "caching/keys.py",
+        "digest([self.identity, self.parts])",
+        "digest([self.identity])",
+    ),
     "shared-blobs-go": ("state/lua/release.lua", "if count == '1' then", "if true then"),
     "pins-stay": ("dispatcher/collecting.py", "release_lapsed(storage, self._cursor)", "0"),
     "new-id-for-a-tick": ("submission/submit.py", "if id_from_key else", "if False else"),

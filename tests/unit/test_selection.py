@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from dagdispatch import UsageError
-from dagdispatch.storage.patterns import Patterns
+from dagdispatch.storage.patterns import Disk, Patterns
 from dagdispatch.submission import selection
 from dagdispatch.submission.selection import select
 from tests.support.islands import write
@@ -121,7 +121,7 @@ def test_patterns_find_files_through_links_and_end_at_a_circle(tmp_path, written
     paths = [
         p
         for each in patterns.wanted
-        for p, is_folder in patterns.find(each, str(root))
+        for p, is_folder in patterns.find(each, Disk(str(root)))
         if not is_folder
     ]
     assert sorted(paths) == found

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -14,6 +15,7 @@ from dagdispatch.errors import UsageError
 
 if TYPE_CHECKING:
     from dagdispatch.model.graph import Graph
+    from dagdispatch.submission.forecast import Forecast
 
 _goal_option = click.option(
     "--goal", "goals", metavar="ID", multiple=True, help="Only this task and its ancestors."
@@ -39,7 +41,9 @@ _goal_option = click.option(
     multiple=True,
     help="Import a module that registers rules, sorters or filters.",
 )
+@click.option("--cached", is_flag=True, help="Also say which tasks would run, and why.")
 @json_option
+@server_options
 def plan(
     file: str,
     workers: int | None,
@@ -47,7 +51,10 @@ def plan(
     exec: str | None,
     goals: Sequence[str],
     plugins: Sequence[str],
+    cached: bool,
     as_json: bool,
+    url: str | None,
+    namespace: str,
 ) -> None:
     """Show what a run of FILE would do, and how long it would take.
 
@@ -62,10 +69,29 @@ def plan(
     from dagdispatch.planning.plan_text import describe
 
     load_plugins(plugins)
-    made = make_plan(prepare(_load(file), parse_params(params), goals, exec), workers)
-    click.echo(json.dumps(made.as_json()) if as_json else describe(made))
+    graph, values = _load(file), parse_params(params)
+    made, found = make_plan(prepare(graph, values, goals, exec), workers), None
+    if cached:
+        from dagdispatch.client.client import Client
+
+        with Client(url, namespace) as client:
+            found = client.plan_cached(graph, params=values, goal=goals, exec=exec)
+    if as_json:
+        more = {} if found is None else {"cache": {id: vars(each) for id, each in found.items()}}
+        click.echo(json.dumps(made.as_json() | more))
+    else:
+        click.echo(describe(made))
+        say(() if found is None else _forecast(found))
     if made.deadlock:
         raise UsageError("This graph cannot finish. Raise the limits that its tasks lack.")
+
+
+def _forecast(found: Mapping[str, Forecast]) -> Iterator[str]:
+    counts = Counter(each.outcome for each in found.values())
+    yield ""
+    hits, certain, possible = (counts[each] for each in ("cached", "runs", "may run"))
+    yield f"Cached: {hits:,}. Would run: {certain:,}. May run: {possible:,}."
+    yield from (f"  {e.outcome:<8} {id}: {e.reason}" for id, e in found.items() if e.reason)
 
 
 @click.command()

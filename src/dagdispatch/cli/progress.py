@@ -13,7 +13,7 @@ from dagdispatch.client.handle import RunHandle
 from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.model.records import Event
 from dagdispatch.model.states import BLOCKED, CANCELLED, FINISHED, PENDING, RUNNING, SUCCESS
-from dagdispatch.phrases import elapsed
+from dagdispatch.phrases import elapsed, some
 from dagdispatch.queries.following import Events
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.queries.views import Overview, Status
@@ -22,6 +22,7 @@ LINE_BY_LINE: Final = 500
 """A run of more tasks gets counts, and no line for each task."""
 _MOST_NOTICES: Final = 50
 _POOL_START: Final = 10.0
+_LOOKING: Final = 1.0
 _FRAME: Final = 0.2
 _PLAIN_FRAME: Final = 0.5
 
@@ -35,6 +36,8 @@ class Journal:
         self._patiently = run.session.patiently
         self._tasks = Tasks(run.session.runs, run.id)
         self._cacheable: set[str] = set()
+        self._held: dict[str | None, tuple[Event, float]] = {}
+        self._hits: list[str] = []
         self._local = run.session.on_demand
         self._began = time.monotonic()
         self._next_count = 2.0
@@ -53,8 +56,10 @@ class Journal:
             events = list(islice(self._events.so_far(), 10 * LINE_BY_LINE))
             taken = [event.task for event in events if event.task and event.state == RUNNING]
             views = self._patiently(lambda: self._tasks.some(taken))
-            self._cacheable = {view.id for view in views if view.task.cache}
-            yield from filter(None, map(self._line, events))
+            self._cacheable = {view.id for view in views if view.task.cache is not None}
+            yield from filter(None, map(self._line, self._without_hits(events)))
+            if status.ended is not None and self._hits:
+                yield f"cached    {some(self._hits)}"
         elif status.ended is None:
             for failure in overview.failures:
                 yield from self._once(failure.task, f"failed    {rendering.failure_line(failure)}")
@@ -65,6 +70,21 @@ class Journal:
         if self._plain:
             yield from self._notices(overview)
 
+    def _without_hits(self, events: list[Event]) -> Iterator[Event]:
+        """The start of a cached task is held back for a moment, since it may yet be a hit."""
+        held = self._held
+        for event in events:
+            if event.state == RUNNING and event.task in self._cacheable:
+                held[event.task] = event, time.monotonic()
+            elif event.task and event.state == SUCCESS and event.text == "cached":
+                held.pop(event.task, None)
+                self._hits.append(event.task)
+            else:
+                yield from held.pop(event.task, ())[:1]
+                yield event
+        for task in [task for task, (_, at) in held.items() if time.monotonic() > at + _LOOKING]:
+            yield held.pop(task)[0]
+
     def _line(self, event: Event) -> str | None:
         when, task, state, attempt, text = event
         if task is None:
@@ -72,8 +92,6 @@ class Journal:
         if state == RUNNING:
             self._started[task] = when
             again = f" (attempt {attempt})" if attempt > 1 else ""
-            if self._plain and task in self._cacheable:
-                return f"checking  {task}{again}: it runs unless the cache has it"
             return f"started   {task}{again}" if self._plain else None
         started = self._started.pop(task, None)
         if state in FINISHED:

@@ -45,10 +45,16 @@ def cancel(run_id: str, force: bool, as_json: bool, url: str | None, namespace: 
 @click.command()
 @click.option("--run", "run_id", metavar="ID", help="A run's id, or a unique prefix.")
 @click.option("--older-than", type=Duration(), help="Every run that ended so long ago, as in 2d.")
+@click.option("--cache", is_flag=True, help="Every cached success, and no run.")
 @json_option
 @server_options
 def delete(
-    run_id: str | None, older_than: float | None, as_json: bool, url: str | None, namespace: str
+    run_id: str | None,
+    older_than: float | None,
+    cache: bool,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
 ) -> None:
     """Remove finished runs now, with their results, logs and folders.
 
@@ -59,8 +65,13 @@ def delete(
     """
     from dagdispatch.client.client import Client
 
-    if (run_id is None) == (older_than is None):
-        raise UsageError("Give either --run ID or --older-than DURATION.")
+    if (run_id is not None) + (older_than is not None) + cache != 1:
+        raise UsageError("Give either --run ID or --older-than DURATION, or else --cache.")
+    if cache:
+        with Client(url, namespace) as client:
+            client.delete_cache()
+        say(json.dumps({"deleted": []}) if as_json else "Deleted the cache.")
+        return
     if older_than is None:
         (run := open_run(url, namespace, run_id)).delete()
         deleted = [run.id]

@@ -16,6 +16,7 @@ from dagdispatch.session import Session
 
 if TYPE_CHECKING:
     from dagdispatch.schedules.schedules import Scheduling
+    from dagdispatch.submission.forecast import Forecast
 
 
 class Client(Operations):
@@ -92,6 +93,29 @@ class Client(Operations):
         for run in deleted:
             self.session.remove_files(run)
         return deleted
+
+    def delete_cache(self) -> None:
+        """Forget every cached success of this namespace."""
+        from dagdispatch.storage.collection import delete_unused, empty_cache
+
+        if not self.session.is_unused():
+            empty_cache(self.session.storage)
+            if self.session.on_demand:  # A shared server's dispatcher sees to that.
+                delete_unused(self.session.storage, 0)
+
+    def plan_cached(
+        self,
+        graph: Graph,
+        *,
+        params: Mapping[str, Any] | None = None,
+        goal: str | Sequence[str] = (),
+        exec: str | Sequence[str] | None = None,
+    ) -> dict[str, Forecast]:
+        """Which tasks a `submit` would run and why, from the cache as it stands."""
+        from dagdispatch.manifest.prepare import prepare
+        from dagdispatch.submission.forecast import forecast
+
+        return forecast(self.session, prepare(graph, params, goal, exec))
 
     @property
     def schedules(self) -> Scheduling:

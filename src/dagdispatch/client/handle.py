@@ -171,6 +171,7 @@ class RunHandle:
     ) -> int:
         """Run again what failed, and `from_` with its descendants. Returns how many tasks.
 
+        A cached success whose files have changed is run again too.
         A local run that had variables which are not set here is refused, unless `current_env`.
         """
         self.session.check_options(slots)
@@ -178,12 +179,18 @@ class RunHandle:
         redo = [view.id for name in named for view in self._tasks().named(name)]
         status = self.status()
         undone = any(status.counts[state] for state in (FAILED, BLOCKED, CANCELLED))
+        info, stale = self.session.runs.summary(self.id).info, []
         due = redo or undone or status.state == CANCELLED
-        if due and self.session.runs.summary(self.id).info.shipment.snapshot:
+        if due and status.ended and info.project and not info.shipment.snapshot:
+            from dagdispatch.submission.stale import stale_successes  # Only a cached task needs it.
+
+            stored = self.session.runs.all_rows(self.id), self.session.runs.all_records(self.id)
+            stale = stale_successes(self.session, info, *stored, info.shipment)
+        if due and info.shipment.snapshot:
             require_bytes(self.session, self.id)
         current_env = current_env or bool(status.ended and not due)
         with self.session.reopening(self.id, slots, detach=detach, current_env=current_env):
-            return ask(self.session, self.id, "retry", tasks=redo).reset if due else 0
+            return ask(self.session, self.id, "retry", tasks=redo, stale=stale).reset if due else 0
 
     def mark(
         self,

@@ -75,7 +75,7 @@ def _side(run: RunHandle, selection: Selection) -> dict[str, Any]:
         log = last_lines(run.session.runs.output(run.id, view.id, attempt).end, LOG_LINES)
     except NotFoundError as error:
         return {"not_found": str(error)}
-    return {"panel": Panel(view, run.why(view.id), selection.attempt or view.attempts, log)}
+    return {"panel": Panel(view, run.why(view.id), attempt, log)}
 
 
 def _table(mirror: Mirror, selection: Selection) -> dict[str, Any]:

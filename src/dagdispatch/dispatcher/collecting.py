@@ -18,11 +18,13 @@ from dagdispatch.storage.collection import (
     delete_unused,
     find_orphans,
     release_lapsed,
+    trim_cache,
 )
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
 _FETCH_BEATS: Final = 60
+_TRIM_SECONDS: Final = 600
 
 
 class Collector:
@@ -55,7 +57,9 @@ class Collector:
                 if channel.server_id == self._server_id and not self._is_paused(storage):
                     self._cursor = release_lapsed(storage, self._cursor)
                     delete_unused(storage, self._clocks.lease * self._server.shared)
-                    if storage.ledger.is_time_to_sweep(ORPHAN_SECONDS):
+                    if storage.ledger.is_due("trimmed", _TRIM_SECONDS):
+                        trim_cache(storage)
+                    if storage.ledger.is_due("swept", ORPHAN_SECONDS):
                         find_orphans(storage)
         except DagDispatchError as error:
             if isinstance(error, StorageAwayError | StorageError) and str(error) != self._last_said:

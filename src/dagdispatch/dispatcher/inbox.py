@@ -103,7 +103,7 @@ class Inbox:
             case "resume":
                 engine.obey(run, commands.resume)
             case "retry":
-                return Reply(reset=engine.obey(run, commands.retry, command.tasks))
+                return Reply(reset=engine.obey(run, commands.retry, command.tasks, command.stale))
             case "mark":
                 details = command.tasks[0], command.state, command.result, command.token
                 engine.obey(run, commands.mark, *details, force=command.force)

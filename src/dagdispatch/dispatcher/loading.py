@@ -61,7 +61,14 @@ class LoadedRuns:
         source = self._store.source(info.id)
         self._engine.load(info.spec, summary.header, summary.counts, source, plugins, problem)
         self.infos[info.id] = info
-        context = RunContext(info.name, info.params, info.no_cache, info.resumes, info.shipment)
+        context = RunContext(
+            info.name,
+            info.params,
+            info.no_cache,
+            info.resumes,
+            info.shipment,
+            info.project or info.path or info.id,
+        )
         shipped = bool(info.shipment.snapshot)
         self.codecs[info.id] = RunCodec(Raw(encode(context)), source.values, shipped)
         self.command_cursors[info.id] = summary.cursor

@@ -43,6 +43,10 @@ class NewJob(NamedTuple):
     """It starts even after a cancel."""
     views: dict[str, str]
     """Those of its attempts that are not empty."""
+    upstream: dict[str, str]
+    """For each of its tasks that needs a fingerprint: those of all that it depends on."""
+    fresh: list[str]
+    """Those of them that are not to be taken from the cache."""
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """What operators and outside executors ask of a run, and the resets that follow from it."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from itertools import islice
 
 from dagdispatch.engine import jobs
@@ -45,13 +45,13 @@ def resume(run: Run) -> None:
     run.set_header(run.header._replace(state=RUNNING))
 
 
-def retry(run: Run, redo: list[str]) -> int:
+def retry(run: Run, redo: list[str], stale: Sequence[str] = ()) -> int:
     """Begin to reset what failed, and the tasks in `redo`. Returns how many tasks that is."""
     header = run.header
     _require_sound(run)
     if header.stopping and header.ended is None:
         raise RefusedError(f"Run {run.id} is still stopping. Retry it once it has ended.")
-    reset = Reset([_find(run, task).id for task in redo], failures=True)
+    reset = Reset([_find(run, task).id for task in redo], True, [], [*filter(run.nodes.get, stale)])
     affected = _check_reset(run, reset)
     if affected or header.stopping:
         state = PAUSED if run.paused else RUNNING
@@ -180,7 +180,10 @@ def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None
         notes = notes._replace(view=old.view, changes=old.changes, turn=old.turn)
     elif run.views.used:
         notes = run.views.without_attempt(node, notes)
-    run.move(node, record := Record(state, node.attempts, ended=now, notes=notes), "marked")
+    record = Record(state, node.attempts, ended=now, notes=notes)
+    if node.policy.fingerprinted:
+        record = record._replace(notes=run.with_fingerprint(node, record))
+    run.move(node, record, "marked")
     node.stamp = stamp_of(record, node.policy.task)
     run.set_header(header)
     if state == FAILED:
@@ -226,7 +229,7 @@ def _affected(run: Run, reset: Reset) -> Generator[None, None, dict[Node, bool]]
         affected |= dict.fromkeys(filter(_is_to_be_retried, page), False)
         if len(page) == PAGE:
             yield
-    named = [run.nodes[task] for task in reset.redo]
+    named = [run.nodes[task] for task in (*reset.redo, *reset.stale)]
     others = [*affected, *(run.nodes[task] for task in reset.after)]
     affected.update(dict.fromkeys(named, True))
     # A run that stays stopped has been cleaned up after, and nothing else of it will run.
@@ -271,7 +274,7 @@ def _stays(node: Node) -> bool:
 
 def _reset_one(run: Run, node: Node, *, asked: bool, replaced: bool) -> None:
     old = node.notes
-    redo = node.policy.task.completed and (asked or node.state != PENDING or old.redo)
+    redo = asked or (node.policy.task.completed and (node.state != PENDING or old.redo))
     members = None if replaced else old.members
     notes = Notes(redo=redo, members=members) if redo or members is not None else NO_NOTES
     attempts = _most_attempts(node) if replaced and old.members is not None else node.attempts

@@ -12,7 +12,7 @@ from itertools import count, islice
 from random import Random
 from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, TypeVar
 
-from dagdispatch.engine import commands, deciding, jobs
+from dagdispatch.engine import commands, deciding, fingerprints, jobs
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
 from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
@@ -500,10 +500,15 @@ class Engine:
                 for node in nodes
             ]
             cleans_up = bool(nodes) and not live.job.quick and nodes[0].cleans_up
-            views = {node.id: node.notes.view for node in nodes if node.notes.view}
-            changes.opened.append(
-                NewJob(live.job, attempts, live.allocation.guarded, cleans_up, views)
-            )
+            new = NewJob(live.job, attempts, live.allocation.guarded, cleans_up, {}, {}, [])
+            for node in nodes:
+                if node.notes.view:
+                    new.views[node.id] = node.notes.view
+                if node.policy.fingerprinted:
+                    new.upstream[node.id] = fingerprints.for_attempt(node, live.job.fence)
+                    if any(each.notes.redo for each in node.lineage()):
+                        new.fresh.append(node.id)
+            changes.opened.append(new)
         while self._ended:
             run = self._ended.popitem()[1]
             self._begin(run, run.dismantle())

@@ -166,9 +166,7 @@ def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> Non
     if node.state == QUEUED:
         live.started, notes = when, node.notes
         if notes is not NO_NOTES:
-            notes = notes._replace(
-                error=None, exit_code=None, note=None, cache_key=None, retry_at=0
-            )
+            notes = notes._replace(error=None, exit_code=None, note=None, retry_at=0)
         record = Record(RUNNING, node.attempts + 1, live.job.issued, when, None, worker, notes)
         run.move(node, record, worker)
     if live.stopping or node.notes.marking:
@@ -207,7 +205,7 @@ def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -
             continue
         del tasks[task]
         # One that writes files ends its batch, so it counts as slow.
-        seconds += 1 if detail and detail.changes else ended - started
+        seconds += 1 if detail and detail.changes and not detail.cached else ended - started
         if lag or ended > now:
             started, ended = min(started + lag, now), min(ended + lag, now)
         node = run.nodes[task]
@@ -216,7 +214,8 @@ def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -
             attempts += 1
             events.append((started, task, RUNNING, attempts, None))
         record = _new(Record, (SUCCESS, attempts, issued, started, ended, worker, NO_NOTES))
-        if ending == SUCCESS and detail is None and node.notes is NO_NOTES:
+        plain = detail is None and node.notes is NO_NOTES and not node.policy.fingerprinted
+        if ending == SUCCESS and plain:
             node.stamp = stamp = stamp or stamp_of(record, node.policy.task)
             run.move(node, record)
             run.propagate(node)
@@ -257,7 +256,7 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         notes = notes._replace(view=node.notes.view, changes=detail.changes)
         run.finish(node, Record(state, *facts, notes), "marked")
         return
-    result, error, exit_code, cached, cache_key, note, changes = detail
+    result, error, exit_code, cached, fingerprint, note, changes, sources = detail
     if ending == FAILED and exit_code in task.skip_on_exit:
         ending, error, note = SKIPPED, None, error or "skipped"
     if has_result := ending == SUCCESS and result is not None:
@@ -266,7 +265,8 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         node.notes,
         how="cached" if cached else None,
         has_result=has_result,
-        cache_key=cache_key,
+        fingerprint=fingerprint,
+        sources=sources,
         error=error,
         exit_code=exit_code,
         note=note,
@@ -310,7 +310,7 @@ def _retry_or_fail(run: Run, node: Node, ending: str, record: Record) -> None:
     started = record.started or now
     ran = notes.ran_before + (record.ended or started) - started
     first = notes.first_started or started
-    notes = notes._replace(first_started=first, ran_before=ran, changes=None)
+    notes = notes._replace(first_started=first, ran_before=ran, changes=None, fingerprint=None)
     run.context.timers.cancel(("time out", node))
     _requeue(run, node, record.attempts, notes, f"{notes.error}; will run again")
 

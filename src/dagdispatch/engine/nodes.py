@@ -10,6 +10,7 @@ from dagdispatch.errors import UsageError
 from dagdispatch.model import plugins
 from dagdispatch.model.demand import TINY, Demand
 from dagdispatch.model.records import NO_NOTES, STAMPS
+from dagdispatch.model.references import references
 from dagdispatch.model.rules import Rule, Tally, counts_as
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task, keys_with
@@ -69,10 +70,13 @@ class Policy:
     batchable: bool
     heft: int
     """About how many `MOVE_BYTES` its definition takes."""
+    fingerprinted: bool
+    source: str | None
+    """If so, the task whose result gives its items."""
 
 
 _SCHEDULING: Final = keys_with(scheduling=True)
-_SHAPE_A_POLICY: Final = _SCHEDULING | {"estimate", "for_each", "graph"}
+_SHAPE_A_POLICY: Final = _SCHEDULING | {"estimate", "for_each", "graph", "cache"}
 
 
 class Policies:
@@ -91,12 +95,14 @@ class Policies:
         signature: tuple[Any, ...] = (task.call, not task.run, heft)
         if not _SHAPE_A_POLICY.isdisjoint(keys):
             signature += (repr(self._shared(task)), self._slow(task), task.expands, task.has_action)
+            signature += self._for_the_cache(task)
         policy = self._known.get(signature)
         if policy is None:
             policy = self._known[signature] = self._make(task, heft)
         return policy
 
     def _make(self, task: Task, heft: int) -> Policy:
+        fingerprinted, source = self._for_the_cache(task)
         alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
         return Policy(
             task=Task.of(self._shared(task) | {"id": ""}),
@@ -107,6 +113,8 @@ class Policies:
             pace=self._paces.setdefault((task.call, task.category), Pace()),
             batchable=not alone and heft <= _HEAVIEST_IN_A_BATCH,
             heft=heft,
+            fingerprinted=fingerprinted,
+            source=source,
         )
 
     def _rule(self, name: str) -> Rule:
@@ -121,15 +129,31 @@ class Policies:
         return {key: value for key, value in vars(task).items() if key in _SCHEDULING}
 
     @staticmethod
+    def _for_the_cache(task: Task) -> tuple[bool, str | None]:
+        read = references(task.for_each) if isinstance(task.for_each, str) else ()
+        source = next((str(path[0]) for root, path in read if root == "results"), None)
+        return task.feeds_cache or task.cache is not None, source
+
+    @staticmethod
     def _slow(task: Task) -> bool:
         return (task.estimate or 0) > TINY
+
+
+@dataclass(slots=True)
+class Upstream:
+    """Sums over the fingerprints of the dependencies that have ended."""
+
+    count: int = 0
+    total: int = 0
+    items: int = 0
+    """The result that gives the task's items, which is not in `total`."""
 
 
 class Node:
     __slots__ = (
         "attempts", "basis", "cause", "decided", "dependencies", "dependents", "group", "id",
         "members", "notes", "order", "others", "plain_inputs", "policy", "ready", "row", "stamp",
-        "state", "unfinished", "views",
+        "state", "unfinished", "upstream", "views",
     )  # fmt: skip
 
     policy: Policy
@@ -158,6 +182,7 @@ class Node:
         """The sum of the stamps of the dependencies that have ended."""
         self.views: set[str] | None = None
         """Those of the dependencies that have ended."""
+        self.upstream: Upstream | None = None
         self.ready = 0.0
         """When it was last offered for admission."""
         self.decided = False
@@ -193,7 +218,16 @@ class Group:
     """The submitted graph, or what one task expanded into. It ends when its members have."""
 
     __slots__ = (
-        "cancelled", "failed", "finals", "nodes", "ordinary", "owner", "run", "stamp", "unfinished",
+        "cancelled",
+        "failed",
+        "finals",
+        "fingerprint",
+        "nodes",
+        "ordinary",
+        "owner",
+        "run",
+        "stamp",
+        "unfinished",
         "views",
     )  # fmt: skip
 
@@ -213,6 +247,8 @@ class Group:
         self.cancelled = False
         self.stamp = 0
         """The sum of the stamps of the members that have ended."""
+        self.fingerprint = 0
+        """The same of their fingerprints."""
         self.views: set[str] = set()
         """Those of the ordinary members that have ended."""
 

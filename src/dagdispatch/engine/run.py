@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, Final, Protocol, TypeVar, cast
 
 from dagdispatch.admission.ready_queues import RunQueues
+from dagdispatch.engine import fingerprints
 from dagdispatch.engine.context import Context, LiveJob
 from dagdispatch.engine.nodes import RANK_SHIFT, Group, Node, Policies, member_order, with_rank
 from dagdispatch.engine.views import Views
@@ -252,11 +253,18 @@ class Run:
         if self.views.used or record.notes.changes:
             ended = self.views.after_attempt if record.queued else self.views.without_attempt
             record = record._replace(notes=ended(node, record.notes))
+        if node.policy.fingerprinted:
+            record = record._replace(notes=self.with_fingerprint(node, record))
         self.move(node, record, text)
         node.stamp = stamp_of(record, node.policy.task)
         self.propagate(node)
         if record.state == FAILED:
             self.fail_fast(node)
+
+    def with_fingerprint(self, node: Node, record: Record) -> Notes:
+        """Of a task that is about to be finished. Its result is among the changes."""
+        result = self.context.changes_of(self.id).results.get(node.id)
+        return fingerprints.finished(node, record, result)
 
     def drop_changes(self) -> None:
         """Those that `views` was told to discard."""
@@ -342,7 +350,7 @@ class Run:
     def _propagate_unusual(self, node: Node, stamp: int) -> None:
         notes, ending = node.notes, node.counts_as
         cause = (notes.cause or node.id) if ending in (FAILED, BLOCKED) else None
-        gives = notes.has_result or notes.cache_key or notes.members is not None
+        gives = notes.has_result or notes.members is not None
         plain = node.state == SUCCESS and not gives
         for consumer in node.dependents:
             consumer.unfinished -= 1
@@ -353,6 +361,8 @@ class Run:
                 consumer.others = others._replace(**{ending: getattr(others, ending) + 1})
                 consumer.cause = consumer.cause or cause
         self.agenda.extend(node.dependents)
+        if notes.fingerprint:
+            fingerprints.pass_on(node)
         if notes.view:
             self.views.pass_on(node)
         if notes.how == "cached":
@@ -401,7 +411,7 @@ class Run:
         """Count a task in as if none of its dependencies had ended."""
         node.unfinished = node.dependencies
         node.basis = 0
-        node.others = node.cause = node.views = None
+        node.others = node.cause = node.views = node.upstream = None
         node.decided = False
         owner = node.group.owner
         node.plain_inputs = owner is None

@@ -159,17 +159,19 @@ def requirements(value: Any) -> str | list[str]:
 
 
 CACHE_KEYS = ("inputs", "outputs")
-_path_lists = values.mapping_of(values.list_of(path), lambda key: values.name(key).lower())
+_path_lists = values.mapping_of(patterns, lambda key: values.name(key).lower())
 
 
-def cache(value: Any) -> dict[str, list[str]]:
-    hint = "Write {inputs: [globs], outputs: [paths]}."
+def cache(value: Any) -> dict[str, list[str]] | None:
+    hint = "Write true, or {inputs: [patterns], outputs: [patterns]}."
+    if (word := as_boolean(value)) is not None:
+        return {} if word else None
     if not isinstance(value, Mapping):
-        raise expected("a mapping", value, hint)
-    given = _path_lists(value)
+        raise expected("true, false or a mapping", value, hint)
+    given: dict[str, list[str]] = _path_lists(value)
     if len(given) < len(value) or given.keys() - CACHE_KEYS:
         raise BadValueError("takes only inputs and outputs, once each", hint)
-    return {key: given.get(key, []) for key in CACHE_KEYS}
+    return given
 
 
 def when(value: Any) -> str | bool:

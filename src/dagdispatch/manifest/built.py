@@ -10,7 +10,7 @@ from dagdispatch.manifest.fields import TASK, TOP, FieldReader, near_miss
 from dagdispatch.manifest.kinds import KINDS, TASK_KEYS
 from dagdispatch.manifest.values import BadValueError, Convert
 from dagdispatch.model.expansion import MAX_TASKS
-from dagdispatch.model.graph import Graph
+from dagdispatch.model.graph import Graph, Settings
 from dagdispatch.model.task import KEYS, Task
 from dagdispatch.phrases import quoted
 
@@ -27,6 +27,8 @@ def read_built(draft: Draft, graph: Graph) -> None:
         raise draft.report.fatal("limit", message, "Split the graph.")
     given = vars(settings) | vars(settings.limits)
     draft.top = FieldReader(TOP, draft.report, "").read({k: given.get(k) for k in TOP.keys})
+    if not settings.named and (settings.path or settings.name == Settings.name):
+        del draft.top["name"]
     draft.top["attrs"] = dict(settings.attrs)
     draft.matrices = {id: list(ids) for id, ids in settings.matrices.items()}
     draft.exec_defaults = dict(settings.exec_defaults)

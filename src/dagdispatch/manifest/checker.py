@@ -187,6 +187,7 @@ def _settings(draft: Draft, name: str) -> Settings:
     top = draft.top
     return Settings(
         name=top.get("name") or name,
+        named=bool(top.get("name")),
         params=top.get("params") or {},
         sorter=top.get("sorter"),
         filters=tuple(top.get("filters") or ()),

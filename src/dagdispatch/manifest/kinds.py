@@ -13,6 +13,7 @@ from dagdispatch.model.values import BOOLEANS
 Schema = dict[str, Any]
 # An editor reads `id: 010` or `run: true` as a number or a boolean, where we keep the text.
 _SCALAR: Final[Schema] = {"type": ["string", "number", "boolean"]}
+_BOOLEAN: Final[Schema] = {"enum": [True, False, *BOOLEANS]}
 _SPAN: Final[Schema] = {"type": ["string", "number"], "pattern": r"^\s*[0-9.]", "minimum": 0}
 
 
@@ -52,7 +53,7 @@ KINDS: Final[Mapping[str, Kind]] = {
     "shared name": _SHARED_NAME,
     "shared names": _list(_SHARED_NAME),
     "path": Kind(actions.path),
-    "boolean": Kind(values.boolean, {"enum": [True, False, *BOOLEANS]}),
+    "boolean": Kind(values.boolean, _BOOLEAN),
     "number": _number(),
     "whole number": _number(0, whole=True),
     "count": _number(1, whole=True),
@@ -79,7 +80,13 @@ KINDS: Final[Mapping[str, Kind]] = {
     "ship": Kind(actions.ship, _one_or_more(_SCALAR)),
     "requirements": Kind(actions.requirements, _one_or_more(_SCALAR)),
     "cache": Kind(
-        actions.cache, {"type": "object", "properties": _PATHS, "additionalProperties": False}
+        actions.cache,
+        {
+            "anyOf": [
+                _BOOLEAN,
+                {"type": "object", "properties": _PATHS, "additionalProperties": False},
+            ]
+        },
     ),
     "matrix": Kind(actions.matrix, _one_or_more({"type": "object"})),
     "items": Kind(actions.items, {"type": [*_SCALAR["type"], "array"]}),

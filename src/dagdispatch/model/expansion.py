@@ -191,6 +191,8 @@ def _child_tasks(task: Task, child: Child, given: Mapping[str, Any]) -> Iterator
         scope["instances"] = instances
     for inner, _, _, _, path_ms in child.rows():
         keys = {**vars(inner), "id": prefix + inner.id, "scope": scope}
+        if task.feeds_cache:
+            keys["feeds_cache"] = True
         if inner.depends_on:
             keys["depends_on"] = [prefix + id for id in inner.depends_on]
         yield bind_names(Task.of(keys), params), path_ms

@@ -53,6 +53,8 @@ class Settings:
 
     without_exec: Sequence[Problem] = ()
     """What is wrong with the graph unless `--exec` gives its milestones a command."""
+    named: bool = False
+    """Its name was given, and is not just its file's."""
     path: str | None = None
     """The file that it was read from, as an absolute path."""
     notes: Sequence[str] = ()

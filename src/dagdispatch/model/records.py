@@ -31,6 +31,8 @@ class Reset(NamedTuple):
     failures: bool = False
     after: list[str] = []  # noqa: RUF012
     """Tasks that stay as they are while their descendants are reset."""
+    stale: list[str] = []  # noqa: RUF012
+    """Cached tasks that are redone, and may yet be found in the cache."""
 
 
 class Header(NamedTuple):
@@ -58,7 +60,8 @@ class Notes(NamedTuple):
     how: Literal["cached", "completed", "marked", "resumed"] | None = None
     """It was not executed."""
     has_result: bool = False
-    cache_key: str | None = None
+    fingerprint: str | None = None
+    sources: str | None = None
     error: str | None = None
     exit_code: int | None = None
     note: str | None = None
@@ -70,7 +73,7 @@ class Notes(NamedTuple):
     alone: bool = False
     """It was in a lost batch, so it is never batched again."""
     redo: bool = False
-    """It is declared `completed`, but was asked to run."""
+    """It was asked to run, though it is declared `completed` or the cache may have it."""
     ready_at: float | None = None
     """When its rule held, if it is a `finally` task or some dependency had yet to end."""
     filtered: bool = False

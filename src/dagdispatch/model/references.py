@@ -6,7 +6,7 @@ checked graph the first step after `results` is a whole task id. `${{ '${{' }}` 
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
@@ -97,6 +97,12 @@ def expand(value: Any, lookup: Lookup) -> Any:
         return values[0] if len(values) == 1 else "".join(map(as_text, values))
 
     return map_templates(value, fill)
+
+
+def expand_patterns(written: Sequence[str], lookup: Lookup) -> list[str]:
+    """A reference to a list stands for its items."""
+    values = (expand(each, lookup) for each in written)
+    return [as_text(v) for each in values for v in (each if isinstance(each, list) else [each])]
 
 
 def map_templates(value: Any, change: Callable[[str], Any]) -> Any:

@@ -45,11 +45,14 @@ class Detail(NamedTuple):
     """One line for people: `exit code 3`, `ValueError: no rows`, `timed out after 5s`."""
     exit_code: int | None = None
     cached: bool = False
-    cache_key: str | None = None
+    fingerprint: str | None = None
+    """Of what it made, if a cached task may need that."""
     note: str | None = None
     """Why it skipped itself, or what changed on a cache miss."""
     changes: str | None = None
     """The tree of what it changed in a shipped run's folder."""
+    sources: str | None = None
+    """Of a cached task: how to tell later whether its files have changed."""
 
 
 class Outcome(NamedTuple):

@@ -140,9 +140,12 @@ class Task:
         "patterns", "The files that it must make. No others are kept.", "work",
         references="worker", actions=_ON_A_WORKER)] = None
     cache: Annotated[Mapping[str, Sequence[str]] | None, Key(
-        "cache", "Reuse an earlier, identical success.", "nothing", references="submit",
+        "cache", "Reuse an earlier, identical success.", "nothing", references="worker",
         actions=_ON_A_WORKER)] = None
-    """`inputs` and `outputs`, both always present."""
+    """Empty for `true`. It may have further `inputs` and `outputs`, which narrow no view."""
+    feeds_cache: Annotated[bool, Key(
+        "boolean", "A cached task lies after it, so it needs a fingerprint.", "nothing", True,
+        written=False)] = False
 
     matrix: Annotated[Mapping[str, Any], Key(
         "matrix", "One task per combination, or per row.", "work",

@@ -8,6 +8,7 @@ from math import inf
 from random import Random
 from typing import Any
 
+from dagdispatch.engine.changes import NewJob, RunChanges
 from dagdispatch.engine.engine import Engine
 from dagdispatch.errors import UsageError
 from dagdispatch.model.demand import EXTERNAL
@@ -16,7 +17,7 @@ from dagdispatch.model.expansion import Child
 from dagdispatch.model.graph import Graph, Rate
 from dagdispatch.model.plugins import BUILT_IN_SORTERS
 from dagdispatch.model.records import Counts, Header, Record, Row, RunSpec
-from dagdispatch.model.states import FAILED, SUCCESS, Outcome
+from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
 from dagdispatch.model.task import keys_with
 from dagdispatch.phrases import quoted
 from dagdispatch.planning.progress import no_result
@@ -82,6 +83,13 @@ class Rehearsal:
     def result(self, task: str) -> Generator[None, None, Any]:
         yield no_result(task)
 
+    def attempt(self, new: NewJob) -> Detail | None:
+        """What a job's one task has to say of its success."""
+        return None
+
+    def note(self, changes: RunChanges) -> None:
+        """Called with each step's."""
+
     def _simulate(self, ranks: Sequence[int], slots: int | None) -> bool:
         """Where only admission decides, the quick simulation gives the same, much sooner."""
         graph, ids = self._graph, self._graph.edges.ids
@@ -140,14 +148,14 @@ class Rehearsal:
                 self.records.update(own.records)
                 if own.header and own.header.reason:
                     raise UsageError(f"The run would fail: {own.header.reason}")
-            for job, *_ in changes.opened:
-                id = job.tasks[0]
+                self.note(own)
+            for new in changes.opened:
+                job, id = new.job, new.job.tasks[0]
                 started.append(id)
                 if job.period:
                     engine.claimed(job.token, "", now)
                 end = now + duration_of(rows[id].task)
-                heappush(
-                    running, (end, rows[id].position, job.token, Outcome(id, SUCCESS, now, end))
-                )
+                outcome = Outcome(id, SUCCESS, now, end, self.attempt(new))
+                heappush(running, (end, rows[id].position, job.token, outcome))
             if changes.ended or not engine.has_work:
                 return not changes.ended

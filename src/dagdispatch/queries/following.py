@@ -48,7 +48,7 @@ class Events:
 
 def attempt_of(session: Session, run: str, task: str, attempt: int | None) -> int:
     """The attempt that was asked for, or the latest: 0 if there has been none."""
-    attempts = Tasks(session.runs, run).one(task).attempts
+    attempts = Tasks(session.runs, run).one(task).record.attempts  # A hit has a log too.
     if attempt is not None and not 1 <= attempt <= attempts:
         had = counted(attempts, "attempt")
         raise NotFoundError(f"Task {quoted(task)} has no attempt {attempt}: it has had {had}.")

@@ -16,6 +16,7 @@ from typing import Any, Final, get_args
 
 from msgspec import structs
 
+from dagdispatch.caching.project import project_of
 from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError, UsageError
 from dagdispatch.model.graph import Graph
 from dagdispatch.phrases import printable, quoted
@@ -106,7 +107,7 @@ class Scheduling:
             new = Schedule(
                 name, cron, timezone, overlap, given, path, len(graph), stored, ticks.after(now)
             )
-            new = structs.replace(new, shipment=shipment)
+            new = structs.replace(new, shipment=shipment, project=project_of(graph.settings))
             if old:
                 new = _carrying_on(old.schedule, new, now)
             if self._store.swap(old, new):
@@ -173,6 +174,7 @@ class Scheduling:
                 key=key,
                 id_from_key=self._session.server.shared,
                 stored=(schedule.shipment, self._session.keys.scheduled_graph(schedule.graph)),
+                project=schedule.project,
             )
             return Tick(tick, run)
         except ServerError:

@@ -1,36 +1,41 @@
-"""Earlier successes, by the key that `worker.cache` makes of a task."""
+"""The cache's records, by the names that `caching` gives them, and when each was last used."""
 
-import json
-from typing import Any, Final
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Final
 
-from dagdispatch.state.channel import Channel, FullError
+from dagdispatch.state.channel import Call, Channel, pages
 from dagdispatch.state.keys import Keys
 
 CACHE_SECONDS: Final = 30 * 86400
-"""How long a cache entry lasts after its last use."""
+"""How long a record lasts after its last use."""
 
 
 class Cache:
     def __init__(self, keys: Keys, channel: Channel) -> None:
-        self._keys = keys
+        self._used = keys.cache_used
         self._channel = channel
+        self.owner = keys.cache
+        """A record's key, which owns its blobs."""
 
-    def get(self, key: str) -> dict[str, Any] | None:
-        stored = self._channel.one("GETEX", self._keys.cache(key), "EX", CACHE_SECONDS)
-        entry: dict[str, Any] | None = json.loads(stored) if stored else None
-        return entry
+    def get(self, names: Sequence[str]) -> list[bytes | None]:
+        return [
+            v for page in pages(names) for v in self._channel.one("MGET", *map(self.owner, page))
+        ]
 
-    def last(self, graph: str, task: str) -> dict[str, Any] | None:
-        key = self._channel.one("GETEX", self._keys.last_cached(graph, task), "EX", CACHE_SECONDS)
-        return self.get(key.decode()) if key else None
-
-    def put(self, key: str, graph: str, task: str, entry: dict[str, Any]) -> bool:
-        """False if the server is full."""
-        try:
-            self._channel.call(
-                ("SET", self._keys.cache(key), json.dumps(entry), "EX", CACHE_SECONDS),
-                ("SET", self._keys.last_cached(graph, task), key, "EX", CACHE_SECONDS),
+    def put(self, records: Mapping[str, str], used: Sequence[str]) -> None:
+        now = time.time()
+        calls: list[Call] = [("ZADD", self._used, *(w for name in used for w in (now, name)))]
+        if records:
+            calls.append(
+                ("MSET", *(w for name, text in records.items() for w in (self.owner(name), text)))
             )
-        except FullError:
-            return False
-        return True
+        self._channel.call(*calls)
+
+    def delete(self, names: Sequence[str]) -> None:
+        for page in pages(names):
+            self._channel.call(("UNLINK", *map(self.owner, page)), ("ZREM", self._used, *page))
+
+    def unused_since(self, when: float | str = "+inf") -> Iterator[str]:
+        """The least lately used first."""
+        yield from map(bytes.decode, self._channel.one("ZRANGEBYSCORE", self._used, "-inf", when))

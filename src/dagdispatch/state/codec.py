@@ -156,6 +156,7 @@ def _given(notes: Notes) -> dict[str, Any] | None:
 
 def _notes(stored: bytes) -> Notes:
     given = json.decode(stored) or {}
+    given.pop("cache_key", None)  # Of format 1.
     fields: dict[str, Any] = {name: tuple(v) if type(v) is list else v for name, v in given.items()}
     return Notes(**fields) if fields else NO_NOTES
 

@@ -239,7 +239,9 @@ class Commit:
         ]
         rate = (job.demand.category, job.period) if job.period else None
         head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context
-        payload = encode((*head, attempts, job.issued, rate, new.views, new.cleans_up))
+        payload = encode(
+            (*head, attempts, job.issued, rate, new.views, new.cleans_up, new.upstream, new.fresh)
+        )
         kind = "quick" if job.quick else "cleanup" if new.cleans_up else "plain"
         listed = queue not in self.hidden
         for call in keys.rq.enqueue(

@@ -26,7 +26,6 @@ class Input(NamedTuple):
     state: str
     result: Any
     error: str | None
-    cache_key: str | None
 
     def as_json(self, load: Load) -> dict[str, Any]:
         """As the task that depends on it is told."""
@@ -90,7 +89,7 @@ class Reader:
         inputs = {}
         for task, record in records.items():
             notes = record.notes
-            inputs[task] = Input(record.state, results.get(task), notes.error, notes.cache_key)
+            inputs[task] = Input(record.state, results.get(task), notes.error)
         return inputs
 
     def result(self, run: str, task: str) -> Any:

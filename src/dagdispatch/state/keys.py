@@ -65,6 +65,7 @@ class Keys:
         self.webhooks = base + "webhooks"
         self.totals = base + "totals"
         self.known_queues = base + "queues"
+        self.cache_used = base + "cached"
         self.storage = base + "storage"
         self.blobs = base + "blobs"
         self.owners = base + "owners"
@@ -98,9 +99,6 @@ class Keys:
 
     def cache(self, key: str) -> str:
         return f"{self.base}cache:{key}"
-
-    def last_cached(self, graph: str, task: str) -> str:
-        return f"{self.base}cached:{len(graph)}:{graph}:{task}"
 
     def resumers(self, run: str) -> str:
         return f"{self.base}resumers:{run}"

@@ -4,7 +4,7 @@ An *owner* is a key, such as a run's. Its pins last while that key exists, and f
 as was asked for when they were made.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Final, Literal, NamedTuple
 
 from dagdispatch.state.channel import PAGE, Channel, pages, pairs, script
@@ -83,6 +83,11 @@ class Ledger:
         found = self.channel.fields(self.keys.blobs, names)
         return [int((each or b"0").partition(b":")[0]) for each in found]
 
+    def sizes(self, names: Sequence[str]) -> list[int]:
+        """0 for one that nobody pins."""
+        found = self.channel.fields(self.keys.blobs, names)
+        return [int((each or b"0").rpartition(b":")[2]) for each in found]
+
     def sample(self, owners: int) -> list[str]:
         """A blob each of some owners that exist. One that is being uploaded has no such owner."""
         keys, names = self.keys, set[str]()
@@ -109,13 +114,15 @@ class Ledger:
             found = self.channel.call(*(("EXISTS", owner) for owner in page))
             yield from (o.decode() for o, exists in zip(page, found, strict=True) if not exists)
 
+    def with_pins(self, names: Sequence[str], owner: Callable[[str], str]) -> Iterator[str]:
+        for page in pages(names):
+            owns = self.channel.one("ZMSCORE", self.keys.owners, *map(owner, page))
+            yield from (name for name, since in zip(page, owns, strict=True) if since)
+
     def finished_runs(self) -> Iterator[str]:
         """Those that have pins, the one that ended first first."""
-        keys = self.keys
-        for page in pages(self.channel.one("ZRANGE", keys.expiry, 0, -1)):
-            runs = [run.decode() for run in page]
-            owns = self.channel.one("ZMSCORE", keys.owners, *(keys.run(run).meta for run in runs))
-            yield from (run for run, since in zip(runs, owns, strict=True) if since)
+        runs = [run.decode() for run in self.channel.one("ZRANGE", self.keys.expiry, 0, -1)]
+        return self.with_pins(runs, lambda run: self.keys.run(run).meta)
 
     def condemn(self, unused_for: float, seconds: float) -> list[str]:
         """Blobs that the caller is to delete within `seconds`, and then `forget`."""
@@ -143,12 +150,12 @@ class Ledger:
             )
         return abs(now - float(since))
 
-    def is_time_to_sweep(self, period: float) -> bool:
+    def is_due(self, chore: str, period: float) -> bool:
         """True once a period, whoever asks."""
-        last, now = self.channel.one("HGET", self.keys.storage, "swept"), self.channel.now()
+        last, now = self.channel.one("HGET", self.keys.storage, chore), self.channel.now()
         if last and abs(now - float(last)) < period:
             return False
-        self.channel.one("HSET", self.keys.storage, "swept", now)
+        self.channel.one("HSET", self.keys.storage, chore, now)
         return True
 
 

@@ -28,6 +28,7 @@ class RunContext(Struct, omit_defaults=True):
     no_cache: bool = False
     resumes: tuple[str, ...] = ()
     shipment: Shipment = Shipment()
+    project: str = ""
 
 
 class Site(Struct, omit_defaults=True, frozen=True):
@@ -51,7 +52,7 @@ class Attempt(Struct, array_like=True, gc=False):
     number: int
     timeout: float | None
     plain_inputs: bool
-    """Every dependency succeeded with no result and no cache key, so nothing need be fetched."""
+    """Every dependency succeeded with no result, so nothing need be fetched."""
     row: Raw
     basis: int = 0
     """See `stamp_of`."""
@@ -74,6 +75,9 @@ class JobPayload(Struct, array_like=True, gc=False):
     """The category whose rate counts its start, and for how long."""
     views: dict[str, str] = {}
     cleans_up: bool = False
+    upstream: dict[str, str] = {}
+    fresh: list[str] = []
+    """See `NewJob`."""
     site: Site | None = None
     """Set by the slot for its processes, as the next is."""
     revision: int = 0
@@ -144,6 +148,7 @@ class Command(Struct, tag="command", array_like=True):
     most: int = 1
     claimer: str = ""
     lease: float | None = None
+    stale: list[str] = []
 
 
 class Reply(Struct, omit_defaults=True):

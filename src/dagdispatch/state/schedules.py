@@ -42,6 +42,7 @@ class Schedule(Struct, frozen=True):
     last: Tick | None = None
     last_run: str | None = None
     shipment: Shipment = Shipment()
+    project: str = ""
 
     @property
     def due(self) -> float:

@@ -53,6 +53,8 @@ class RunInfo(Struct, omit_defaults=True, frozen=True):
     resumes: tuple[str, ...] = ()
     """The run that it took successes and files from, then the one that that resumed, and so on."""
     shipment: Shipment = Shipment()
+    project: str = ""
+    """Whose cache entries it uses."""
 
     @property
     def spec(self) -> RunSpec:

@@ -164,5 +164,6 @@ def _fingerprint(info: RunInfo, graph: Graph) -> str:
     settings = info.limits, info.params, info.sorter, info.filters, children
     digest = sha256(canonical(settings))
     for task in sorted(graph.tasks):
-        digest.update(canonical(vars(graph.tasks[task])))
+        keys = vars(graph.tasks[task])
+        digest.update(canonical({key: keys[key] for key in keys if key != "feeds_cache"}))
     return digest.hexdigest()

@@ -7,11 +7,14 @@ from typing import Final
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import StorageAwayError
+from dagdispatch.state.cache import CACHE_SECONDS, Cache
 from dagdispatch.storage.blobs import Storage, Transfers, is_a_name
 
 ORPHAN_SECONDS: Final = 86400.0
 """A blob of which Redis knows nothing stays for so long: the server may be behind."""
 DELETING_BEATS: Final = 60
+CACHE_BYTES: Final = 20 << 30
+"""What the cache may keep in storage that has no budget."""
 
 
 def release_lapsed(storage: Storage, cursor: int) -> int:
@@ -56,3 +59,25 @@ def find_orphans(storage: Storage, after: float = ORPHAN_SECONDS) -> None:
     names: Iterator[str] = filter(is_a_name, chain(storage.redis.names(), outside))
     while page := [*islice(names, 1000)]:
         storage.ledger.suspect(page, after)
+
+
+def trim_cache(storage: Storage) -> None:
+    """Drop the entries that have long been unused and, where there is no budget, the surplus."""
+    ledger = storage.ledger
+    cache, account = Cache(ledger.keys, ledger.channel), ledger.account()
+    cache.delete([*cache.unused_since(time.time() - CACHE_SECONDS)])
+    if account.used > CACHE_BYTES and not storage.budget(account):
+        seen, size = set[str](), 0
+        for name in ledger.with_pins([*cache.unused_since()][::-1], cache.owner):
+            pins = ledger.pins(cache.owner(name))
+            size += sum(each for blob, each in pins.items() if blob not in seen)
+            seen.update(pins)
+            if size > CACHE_BYTES:
+                cache.delete([name])
+
+
+def empty_cache(storage: Storage) -> None:
+    cache = Cache(storage.ledger.keys, storage.ledger.channel)
+    cache.delete(names := [*cache.unused_since()])
+    for name in storage.ledger.with_pins(names, cache.owner):
+        storage.ledger.release(cache.owner(name))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import inf
 from posixpath import join, normpath
@@ -13,9 +13,6 @@ from dagdispatch.phrases import quoted
 
 _SPECIAL: Final = re.compile(r"[*?\[{\\]")
 _BYTECODE: Final = "__pycache__"
-
-Listing = Callable[[str], Iterable[tuple[str, bool]]]
-"""Gives the names in a folder, and whether each is a folder or a link to one."""
 
 
 class Pattern(NamedTuple):
@@ -53,15 +50,36 @@ def _read(written: str, base: str) -> Pattern:
     return Pattern(written, literal, stem, wild, inf if "**" in rest else rest.count("/") + 1)
 
 
-def list_folder(folder: str) -> list[tuple[str, bool]]:
-    try:
-        with os.scandir(folder) as found:
-            return [
-                (each.name, os.path.isdir(each) if each.is_symlink() else each.is_dir())
-                for each in found
-            ]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+class Disk:
+    """Where patterns look for files. Links count as what they lead to."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def place(self, path: str) -> str:
+        return join(self.root, path)
+
+    def real(self, path: str) -> str:
+        return os.path.realpath(self.place(path))
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(self.place(path))
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(self.place(path))
+
+    def listing(self, folder: str, pattern: Pattern | None) -> Iterable[tuple[str, bool]]:
+        """Each name, and whether it is a folder. Only the matches of a `pattern` are needed."""
+        try:
+            if pattern and pattern.wild:
+                prefix = "" if folder == "." else join(folder, "")
+                names = os.listdir(self.place(folder))
+                paths = filter(pattern.wild.match, map(prefix.__add__, names) if prefix else names)
+                return [(path.removeprefix(prefix), self.is_folder(path)) for path in paths]
+            with os.scandir(self.place(folder)) as found:
+                return [(e.name, os.path.isdir(e) if e.is_symlink() else e.is_dir()) for e in found]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
 
 class Patterns:
@@ -75,14 +93,18 @@ class Patterns:
     def __init__(self, written: Sequence[str], base: str = ".") -> None:
         """They start at the folder `base` of the paths that are matched."""
         self.wanted = [_read(each, base) for each in written if not each.startswith("!")]
-        self._unwanted = [_read(each[1:], base) for each in written if each.startswith("!")]
-        self._all = bool(self._unwanted and not self.wanted)
+        self.unwanted = [_read(each[1:], base) for each in written if each.startswith("!")]
+        self.only_excludes = bool(self.unwanted and not self.wanted)
+
+    @property
+    def to_look_for(self) -> list[Pattern]:
+        return [_read(".", ".")] if self.only_excludes else self.wanted
 
     def excludes(self, path: str) -> bool:
-        return any(each.matches(path) for each in self._unwanted)
+        return any(each.matches(path) for each in self.unwanted)
 
     def matches(self, path: str) -> bool:
-        wanted = self._all or any(each.matches(path) for each in self.wanted)
+        wanted = self.only_excludes or any(each.matches(path) for each in self.wanted)
         return wanted and not self.excludes(path)
 
     def may_match_within(self, folder: str) -> bool:
@@ -95,20 +117,17 @@ class Patterns:
             below = folder.startswith(stem) and depth < each.depth
             if below or stem.startswith(f"{folder}/") or each.matches(folder):
                 return True
-        return self._all
+        return self.only_excludes
 
     def names_outright(self, path: str) -> bool:
         """Whether a pattern spells out this path, or one in it."""
         return any(f"{each.stem}/".startswith(f"{path}/") for each in self.wanted)
 
-    def find(
-        self, pattern: Pattern, root: str, listing: Listing = list_folder
-    ) -> Iterator[tuple[str, bool]]:
-        """The paths from `root` that one of them matches, and which are folders. Links count as
-        what they lead to."""
+    def find(self, pattern: Pattern, disk: Disk) -> Iterator[tuple[str, bool]]:
+        """The paths that one of them matches, and which are folders."""
         start, depth = pattern.stem, pattern.depth
-        if os.path.lexists(place := join(root, pattern.literal)):
-            start, depth, is_folder = pattern.literal, 0, os.path.isdir(place)
+        if disk.exists(pattern.literal):
+            start, depth, is_folder = pattern.literal, 0, disk.is_folder(pattern.literal)
             if not self.excludes(start):
                 yield start, is_folder
             if not is_folder:
@@ -118,9 +137,9 @@ class Patterns:
         stack = [(start, depth, tuple[str, ...]())]
         while stack:
             folder, depth, above = stack.pop()
-            if (real := os.path.realpath(join(root, folder))) in above:
+            if (real := disk.real(folder)) in above:
                 continue
-            for name, is_folder in listing(real):
+            for name, is_folder in disk.listing(folder, pattern if depth == 1 else None):
                 path = name if folder == "." else join(folder, name)
                 if (matched := pattern.matches(path)) or (is_folder and depth > 1):
                     if name == _BYTECODE or self.excludes(path):
@@ -132,4 +151,4 @@ class Patterns:
 
     def lacking(self, root: str) -> list[str]:
         """Those, as they were written, that match nothing under `root`."""
-        return [each.written for each in self.wanted if not any(self.find(each, root))]
+        return [each.written for each in self.wanted if not any(self.find(each, Disk(root)))]

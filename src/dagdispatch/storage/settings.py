@@ -45,7 +45,8 @@ def record(storage: Storage, url: str | None, limit: int | None) -> None:
         if old.url and (count := ledger.count()):
             raise UsageError(
                 f"The storage of {storage.server} is {old.url}, where runs, schedules or the cache "
-                f"name {counted(count, 'blob')}. Keep that address, or first delete those."
+                f"name {counted(count, 'blob')}. Keep that address, or first delete the runs and "
+                "schedules, and the cache with `delete --cache`."
             )
         id = secrets.token_hex(4) if url else ""
         if url:

@@ -8,7 +8,6 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import BinaryIO, Final, NamedTuple
 from zlib import crc32
 
@@ -95,9 +94,18 @@ def _digest_of(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else name_of("+".join(names).encode())
 
 
-def digest(file: BinaryIO) -> str:
-    """What `Entry.content` would be."""
-    return _digest_of([*map(name_of, iter(partial(file.read, CHUNK), b""))])
+def digest(file: BinaryIO, size: int, meanwhile: Callable[[], None] = lambda: None) -> str:
+    """What `Entry.content` would be. `size` only spares a small file a large buffer."""
+    names = []
+    while data := file.read(min(size + 1, CHUNK)):
+        names.append(name_of(data))
+        if len(data) == CHUNK:
+            meanwhile()
+    return _digest_of(names)
+
+
+def read_file(storage: Storage, entry: Entry) -> bytes:
+    return storage.read(entry.blobs)[entry.offset :][: entry.size] if entry.size else b""
 
 
 def describe(path: str) -> Entry | None:
@@ -110,7 +118,7 @@ def describe(path: str) -> Entry | None:
     if entry.kind != FILE:
         return entry
     with _open(path) as file:
-        return entry._replace(content=digest(file))
+        return entry._replace(size=found.st_size, content=digest(file, found.st_size))
 
 
 def _bare(path: str, found: os.stat_result) -> Entry:

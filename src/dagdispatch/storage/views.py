@@ -10,7 +10,18 @@ from dagdispatch.model.views import Layer, heads
 from dagdispatch.phrases import quoted, some
 from dagdispatch.state.inputs import Reader
 from dagdispatch.storage.blobs import Storage
-from dagdispatch.storage.trees import FOLDER, GONE, WORK, Entry, Tree, parent, parents, read_trees
+from dagdispatch.storage.patterns import Patterns
+from dagdispatch.storage.trees import (
+    FOLDER,
+    GONE,
+    RUN_DIR,
+    WORK,
+    Entry,
+    Tree,
+    parent,
+    parents,
+    read_trees,
+)
 
 _REMEMBERED: Final = 500_000
 _CACHE_TAG: Final = "CACHEDIR.TAG"
@@ -41,6 +52,13 @@ class Memory:
             known.update(zip(unread, read_trees(storage, unread), strict=True))
             self._grow(sum(len(known[handle].entries) for handle in unread))
         return [known[handle] for handle in handles]
+
+    def remember(
+        self, layers: Mapping[str, Layer] | None = None, trees: Mapping[str, Tree] | None = None
+    ) -> None:
+        """Some that were never stored."""
+        self._layers |= layers or {}
+        self._trees |= trees or {}
 
     def _grow(self, size: int) -> None:
         self._size += size
@@ -128,6 +146,11 @@ class Contents:
     mentions: set[str] = field(default_factory=set)
     time: int = 0
     """The latest at which one of its trees was made."""
+
+
+def fetched_with(inputs: Patterns, cwd: str) -> Callable[[str], bool]:
+    """Which of others' changes a task gets that has `inputs`."""
+    return lambda path: path.startswith(RUN_DIR) or path == cwd or inputs.matches(path)
 
 
 def contents(

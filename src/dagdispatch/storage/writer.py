@@ -4,14 +4,15 @@ import secrets
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, Final, Self
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.errors import ServerError, StorageAwayError, StorageError
+from dagdispatch.errors import MissingBlobError, ServerError, StorageAwayError, StorageError
 from dagdispatch.phrases import amount_of_bytes
+from dagdispatch.state.cache import Cache
 from dagdispatch.state.channel import Channel
 from dagdispatch.state.ledger import AGAIN, Ledger
 from dagdispatch.storage.blobs import CHUNK, Storage, Transfers, name_of
@@ -100,6 +101,20 @@ class Writer:
     def add_bytes(self, data: bytes) -> str:
         return self.add_all(data[at : at + CHUNK] for at in range(0, len(data), CHUNK))
 
+    def adopt(self, names: Collection[str]) -> None:
+        """Take over blobs that others have stored. Raises `MissingBlobError`."""
+        storage = self._storage
+        new = [name for name in names if name not in self._sizes and name not in self._waiting]
+        sizes = dict(zip(new, storage.persist(self._ledger.sizes, new), strict=True))
+        if not all(sizes.values()) or self._pin(sizes):
+            raise MissingBlobError("Some of its blobs are gone from storage.")
+        self._sizes |= sizes
+        with Transfers[bool](storage, self.location) as looks:
+            for name in new:
+                looks.start(self.location.store.has, name)
+            if not all(looks.next() or storage.persist(storage.redis.has, name) for name in new):
+                raise MissingBlobError("Some of its blobs are gone from storage.")
+
     def keep(self, owner: str, seconds: float = 0) -> Pins:
         """Wait until all is stored, and give it to `owner`, which counts as alive for `seconds`."""
         if self._spill:
@@ -173,24 +188,35 @@ def _raise_lost() -> Pins:
 
 def evict(ledger: Ledger, lack: int) -> bool:
     """Free so many bytes, if that can be done. Otherwise free none."""
-    chosen, counted = list[tuple[str, str]](), Counter[str]()
-    for owner, when in _expendable(ledger):
+    chosen, counted = list[Callable[[], object]](), Counter[str]()
+    for owner, give_up in _expendable(ledger):
         sizes = ledger.pins(owner)
-        chosen.append((owner, when))
+        chosen.append(give_up)
         counted.update(sizes.keys())
         owners = zip(sizes, ledger.owner_counts([*sizes]), strict=True)
         lack -= sum(sizes[name] for name, count in owners if counted[name] == count)
         if lack <= 0:
             for each in chosen:
-                ledger.release(*each)
+                each()
             return True
     return False
 
 
-def _expendable(ledger: Ledger) -> Iterator[tuple[str, str]]:
-    """Owners in the order in which they lose their blobs, each with its argument to `release`."""
-    yield from ((owner, "lapsed") for owner in ledger.all_lapsed())
-    yield from ((ledger.keys.run(run).meta, run) for run in ledger.finished_runs())
+def _expendable(ledger: Ledger) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Owners in the order in which they lose their blobs, each with the call that does it."""
+    cache = Cache(ledger.keys, ledger.channel)
+
+    def drop(name: str) -> None:
+        cache.delete([name])
+        ledger.release(cache.owner(name))
+
+    for owner in ledger.all_lapsed():
+        yield owner, partial(ledger.release, owner, "lapsed")
+    for name in ledger.with_pins([*cache.unused_since()], cache.owner):
+        yield cache.owner(name), partial(drop, name)
+    for run in ledger.finished_runs():
+        owner = ledger.keys.run(run).meta
+        yield owner, partial(ledger.release, owner, run)
 
 
 def share(storage: Storage, giver: str, taker: str, seconds: float) -> bool:

@@ -26,10 +26,10 @@ from dagdispatch.state.messages import Shipment
 from dagdispatch.state.runs import Runs
 from dagdispatch.state.stored import RunInfo
 from dagdispatch.state.submit import Kept, Resumed
-from dagdispatch.storage.blobs import Storage
-from dagdispatch.storage.trees import GONE, Entry, read_trees
+from dagdispatch.storage.trees import read_trees
 from dagdispatch.storage.writer import share
 from dagdispatch.submission.shipping import UNTIL_STORED
+from dagdispatch.submission.stale import edited_since, stale_successes
 
 _INCIDENTAL: Final = keys_with(affects="nothing")
 _canonical = Encoder(order="sorted").encode
@@ -56,7 +56,10 @@ def resume_from(
         return Resumed()
     comparison = _Comparison(runs, earlier.id, graph, partial(json_or_null, storage))
     layers = runs.all_layers(earlier.id)
-    comparison.forget(_overwritten(storage, earlier.shipment, shipment, comparison.records))
+    comparison.forget(_overwritten(session, earlier.shipment, shipment, comparison.records))
+    comparison.forget(
+        stale_successes(session, earlier, comparison.rows, comparison.records, shipment)
+    )
     kept = comparison.keep(Row(task, at) for at, task in enumerate(graph.tasks.values()))
     with_result = [task for task, each in kept.items() if each.record.notes.has_result]
     for task, result in zip(with_result, runs.raw_results(earlier.id, with_result), strict=True):
@@ -80,26 +83,15 @@ def _obstacle(
 
 
 def _overwritten(
-    storage: Storage, old: Shipment, new: Shipment, records: Mapping[str, Record]
+    session: Session, old: Shipment, new: Shipment, records: Mapping[str, Record]
 ) -> list[str]:
     """The tasks that changed a file which has since been edited. Kept, they would undo the edit."""
     if not (old.snapshot and new.snapshot):
         return []
     writers = {id: each.notes.changes for id, each in records.items() if each.notes.changes}
-    before, now, *trees = read_trees(storage, [old.snapshot, new.snapshot, *writers.values()])
-    gone = Entry(GONE)
-    edited = {
-        path: entry
-        for path in {path for tree in trees for path in tree.entries}
-        if not (entry := now.entries.get(path, gone)).is_like(before.entries.get(path, gone))
-    }
-    for tree in trees:  # What `pull` has brought is no edit.
-        for path in edited.keys() & tree.entries.keys():
-            if tree.entries[path].is_like(edited[path]):
-                del edited[path]
-    return [
-        id for id, tree in zip(writers, trees, strict=True) if edited.keys() & tree.entries.keys()
-    ]
+    edited = set(edited_since(session, old.snapshot, new.snapshot, records))
+    trees = read_trees(session.storage, [*writers.values()])
+    return [id for id, tree in zip(writers, trees, strict=True) if edited & tree.entries.keys()]
 
 
 def what_was_kept(session: Session, run: str) -> str:
@@ -132,7 +124,7 @@ def _essence(task: Task) -> bytes:
 class _Comparison:
     def __init__(self, runs: Runs, run: str, graph: Graph, load: Load) -> None:
         self._load = load
-        self._rows = runs.all_rows(run)
+        self.rows = runs.all_rows(run)
         self.records = runs.all_records(run)
         self._result = partial(runs.reader.result, run)
         self._settings = graph.settings
@@ -142,7 +134,7 @@ class _Comparison:
     def forget(self, tasks: Iterable[str]) -> None:
         """They are not to be kept."""
         for task in tasks:
-            del self.records[task]
+            self.records.pop(task, None)
 
     def keep(self, group: Iterable[Row]) -> dict[str, Kept]:
         """What is kept of tasks that are siblings, and of their members at any depth."""
@@ -164,7 +156,7 @@ class _Comparison:
         return kept
 
     def _keep_one(self, row: Row) -> dict[str, Kept]:
-        old, record = self._rows.get(row.task.id), self.records.get(row.task.id)
+        old, record = self.rows.get(row.task.id), self.records.get(row.task.id)
         if old is None or record is None or _essence(old.task) != _essence(row.task):
             return {}
         if record.notes.members is None:
@@ -199,7 +191,8 @@ def _ending(task: Task, record: Record) -> dict[str, Kept]:
     notes = Notes(
         how="resumed" if state == SUCCESS and old.how != "completed" else old.how,
         has_result=old.has_result,
-        cache_key=old.cache_key,
+        fingerprint=old.fingerprint,
+        sources=old.sources,
         error=old.error,
         exit_code=old.exit_code,
         note=old.note,

@@ -15,7 +15,16 @@ from dagdispatch.model.graph import Graph
 from dagdispatch.phrases import amount_of_bytes, counted, quoted, some
 from dagdispatch.session import Session
 from dagdispatch.state.messages import Shipment
-from dagdispatch.storage.trees import FOLDER, RUN_DIR, WORK, Entry, Tree, store_files, store_tree
+from dagdispatch.storage.trees import (
+    FOLDER,
+    RUN_DIR,
+    WORK,
+    Entry,
+    Tree,
+    describe,
+    store_files,
+    store_tree,
+)
 from dagdispatch.storage.writer import Writer
 from dagdispatch.submission.selection import Selection, select
 
@@ -39,23 +48,44 @@ def folder_of(graph: Graph) -> str:
 
 def ship(session: Session, graph: Graph, owner: str, say: Say) -> Shipment:
     """A snapshot comes to belong to the key `owner`. A local run works in place, and has none."""
-    settings, root = graph.settings, folder_of(graph)
-    sends = settings.ship and session.server.shared
-    lines = tuple(_requirements(settings.requirements, root))
-    own = next(filter(_OF_THE_FOLDER.match, lines), None)
-    if own and session.server.shared and not sends:
-        raise UsageError(f"The requirement {quoted(own)} names a file, so it needs `ship`.")
-    if not sends:
-        # uv would reuse its build of a package whose sources have changed since.
-        lines = tuple(f"--editable {each}" if _is_package(root, each) else each for each in lines)
-        return Shipment(requirements=lines, builds=own and secrets.token_hex(8))
-    found = select(root, settings.ship)
+    shipment, root = _packages(session, graph), folder_of(graph)
+    if not (graph.settings.ship and session.server.shared):
+        return shipment
+    found = select(root, graph.settings.ship)
     snapshot = _store(session, root, found, owner)
     for line in _account(found, root):
         say(line)
-    # Workers make the packages apart from any slot's folder, so none can be editable.
-    lines = tuple(_EDITABLE.sub("", line) for line in lines)
-    return Shipment(snapshot, _import_path(root, found), lines, own and snapshot)
+    builds = shipment.builds and snapshot
+    return Shipment(snapshot, _import_path(root, found), shipment.requirements, builds)
+
+
+def without_sending(session: Session, graph: Graph) -> tuple[Shipment, Tree | None]:
+    """What `ship` would give, nearly. The snapshot's files have no place in storage."""
+    shipment, root = _packages(session, graph), folder_of(graph)
+    if not (graph.settings.ship and session.server.shared):
+        return shipment, None
+    found = ((path, describe(f"{root}/{path}")) for path in select(root, graph.settings.ship).files)
+    entries = {f"{WORK}/{path}": entry for path, entry in found if entry}
+    return replace(shipment, snapshot="unsent"), Tree(
+        dict.fromkeys((WORK, RUN_DIR), Entry(FOLDER)) | entries
+    )
+
+
+def _packages(session: Session, graph: Graph) -> Shipment:
+    root, lines = (
+        folder_of(graph),
+        tuple(_requirements(graph.settings.requirements, folder_of(graph))),
+    )
+    own = next(filter(_OF_THE_FOLDER.match, lines), None)
+    if not session.server.shared:
+        # uv would reuse its build of a package whose sources have changed since.
+        lines = tuple(f"--editable {each}" if _is_package(root, each) else each for each in lines)
+    elif own and not graph.settings.ship:
+        raise UsageError(f"The requirement {quoted(own)} names a file, so it needs `ship`.")
+    else:
+        # Workers make the packages apart from any slot's folder, so none can be editable.
+        lines = tuple(_EDITABLE.sub("", line) for line in lines)
+    return Shipment(requirements=lines, builds=own and secrets.token_hex(8))
 
 
 def _is_package(root: str, line: str) -> bool:

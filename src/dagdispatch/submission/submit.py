@@ -8,9 +8,10 @@ from contextlib import contextmanager, suppress
 from runpy import run_path
 from typing import Any, Final
 
+from dagdispatch.caching.project import project_of
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import ServerError, UsageError
-from dagdispatch.manifest.prepare import prepare
+from dagdispatch.manifest.prepare import prepare, uses_cache
 from dagdispatch.model.demand import TINY
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.plugins import load_plugins
@@ -51,6 +52,7 @@ def submit(
     say: Say = lambda _: None,
     id_from_key: bool = False,
     stored: tuple[Shipment, str] | None = None,
+    project: str = "",
 ) -> tuple[str, bool]:
     """The run, and whether it is an earlier one that has the key.
 
@@ -99,6 +101,7 @@ def submit(
                 expected_seconds=expected,
                 resumes=(earlier.id, *earlier.resumes)[:REMEMBERED_RESUMES] if earlier else (),
                 shipment=shipment,
+                project=project or (project_of(settings) if uses_cache(graph) else ""),
             )
             standing = store_run(session.channel, session.keys, info, graph, order, resumed)
             if standing == run:

@@ -1,9 +1,7 @@
 """Loading and making a `call`, and telling how it ended."""
 
 import asyncio
-import hashlib
 import importlib
-import inspect
 import os
 import signal
 import sys
@@ -11,9 +9,8 @@ import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from types import CoroutineType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from dagdispatch.errors import StorageError
 from dagdispatch.model.errors import ExpansionError
@@ -41,22 +38,8 @@ class Stopped(KeyboardInterrupt):
     """Raised in a call that is timed out or cancelled, as Ctrl-C would be in a terminal."""
 
 
-class Loaded(NamedTuple):
-    function: Callable[..., Any]
-    code: list[str | None]
-    """Digests of the module that was named and of the one that defines the function."""
-
-
 @cache
-def _module_digest(name: str) -> str | None:
-    file = getattr(sys.modules.get(name), "__file__", None)
-    if not file or not Path(file).is_file():
-        return None
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-
-
-@cache
-def load(call: str) -> Loaded:
+def load(call: str) -> Callable[..., Any]:
     module_name, _, path = call.partition(":")
     importlib.invalidate_caches()
     try:
@@ -73,13 +56,12 @@ def load(call: str) -> Loaded:
         function = getattr(function, name, None)
     if not callable(function):
         raise TaskError(f"{module!r} has no function {path!r}")
-    home = inspect.getmodule(function) or module
-    return Loaded(function, [_module_digest(module_name), _module_digest(home.__name__)])
+    return function  # type: ignore[no-any-return]
 
 
 def run_call(job: RunningJob, task: Task) -> Ending:
     """Results among its arguments are unpickled only now, when their modules can be imported."""
-    function = load(task.call).function
+    function = load(task.call)
     args = job.arguments(task) if job.has_references else task.args
     value = function(**args) if type(args) is dict else function(*args)
     if type(value) is CoroutineType:

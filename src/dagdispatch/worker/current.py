@@ -54,6 +54,8 @@ class Context:
         self.job = job
         self._attempt = attempt
         self._task = task
+        self.used: set[str] = set()
+        """Which of `task_id`, `inputs` and `run_dir` the task has read."""
 
     @property
     def run_id(self) -> str:
@@ -61,6 +63,8 @@ class Context:
 
     @property
     def task_id(self) -> str:
+        if self._task.scope:  # Only an item's id says more than its key does.
+            self.used.add("task_id")
         return self._attempt.task
 
     @property
@@ -89,6 +93,7 @@ class Context:
     @cached_property
     def inputs(self) -> dict[str, Mapping[str, Any]]:
         """The `state`, `result` and `error` of each dependency, by id."""
+        self.used.add("inputs")
         load = partial(self.job.load, unpickle=True)
         return {
             name: _LazyInput(given, load) if needs_storage(given.result) else given.as_json(load)
@@ -103,11 +108,13 @@ class Context:
     @property
     def run_dir(self) -> Path:
         """A folder for the run's files. Each item or instance of a child graph has its own."""
+        self.used.add("run_dir")
         return Path(self.job.run_dir(self._task))
 
     @property
     def root_dir(self) -> Path:
         """The top graph's `run_dir`."""
+        self.used.add("run_dir")
         return Path(self.job.root_dir())
 
 

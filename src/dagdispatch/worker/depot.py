@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -12,21 +11,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Final
 
+from dagdispatch.caching.digests import Digests
 from dagdispatch.clocks import Clocks
-from dagdispatch.disk import remove_tree, try_lock
+from dagdispatch.disk import machine_folder, machine_path, remove_tree, try_lock
 from dagdispatch.errors import (
     DagDispatchError,
     ServerError,
     StorageAwayError,
     StorageError,
-    UsageError,
 )
 from dagdispatch.state.channel import Channel, FullError
 from dagdispatch.state.worker_link import WorkerLink
 from dagdispatch.storage.blobs import Patience, Storage, trouble_with
 from dagdispatch.storage.copies import Copies
 from dagdispatch.storage.views import Memory
-from dagdispatch.worker.folders import make_private
 from dagdispatch.worker.paths import path_for_mounts
 from dagdispatch.worker.requirements import Environments
 
@@ -47,8 +45,8 @@ class Depot:
         self.server = link.server
         self.clocks = clocks
         self.memory = Memory()
-        self._home = Path(tempfile.gettempdir(), f"dagdispatch-worker-{os.getuid()}").resolve()
-        """All of a user's workers on a machine share it."""
+        self.digests = Digests()
+        self._home = machine_path()
         self.environments = Environments(self._home / "environments", variables)
         self._copies = Copies(self._home / "blobs")
         self._own = self._home / f"slots-{secrets.token_hex(4)}"
@@ -57,15 +55,15 @@ class Depot:
 
     def storage(self, channel: Channel, patience: Patience | None = None) -> Storage:
         try:
-            make_private(str(self._home))
-        except (OSError, UsageError):
+            machine_folder()
+        except OSError:
             return Storage(self.server, channel, patience)
         return Storage(self.server, channel, patience, self._copies)
 
     def folder(self) -> str:
         """For the slots' folders. Those of workers that were killed are removed."""
         with self._making:
-            make_private(str(self._home))
+            machine_folder()
             if self._own_lock is None or not self._own.is_dir():
                 for other in self._home.glob("slots-*"):
                     _remove_if_abandoned(other)
@@ -127,12 +125,14 @@ class WorkersPatience(Patience):
         say: Callable[[str], None] = lambda _: None,
         *,
         hands_back: bool = False,
+        beats: float = LONG_BEATS,
     ) -> None:
         """With `hands_back`, it soon gives up if the worker does not see storage at all."""
         self._depot = depot
         self._meanwhile = meanwhile
         self._say = say
         self._hands_back = hands_back
+        self._beats = beats
         self._since = 0.0
 
     def meanwhile(self) -> None:
@@ -147,7 +147,7 @@ class WorkersPatience(Patience):
             beats = (now - self._since) / clocks.heartbeat
             if self._hands_back and beats > BRIEF_BEATS and (trouble := self._depot.check()):
                 raise OutOfReachError(trouble)
-            if beats > LONG_BEATS:
+            if beats >= self._beats:
                 raise StorageError(str(error))
         time.sleep(clocks.reconnect)
         self._meanwhile()

@@ -2,15 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from posixpath import join, normpath
 from typing import Final, Protocol, TypeVar
 
 from msgspec.structs import replace
 
+from dagdispatch.caching.disks import Index
+from dagdispatch.caching.outputs import dated_now
 from dagdispatch.errors import MissingBlobError
-from dagdispatch.model.references import as_text, expand
+from dagdispatch.model.references import expand_patterns
 from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
 from dagdispatch.model.task import Task
 from dagdispatch.phrases import quoted, some
@@ -19,11 +21,11 @@ from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, JobPayload, Site
 from dagdispatch.storage.blobs import Storage
 from dagdispatch.storage.patterns import Patterns
-from dagdispatch.storage.trees import RUN_DIR, WORK, store_tree
-from dagdispatch.storage.views import Changes, Contents, contents, shown, told
+from dagdispatch.storage.trees import WORK, Entry, Tree, store_tree
+from dagdispatch.storage.views import Changes, Contents, contents, fetched_with, shown, told
 from dagdispatch.storage.writer import Pins, PinsLostError, Writer
 from dagdispatch.worker import changes
-from dagdispatch.worker.depot import Depot, WorkersPatience
+from dagdispatch.worker.depot import BRIEF_BEATS, Depot, WorkersPatience
 from dagdispatch.worker.endings import NotStartedError, TaskError
 from dagdispatch.worker.job import RunningJob, Setup
 from dagdispatch.worker.paths import USUAL, Paths
@@ -61,8 +63,10 @@ class SlotFiles:
         self.requests = Requests(setup.relay, index)
         self.changes = Changes(depot.memory)
         self.workspace: Workspace | None = None
-        self.holds: tuple[object, Contents] | None = None
-        """What the folder was last made to hold, and the key to that."""
+        self.holds: Contents | None = None
+        """What the folder was last made to hold."""
+        self.resolved: tuple[object, Contents, Index] | None = None
+        """The view that `changes` is at."""
         self._index = index
         self._paths: Paths | None = None
         self._last_path = ""
@@ -70,7 +74,7 @@ class SlotFiles:
 
     def for_job(self, job: JobPayload, raw: bytes, monitor: Monitor) -> "JobFiles | None":
         """None if it has nothing to do with files."""
-        if b'"shipment"' in raw or any(sign in raw for sign in _SIGNS):
+        if job.upstream or b'"shipment"' in raw or any(sign in raw for sign in _SIGNS):
             self._last_used = time.monotonic()
             return JobFiles(self, job, raw, monitor)
         return None
@@ -104,6 +108,7 @@ class SlotFiles:
         """While the slot is idle."""
         if time.monotonic() > self._last_used + _IDLE_SECONDS:
             self.discard()
+            self.resolved = None
 
     def discard(self) -> None:
         self.rest()
@@ -119,15 +124,22 @@ class JobFiles:
         self._slot = slot
         self._job = job
         self._monitor = monitor
-        self._running = RunningJob(
+        self.variables = slot.setup.variables
+        self.digests = slot.depot.digests
+        self.meanwhile = monitor.meanwhile
+        self.last_changes: dict[str, Entry] = {}
+        self.last_paths: Sequence[str] = ()
+        """Of the attempt that last ended."""
+        self.running = RunningJob(
             job, raw, slot.setup, slot.reader, slot.requests, _no_timing, monitor.meanwhile
         )
-        self._shipment = self._running.context.shipment
+        self._shipment = self.running.context.shipment
         self._has_patterns = any(sign in raw for sign in _SIGNS)
         self._view = ""
         self._cwd = self._local_cwd = WORK
         self._inputs: Sequence[str] | None = None
         self._outputs: Sequence[str] | None = None
+        self._required: Sequence[str] = ()
         self._found = Contents({})
         self._began = 0
         self._packages: str | None = None
@@ -135,15 +147,12 @@ class JobFiles:
     def begin(self, attempts: Sequence[Attempt]) -> int:
         """Prepare for the first of them. Tell how many can run in turn."""
         first, views = attempts[0], self._job.views
-        self._view, self._inputs, self._outputs = views.get(first.task, ""), None, None
-        task = decode_task(first.row)
+        task, self._view = decode_task(first.row), views.get(first.task, "")
         self._read_patterns(task)
         if self._shipment.requirements:
             self._install()
         alone = self._names_files(first)
         if self._shipment.snapshot:
-            if not f"{self._cwd}/".startswith(f"{WORK}/"):
-                raise TaskError(f"its cwd {quoted(task.cwd)} is outside the folder that was sent")
             self._prepare()
             alone |= self._tell_what_is_left_out() or not self._slot.open().watch.works
         count = 1
@@ -177,7 +186,7 @@ class JobFiles:
     def end(self, outcome: Outcome) -> Outcome:
         """Of the last attempt that ran. Only that one can have written."""
         slot, detail = self._slot, outcome.detail or Detail()
-        paths = slot.paths.held if self._shipment.snapshot else ()
+        paths = self.last_paths = slot.paths.held if self._shipment.snapshot else ()
         slot.rest()
         if outcome.ending == SUCCESS and (lacking := self._lacking()):
             error = f"it did not make its output {some([*map(quoted, lacking)], most=3)}"
@@ -188,33 +197,70 @@ class JobFiles:
         return outcome._replace(detail=detail if detail != Detail() else None)
 
     def _names_files(self, attempt: Attempt) -> bool:
-        return self._has_patterns and any(sign in bytes(attempt.row) for sign in _SIGNS)
+        signs = _SIGNS if self._has_patterns else ()
+        return attempt.task in self._job.upstream or any(s in bytes(attempt.row) for s in signs)
+
+    def folder_of(self, task: Task | None) -> str:
+        """In a run that is not shipped. With no task, the worker's own."""
+        return normpath(join(self._slot.setup.import_path[-1], (task and task.cwd) or "."))
+
+    def cwd_of(self, task: Task) -> str:
+        """Its folder within a view."""
+        cwd = normpath(join(WORK, task.cwd or "."))
+        if self._shipment.snapshot and not f"{cwd}/".startswith(f"{WORK}/"):
+            raise TaskError(f"its cwd {quoted(task.cwd)} is outside the folder that was sent")
+        return cwd
+
+    def index_for(self, task: Task) -> Index:
+        """The files that it would find, without fetching them."""
+        self._read_patterns(task)
+        return self._resolve(self._job.views.get(task.id, ""), self._inputs)[1]
+
+    def as_changes(self, task: Task, entries: Mapping[str, Entry]) -> Tree:
+        """What an earlier attempt changed, as if this one had just done so."""
+        self._read_patterns(task)
+        found = self._resolve(self._job.views.get(task.id, ""), self._inputs)[0]
+        versions = self._slot.changes.versions
+        dated = {
+            path: entry._replace(replaces=sorted(versions.get(path, ())))
+            for path, entry in dated_now(entries, found.time).items()
+        }
+        return Tree(dated, max(entry.time for entry in dated.values()))
+
+    def keep(self, writer: Writer) -> None:
+        """Give its blobs to the run."""
+        self._slot.note_pins(writer.keep(self._slot.depot.server.keys.run(self._job.run).meta))
+
+    def storage_for_the_cache(self) -> Storage:
+        """A task can do without the cache, so it does not wait long for storage."""
+        depot = self._slot.depot
+        beats = 0 if depot.link.no_storage else BRIEF_BEATS
+        return depot.storage(
+            self._slot.channel, WorkersPatience(depot, self.meanwhile, beats=beats)
+        )
 
     def _read_patterns(self, task: Task) -> None:
-        self._cwd = normpath(join(WORK, task.cwd or "."))
-        self._local_cwd = join(self._slot.setup.import_path[-1], task.cwd or ".")
-        if task.inputs is not None or task.outputs is not None:
-            lookup = self._running.lookup(task, self._slot.setup.variables)
-            self._inputs, self._outputs = (
-                None if each is None else _texts(expand(each, lookup))
-                for each in (task.inputs, task.outputs)
+        self._cwd, self._local_cwd = self.cwd_of(task), self.folder_of(task)
+        self._inputs, self._outputs, self._required = None, None, []
+        if task.inputs is not None or task.outputs is not None or task.cache:
+            lookup = self.running.lookup(task, self.variables)
+            self._inputs, self._outputs, cached = (
+                None if each is None else expand_patterns(each, lookup)
+                for each in (task.inputs, task.outputs, (task.cache or {}).get("outputs"))
             )
+            self._required = [*(self._outputs or ()), *(cached or ())]
 
-    def _patterns(self, written: Sequence[str] | None) -> Patterns | None:
+    def _patterns(self, written: Sequence[str]) -> Patterns:
         """Those with the folder's absolute path come from results."""
-        if written is None:
-            return None
         to_root = os.path.relpath(".", self._cwd)
         return Patterns([each.replace(f"{USUAL}/", f"{to_root}/") for each in written], self._cwd)
 
     def _lacking(self) -> list[str]:
-        if not self._outputs:
+        if not self._required:
             return []
         if self._shipment.snapshot and self._slot.workspace:
-            return (self._patterns(self._outputs) or Patterns([])).lacking(
-                self._slot.workspace.root
-            )
-        return Patterns(self._outputs).lacking(self._local_cwd)
+            return self._patterns(self._required).lacking(self._slot.workspace.root)
+        return Patterns(self._required).lacking(self._local_cwd)
 
     def _storage(self, *, hands_back: bool) -> Storage:
         depot, monitor = self._slot.depot, self._monitor
@@ -240,47 +286,53 @@ class JobFiles:
         self._packages = str(environments.path(shipment))
 
     def _prepare(self) -> None:
+        self._hold(self._view, self._inputs)
+
+    def _persist(self, call: Callable[[], T]) -> T:
         try:
-            self._hold(self._view, self._inputs)
+            return call()
         except (DamageError, MissingBlobError):
             # A server that has restarted may be yet to take over what this view rests on.
-            self._running.ask(lambda: None)
-            self._hold(self._view, self._inputs)
+            self.running.ask(lambda: None)
+            return call()
+
+    def _resolve(self, view: str, inputs: Sequence[str] | None) -> tuple[Contents, Index]:
+        slot, handle = self._slot, self._shipment.snapshot or ""
+        key = handle, view, inputs, inputs is not None and self._cwd
+        if not (slot.resolved and slot.resolved[0] == key):
+            storage, slot.resolved = self._storage(hands_back=True), None
+            (snapshot,) = self._persist(lambda: slot.depot.memory.trees(storage, [handle]))
+            self._persist(lambda: slot.changes.move_to(storage, self._job.run, view))
+            wanted = None if inputs is None else fetched_with(self._patterns(inputs), self._cwd)
+            found = contents(snapshot, slot.changes, wanted)
+            slot.resolved = key, found, Index(found.entries)
+        if slot.resolved[1].conflicts and not self._job.cleans_up:
+            raise _conflict(slot.resolved[1])
+        return slot.resolved[1:]
 
     def _hold(self, view: str, inputs: Sequence[str] | None) -> None:
-        slot, handle = self._slot, self._shipment.snapshot or ""
+        slot = self._slot
         slot.rest()
-        key = handle, view, inputs, inputs is not None and self._cwd
         try:
             workspace = slot.open()
-            if slot.holds and slot.holds[0] == key and workspace.watch.is_quiet():
-                self._found = slot.holds[1]
+            found = self._found = self._resolve(view, inputs)[0]
+            if slot.holds is found and workspace.watch.is_quiet():
                 return
-            storage, slot.holds = self._storage(hands_back=True), None
-            (snapshot,) = slot.depot.memory.trees(storage, [handle])
-            slot.changes.move_to(storage, self._job.run, view)
-            self._found = contents(snapshot, slot.changes, self._wanted(inputs))
-            if self._found.conflicts and not self._job.cleans_up:
-                raise _conflict(self._found)
-            self._fill(workspace, storage)
+            slot.holds = None
+            self._persist(self._fill)
         except OSError as error:
             slot.discard()
             raise NotStartedError(f"its files could not be prepared: {error}") from None
-        slot.holds = key, self._found
-        if 0 < (ahead := (self._found.time - time.time_ns()) / 1e9 + 0.005) < _LONGEST_WAIT:
+        slot.holds = found
+        if 0 < (ahead := (found.time - time.time_ns()) / 1e9 + 0.005) < _LONGEST_WAIT:
             time.sleep(ahead)
 
-    def _fill(self, workspace: Workspace, storage: Storage) -> None:
+    def _fill(self) -> None:
         try:
-            workspace.hold(storage, self._found.entries)
+            self._slot.open().hold(self._storage(hands_back=True), self._found.entries)
         except BaseException:
             self._slot.discard()
             raise
-
-    def _wanted(self, inputs: Sequence[str] | None) -> Callable[[str], bool] | None:
-        if (patterns := self._patterns(inputs)) is None:
-            return None
-        return lambda path: path.startswith(RUN_DIR) or path == self._cwd or patterns.matches(path)
 
     def _take_paths(self) -> None:
         slot = self._slot
@@ -305,7 +357,7 @@ class JobFiles:
         try:
             if not workspace.is_intact():
                 raise TaskError("it removed or replaced the folder that it ran in")
-            outputs = self._patterns(self._outputs)
+            outputs = None if self._outputs is None else self._patterns(self._outputs)
             kept = changes.select(*workspace.scan(), found, outputs, workspace.place)
             if kept.secrets:
                 names = some([quoted(shown(path)) for path in kept.secrets])
@@ -325,19 +377,14 @@ class JobFiles:
             entries = changes.store(writer, kept, workspace.place, paths, found)
             tree = changes.as_tree(entries, kept, found, slot.changes, self._began)
             handle = store_tree(writer, tree) if tree.entries else None
-            slot.note_pins(writer.keep(slot.depot.server.keys.run(self._job.run).meta))
+            self.keep(writer)
         workspace.has |= entries
+        self.last_changes = tree.entries
         return handle
 
 
 def _no_timing(*, on: bool) -> None:
     """No attempt is running, so there is no time to excuse."""
-
-
-def _texts(expanded: Sequence[object]) -> list[str]:
-    """A reference to a list stands for its items."""
-    lists = (each if isinstance(each, list) else [each] for each in expanded)
-    return [as_text(item) for items in lists for item in items]
 
 
 def _conflict(found: Contents) -> TaskError:

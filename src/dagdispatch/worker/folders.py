@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import shutil
-import stat
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from dagdispatch.disk import is_private
 from dagdispatch.errors import UsageError
 from dagdispatch.worker.endings import WorkerError
 
@@ -25,8 +25,7 @@ _PAUSE_PER_SECOND_SWEPT = 1000
 def make_private(folder: str) -> None:
     """Make a temporary folder, also anew after a clean-up, and refuse one that a stranger made."""
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    found = os.lstat(folder)
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if not is_private(folder):
         raise UsageError(f"{folder} is not private to this user; remove it, or set TMPDIR")
 
 

@@ -8,7 +8,7 @@ import sysconfig
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder, SourceFileLoader
 from importlib.util import cache_from_source
 from typing import Any, Final
 
@@ -59,6 +59,21 @@ def prefer_own_modules(folders: Sequence[str]) -> None:
                 del sys.modules[each]
 
 
+def _distrust_old_bytecode() -> None:
+    """Python would use it after an edit that kept the source's size and its second."""
+    get_code = SourceFileLoader.get_code
+
+    def checked(loader: SourceFileLoader, name: str) -> Any:
+        if not loader.path.startswith(_libraries):
+            with suppress(OSError):
+                compiled = cache_from_source(loader.path)
+                if os.stat(compiled).st_mtime_ns <= os.stat(loader.path).st_ctime_ns:
+                    os.unlink(compiled)
+        return get_code(loader, name)
+
+    SourceFileLoader.get_code = checked  # type: ignore[method-assign, assignment]
+
+
 class Imports:
     def __init__(self) -> None:
         self.packages: set[str] = set()
@@ -70,6 +85,7 @@ class Imports:
         self._read_by_calls: set[str] = set()
         self._read_all = self._native = False
         self._watch_variables()
+        _distrust_old_bytecode()
 
     def depend_on(self, variables: Iterable[str]) -> bool:
         """Whether a module may have kept the value of one of these variables."""
@@ -84,13 +100,7 @@ class Imports:
         )
 
     def have_changed(self) -> bool:
-        changed = [path for path, stamp in self.files.items() if _stamp(path) != stamp]
-        for path in changed:
-            # Python would trust this after an edit that kept the file's size and its second.
-            if path.endswith(".py"):
-                with suppress(OSError):
-                    os.unlink(cache_from_source(path))
-        return bool(changed)
+        return any(_stamp(path) != stamp for path, stamp in self.files.items())
 
     def note_opened(self, path: str) -> None:
         """A file that a module reads on import is as good as its code."""

@@ -127,6 +127,11 @@ class Interpreter:
             self._environment.enter(cwd)
         return True
 
+    @property
+    def project_files(self) -> dict[str, tuple[int, ...] | None]:
+        files = self._imports.files.items()
+        return {path: stamp for path, stamp in files if path.isprintable()}
+
     def is_stale(self) -> bool:
         return self._imports.have_changed()
 

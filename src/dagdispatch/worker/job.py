@@ -12,7 +12,6 @@ from dagdispatch.model.references import OPENING, Lookup, as_text, expand
 from dagdispatch.model.results import Packed
 from dagdispatch.model.states import SUCCESS
 from dagdispatch.model.task import Task
-from dagdispatch.state.cache import Cache
 from dagdispatch.state.inputs import Input, Reader
 from dagdispatch.state.messages import Attempt, JobPayload, RunContext, decode_context
 from dagdispatch.state.server import Server
@@ -24,7 +23,7 @@ from dagdispatch.worker.results import Results
 
 T = TypeVar("T")
 _OPENING = OPENING.encode()
-_PLAIN_INPUT = Input(SUCCESS, None, None, None)
+_PLAIN_INPUT = Input(SUCCESS, None, None)
 
 
 class Timing(Protocol):
@@ -68,6 +67,7 @@ class RunningJob:
         self.attempts = payload.attempts
         self.reader = reader
         self.site = payload.site
+        self.fingerprinted = payload.upstream
         self.revision = payload.revision
         self._requests = requests
         self._meanwhile = meanwhile
@@ -82,10 +82,6 @@ class RunningJob:
     @cached_property
     def results(self) -> Results:
         return Results(self._requests, self.run, self.site)
-
-    @property
-    def cache(self) -> Cache:
-        return Cache(self._setup.server.keys, self.reader.channel)
 
     def ask(self, question: Callable[..., T], *args: object) -> T:
         """Wait out an outage and a recovery. The supervisor ends the wait if the task must stop."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import closing, suppress
 from math import inf
 from time import monotonic
 from typing import Protocol
@@ -22,6 +23,7 @@ from dagdispatch.worker.endings import NOT_STARTED, NotStartedError, one_line
 from dagdispatch.worker.files import JobFiles
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.processes import SlotProcess, SlotProcesses, StopReason
+from dagdispatch.worker.reuse import Reuse
 
 PATIENCE = 0.05
 """How long a quick job may keep its finished and unstarted tasks to itself."""
@@ -75,6 +77,7 @@ class JobMonitor:
         self._process: SlotProcess | None = None
         self._stopped: StopReason | None = None
         self._has_run = False
+        self._reads: wire.Reads | None = None
         self._post_at = self._announce_at
         self._lock = threading.Lock()
 
@@ -92,7 +95,8 @@ class JobMonitor:
             for attempt in job.attempts:
                 self._secrets.learn(attempt)
         if files:
-            while self._run_with(files) and monotonic() < self._announce_at:
+            reuse = Reuse(files, job) if job.upstream else None
+            while self._run_with(files, reuse) and monotonic() < self._announce_at:
                 self._end_output()
         else:
             self._run_in_turn(len(job.attempts), self._encoded, raw)
@@ -115,19 +119,28 @@ class JobMonitor:
     def _encoded(self, attempts: list[Attempt]) -> bytes:
         return encode(replace(self._job, attempts=attempts))
 
-    def _run_with(self, files: JobFiles) -> bool:
+    def _run_with(self, files: JobFiles, reuse: Reuse | None) -> bool:
         """The next attempts that see the same files. Tell whether more can follow."""
         outcomes, attempts = self._outcomes, self._job.attempts
         done, began, last = len(outcomes), monotonic() + self._offset, None
-        self._attempt, self._has_run = attempts[done], False
+        self._attempt, self._has_run, self._reads = attempts[done], False, None
         try:
+            if reuse and not self._take_hits(reuse):
+                return False
+            done = len(outcomes)
+            if reuse:
+                reuse.begin(attempts[done])
             end = done + files.begin(attempts[done:])
             self._run_in_turn(end, files.payload)
             if len(outcomes) == done:
                 return False
             last, self._has_run = outcomes.pop(), True
             self._attempt = attempts[len(outcomes)]
-            outcomes.append(last := files.end(last))
+            last = files.end(last)
+            if reuse:
+                with suppress(_StopError):
+                    last = self._masked(reuse.end(last, self._reads, self._end_output()))
+            outcomes.append(last)
             wrote = last.detail and last.detail.changes
             return last.ending == SUCCESS and not wrote and len(outcomes) == end < len(attempts)
         except _StopError:
@@ -151,6 +164,22 @@ class JobMonitor:
             times = (last.started, last.ended) if last else (began, monotonic() + self._offset)
             self._accept(Outcome(attempts[len(outcomes)].task, ending, *times, detail), b"")
         return False
+
+    def _take_hits(self, reuse: Reuse) -> bool:
+        """Tell whether there is an attempt left, and the time to run it."""
+        outcomes, attempts, began = self._outcomes, self._job.attempts, monotonic()
+        with closing(reuse.hits(attempts[len(outcomes) :])) as hits:
+            for detail, log in hits:
+                attempt, now = self._attempt, monotonic()
+                times = began + self._offset, now + self._offset
+                self._end_output()
+                outcomes.append(Outcome(attempt.task, SUCCESS, *times, detail))
+                if log:
+                    self._outputs.append((attempt.task, attempt.number, log))
+                if len(outcomes) == len(attempts) or now >= self._announce_at:
+                    return False
+                self._attempt, began = attempts[len(outcomes)], now
+        return True
 
     def _run_in_turn(
         self, end: int, payload: Callable[[list[Attempt]], bytes], raw: bytes | None = None
@@ -187,7 +216,7 @@ class JobMonitor:
             answer: bytes | None = wire.STALE if process.prepared else wire.NOT_STARTED
         else:
             finished = process.close_batch(self._announce_at - started) if len(attempts) > 1 else []
-            for self._attempt, (outcome, output) in zip(attempts, finished, strict=False):
+            for self._attempt, (outcome, output, _) in zip(attempts, finished, strict=False):
                 if output or outcome.detail or self._capture:
                     self._accept(outcome, output)
                     self._end_output()
@@ -230,7 +259,7 @@ class JobMonitor:
         stop_reason = process.stop_reason
         if answer in wire.NOT_RUN:
             return answer
-        for outcome, output in wire.decode_records(answer) if answer else ():
+        for outcome, output, self._reads in wire.decode_records(answer) if answer else ():
             # A task that returns because it was told to stop has not done its work.
             if not stop_reason or outcome.ended <= stop_reason.at + self._offset:
                 self._accept(outcome, output)
@@ -246,12 +275,15 @@ class JobMonitor:
     def _accept(self, outcome: Outcome, output: bytes) -> None:
         if output:
             self._keep(output)
+        self._outcomes.append(self._masked(outcome))
+
+    def _masked(self, outcome: Outcome) -> Outcome:
         if (detail := outcome.detail) and (detail.error or detail.note):
             error, note = (
                 text and one_line(self._secrets.mask(text)) for text in (detail.error, detail.note)
             )
             outcome = outcome._replace(detail=detail._replace(error=error, note=note))
-        self._outcomes.append(outcome)
+        return outcome
 
     def _post_news(self) -> bool:
         """Post what the server lacks. Tell whether it is known to lack nothing."""
@@ -279,7 +311,7 @@ class JobMonitor:
         self._capture = self._capture or self._outlet.capture(self._job.run)
         self._capture.add(output)
 
-    def _end_output(self) -> None:
+    def _end_output(self) -> Output | None:
         if self._posted:
             wait([self._posted])
         if capture := self._capture:
@@ -288,6 +320,8 @@ class JobMonitor:
             self._outlet.store(self._job.run, capture, last=True)
             self._outputs.append((self._attempt.task, self._attempt.number, snapshot()))
             self._capture = None
+            return self._outputs[-1][2]
+        return None
 
     def _report(self, running: str | None) -> Report:
         return Report(self._job.run, self._job.token, self._worker, self._outcomes[:], running)

@@ -16,7 +16,7 @@ from dagdispatch.model.states import SUCCESS
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, Site, decode_payload
-from dagdispatch.worker import cache, current, leftovers, process_tree, site, wire
+from dagdispatch.worker import current, leftovers, process_tree, site, wire
 from dagdispatch.worker.calls import raised, run_call
 from dagdispatch.worker.commands import Commands
 from dagdispatch.worker.current import Context
@@ -52,6 +52,8 @@ class Attempts:
         self.site: Site | None = None
         self.shipped: SlotFolder | None = None
         self._revision = 0
+        self.reads: wire.Reads | None = None
+        """Of the last attempt."""
 
     def needs_new_python(self, job: RunningJob) -> Mapping[str, str] | None:
         """The environment to start one with, if the job's first task is a call that needs it."""
@@ -102,7 +104,7 @@ class Attempts:
         """None if the task needs another process."""
         if self._failure:
             return self._failure
-        task, interpreter = decode_task(attempt.row), self.interpreter
+        task, interpreter, self.reads = decode_task(attempt.row), self.interpreter, None
         if (task.call is None) != (interpreter is None):
             return None
         try:
@@ -118,9 +120,9 @@ class Attempts:
                 self._environment.declare(env)
                 self._environment.enter(task.cwd)
                 work = partial(self._commands.run, task, context)
-            if task.cache is not None:
-                work = partial(cache.reuse_or, work, job, attempt, task)
             ending = interpreter.run(task.call, work) if interpreter and task.call else work()
+            if interpreter and task.id in job.fingerprinted:
+                self.reads = wire.Reads(interpreter.project_files, (*context.used,))
         except Exception as error:
             ending = raised(error)
         current.running = None
@@ -248,7 +250,7 @@ class Runner:
             output = b""
             while self._output.poll(0) and len(output) < wire.LARGEST_PIPE:
                 output += wire.take(ends.output)
-            record = encode((outcome, output))
+            record = encode((outcome, output, attempts.reads))
             if ending != SUCCESS or attempts.spent or (watch and not watch.is_quiet()):
                 break
         self._deadlines.release(self._index)

@@ -34,7 +34,17 @@ RETIRING = b"!"
 RETIRED = 0
 """The exit code that follows."""
 
-AttemptRecord = tuple[Outcome, bytes]
+
+class Reads(NamedTuple):
+    """What a call that needs a fingerprint has used."""
+
+    files: dict[str, tuple[int, ...] | None] = {}  # noqa: RUF012
+    """The project's modules and what they read on import, each with its stamp of that time."""
+    context: tuple[str, ...] = ()
+    """The parts of its `context()` that no key covers by itself."""
+
+
+AttemptRecord = tuple[Outcome, bytes, Reads | None]
 """A finished attempt and its last output, as one line of JSON."""
 decode_records = json.Decoder(AttemptRecord).decode_lines
 

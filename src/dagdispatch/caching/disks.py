@@ -1,0 +1,200 @@
+"""The files that a task would find: those on disk, or those of a shipped run's view.
+
+Paths start at the task's own folder. What is at one is told by a *description*, a short text that
+differs if a task could tell the difference, apart from times.
+"""
+
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from posixpath import join, normpath
+from typing import Final
+
+from dagdispatch.caching.digests import Digests, Stamp, is_settled, stamp_of
+from dagdispatch.storage.patterns import Disk, Pattern, Patterns
+from dagdispatch.storage.trees import FILE, FOLDER, LINK, Entry, parent
+
+A_FOLDER: Final = "folder"
+_LARGE_FOLDER: Final = 200
+_MOST_LINKS: Final = 40
+
+
+def described(entry: Entry) -> str:
+    """Of a file, a folder, or a link by itself."""
+    if entry.kind == FILE:
+        return entry.content + "x" * bool(entry.mode & stat.S_IXUSR)
+    return A_FOLDER if entry.kind == FOLDER else f"{entry.kind} {entry.content}"
+
+
+def is_a_file(description: str | None) -> bool:
+    return description is not None and not description.endswith((A_FOLDER, " "))
+
+
+class Files(Disk):
+    """Those on disk. It notes the stamp of each that it describes."""
+
+    def __init__(
+        self, root: str, digests: Digests, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(root)
+        self.stamps: dict[str, Stamp] = {}
+        self._digests = digests
+        self._meanwhile = meanwhile
+        self._matched: dict[Pattern, dict[str, str]] = {}
+
+    def describe(self, path: str) -> str | None:
+        """None if nothing is there. A link is described with what it leads to."""
+        place, link = self.place(path), ""
+        try:
+            found = os.lstat(place)
+            if stat.S_ISLNK(found.st_mode):
+                link = f"{LINK} {os.readlink(place)} "
+                found = os.stat(place)
+            if not stat.S_ISREG(found.st_mode):
+                return link + (A_FOLDER if stat.S_ISDIR(found.st_mode) else "special ")
+            self.stamps[path] = stamp_of(found)
+            content = self._digests.of(place, found, self._meanwhile)
+        except (FileNotFoundError, NotADirectoryError):
+            return link or None
+        except OSError:
+            if not link:
+                raise
+            return link
+        return link + content + "x" * bool(found.st_mode & stat.S_IXUSR)
+
+    def read(self, path: str, most: int) -> bytes:
+        with open(self.place(path), "rb") as file:
+            return file.read(most)
+
+    def matching(self, patterns: Patterns, pattern: Pattern) -> Mapping[str, str]:
+        """The descriptions of what one of the patterns matches. Tasks often share a wild one."""
+        if not pattern.wild and (found := self.describe(pattern.literal)) and is_a_file(found):
+            return {} if patterns.excludes(pattern.literal) else {pattern.literal: found}
+        shared = pattern.wild and not patterns.unwanted
+        if shared and pattern in self._matched:
+            return self._matched[pattern]
+        paths = sorted(
+            path for path, _ in patterns.find(pattern, self) if not _in_git(path, pattern)
+        )
+        matched = {path: each for path in paths if (each := self.describe(path))}
+        if shared:
+            self._matched[pattern] = matched
+        return matched
+
+    def listing(self, folder: str, pattern: Pattern | None) -> Iterable[tuple[str, bool]]:
+        """The matches in a large folder are remembered until it changes."""
+        if pattern is None:
+            return super().listing(folder, None)
+        key, listings = f"{self.place(folder)}\0{folder}\0{pattern.written}", self._digests.listings
+        try:
+            found = os.stat(self.place(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return ()
+        if (known := listings.get(key)) and known[0] == stamp_of(found):
+            return known[1]
+        settled, names = is_settled(found), [*super().listing(folder, pattern)]
+        if settled:
+            if len(listings) > 1000:
+                listings.clear()
+            listings[key] = stamp_of(found), names
+        return names
+
+
+def _in_git(path: str, pattern: Pattern) -> bool:
+    return "/.git/" in f"/{path}/" and ".git" not in pattern.stem.split("/")
+
+
+class Index:
+    """A view's entries, with what tasks that have the same view can share."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self.entries = entries
+
+    @cached_property
+    def children(self) -> Mapping[str, list[str]]:
+        children = defaultdict(list)
+        for path in self.entries:
+            children[parent(path)].append(path.rpartition("/")[2])
+        return children
+
+    @cached_property
+    def descriptions(self) -> dict[str, str]:
+        return {path: described(entry) for path, entry in self.entries.items()}
+
+
+class View(Files):
+    """It needs no folder on disk, apart from the paths that lead out of the view."""
+
+    def __init__(
+        self,
+        index: Index,
+        cwd: str,
+        root: str,
+        read: Callable[[str, Entry], bytes],
+        outside: Files,
+    ) -> None:
+        """`root` is the absolute path that stands for the view's own folder."""
+        super().__init__("/", outside._digests, outside._meanwhile)
+        self.index = index
+        self.cwd = cwd
+        self._root = root
+        self._read = read
+
+    def real(self, path: str) -> str:
+        return self._resolve(path)[0]
+
+    def exists(self, path: str) -> bool:
+        return self.describe(path) is not None
+
+    def is_folder(self, path: str) -> bool:
+        return (self.describe(path) or "").endswith(A_FOLDER)
+
+    def place(self, path: str) -> str:
+        return self.real(path)
+
+    def listing(self, folder: str, pattern: Pattern | None) -> Iterable[tuple[str, bool]]:
+        if (real := self.real(folder)).startswith("/"):
+            return super().listing(folder, pattern)
+        entries, names = self.index.entries, self.index.children.get(real, ())
+        kinds = ((name, entries[f"{real}/{name}" if real else name].kind) for name in names)
+        return [
+            (name, self.is_folder(join(folder, name)) if kind == LINK else kind == FOLDER)
+            for name, kind in kinds
+        ]
+
+    def describe(self, path: str) -> str | None:
+        real, link = self._resolve(path)
+        if real.startswith("/"):
+            return (link + (super().describe(real) or "")) or None
+        entry = self.index.entries.get(real)
+        return (link + (described(entry) if entry else "")) or None
+
+    def read(self, path: str, most: int) -> bytes:
+        if (real := self.real(path)).startswith("/"):
+            return super().read(real, most)
+        entry = self.index.entries[real]
+        return self._read(real, entry)[:most] if entry.size <= most else b""
+
+    def _resolve(self, path: str) -> tuple[str, str]:
+        """A path of the view, or an absolute one. With it the text for a link at its end."""
+        entries, link = self.index.entries, ""
+        if (plain := normpath(join(self.cwd, path))) in entries and entries[plain].kind != LINK:
+            return plain, ""
+        at, left, links = "", join(self.cwd, path).split("/")[::-1], 0
+        while left and links < _MOST_LINKS:
+            if (name := left.pop()) == "" and not at:
+                absolute = normpath("/" + "/".join(left[::-1]))
+                if not absolute.startswith(f"{self._root}/"):
+                    return absolute, link
+                left = absolute.removeprefix(f"{self._root}/").split("/")[::-1]
+                continue
+            step = normpath(join(at, name))
+            if (entry := entries.get(step)) and entry.kind == LINK:
+                link, links = link or ("" if left else f"{described(entry)} "), links + 1
+                at = "" if entry.content.startswith("/") else at
+                left += entry.content.split("/")[::-1]
+            else:
+                at = "" if step == "." else step
+        return at if not left else "?", link

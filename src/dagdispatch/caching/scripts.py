@@ -1,0 +1,96 @@
+"""Reading from a command's text which scripts it starts, and which variables they name."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from posixpath import dirname, join, normpath
+from typing import Final
+
+from dagdispatch.caching.disks import Files, is_a_file
+
+LONGEST: Final = 1 << 20
+_MOST_SCRIPTS: Final = 200
+
+_PATH: Final = r"""(?:"[^"\n$]+"|'[^'\n]+'|[\w./+@-]+)"""
+_START: Final = (
+    r"(?:^|[;&|(`{!]|\b(?:exec|time|env|nohup|command|sudo|if|then|else|do|while|until)\s)"
+)
+_INTERPRETER: Final = (
+    r"(?:\bsource|(?<![^\s;&|(])\.|\b(?:(?:ba|z|da)?sh|python[\d.]*|node|perl|ruby|Rscript))"
+)
+_STARTED: Final = re.compile(
+    rf"""{_START}[ \t]*(?:\w+=\S*[ \t]+)*(?=["']?[^\s"']*/|["'][^"'\n]*/)({_PATH})"""
+    rf"|{_INTERPRETER}(?:[ \t]+-[\w-]+)*[ \t]+({_PATH})",
+    re.MULTILINE,
+)
+_A_SCRIPT: Final = re.compile(
+    r"(?<![\w./+@-])(\./[\w./+@-]+|[\w./+@-]+\.(?:sh|bash|py|js|mjs|cjs|rb|pl|R|awk)\b)"
+)
+_SIGNS: Final = re.compile(r"/|\.(?:sh|bash|py|js|mjs|cjs|rb|pl|R|awk)\b|" + _INTERPRETER)
+_IMPORT: Final = re.compile(
+    r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+\(?\s*([\w., \t]+)"
+    r"|\bpython[\d.]* +-m +([\w.]+)",
+    re.MULTILINE,
+)
+_ENTERED: Final = re.compile(rf"\b(?:cd|pushd)[ \t]+({_PATH})")
+_VARIABLE: Final = re.compile(
+    r"""\$\{?[#!]?([A-Za-z_]\w*)|(?:\benviron(?:\.get)?|\b[gG]etenv|\bENV|\bprocess\.env|\bprintenv)"""
+    r"""[\[({.\s]+["']?([A-Za-z_]\w*)"""
+)
+
+
+@lru_cache(1024)
+def variables_in(text: str) -> frozenset[str]:
+    return frozenset(name for pair in _VARIABLE.findall(text) for name in pair if name)
+
+
+def _unquoted(words: Iterable[str]) -> Iterator[str]:
+    return (word.strip("\"'") for word in words if word)
+
+
+@lru_cache(1024)
+def _named(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The paths that may be scripts, and the folders that it enters."""
+    if not _SIGNS.search(text) and "import" not in text:
+        return (), ()
+    paths = [*_unquoted(word for pair in _STARTED.findall(text) for word in pair)]
+    paths += _A_SCRIPT.findall(text)
+    for package, names, main in _IMPORT.findall(text) if "import" in text or "-m" in text else ():
+        inner = (f"{package}.{name.split()[0]}" for name in names.split(",") if name.strip())
+        for module in filter(None, (package, main, *inner)):
+            path = module.strip(".").replace(".", "/")
+            paths += f"{path}.py", f"{path}/__init__.py", f"{path}/__main__.py"
+    return (*dict.fromkeys(paths),), (*_unquoted(_ENTERED.findall(text)),)
+
+
+def started_by(command: str | Sequence[str], files: Files) -> tuple[dict[str, str], set[str]]:
+    """The descriptions of the scripts that a command may start, and all that they name.
+
+    A path that is absolute counts only as the end of one, as in `$(dirname $0)/lib.sh`.
+    """
+    if not isinstance(command, str):
+        command = (
+            " ".join(f'"{word}"' if " " in word and "\n" not in word else word for word in command)
+            + "\n"
+            + "\n".join(command[1:])
+        )
+    scripts, variables, texts = dict[str, str](), set[str](), [(command, "")]
+    for text, folder in texts:
+        variables |= variables_in(text)
+        named, entered = _named(text)
+        bases = dict.fromkeys(("", folder, *entered))
+        for path in (normpath(join(base, each.lstrip("/"))) for each in named for base in bases):
+            if path in scripts or len(scripts) > _MOST_SCRIPTS or len(path) > 1000:
+                continue
+            if (description := _description(files, path)) and is_a_file(description):
+                scripts[path] = description
+                if b"\0" not in (data := files.read(path, LONGEST)):
+                    texts.append((data.decode(errors="replace"), dirname(path)))
+    return scripts, variables
+
+
+def _description(files: Files, path: str) -> str | None:
+    try:
+        return files.describe(path)
+    except OSError:  # The word only looks like a path.
+        return None

@@ -1,0 +1,57 @@
+"""Fingerprints: what a task produced, with all that it rests on. Only cached tasks read them.
+
+One has two halves: what the task made and its dependencies' fingerprints, and then its result. An
+item of a `forEach` rests only on the first half of the task that gave the items.
+"""
+
+from hashlib import sha256
+
+from dagdispatch.engine.nodes import Node, Upstream
+from dagdispatch.model.records import Notes, Record
+
+
+def _digest(*values: object) -> str:
+    return sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:24]
+
+
+def _sum_for(node: Node, unique: object) -> tuple[object, ...]:
+    """A dependency without a fingerprint was run by an earlier version, and could be anything."""
+    upstream = node.upstream or Upstream()
+    known = upstream.count == node.dependencies - node.unfinished
+    return upstream.total, known or unique
+
+
+def for_attempt(node: Node, fence: int) -> str:
+    """All that it depends on, and that the groups which it is in do."""
+    return _digest(*(_sum_for(each, fence) for each in node.lineage()))
+
+
+def finished(node: Node, record: Record, result: str | None) -> Notes:
+    """`record.notes.fingerprint` is what a worker says that the attempt made, if one did."""
+    notes, made = record.notes, record.notes.fingerprint
+    worked = node.policy.acts and not (node.policy.task.external or node.policy.expands)
+    if notes.how == "marked" or record.queued is None:
+        made = None
+    if made is None and worked and (record.queued is not None or notes.how == "marked"):
+        made = str(record.ended)
+    items = node.upstream.items if node.upstream else 0
+    members = node.members.fingerprint if node.members else None
+    first = _digest(record.state, made, _sum_for(node, record.ended), items, members)
+    return notes._replace(fingerprint=f"{first}.{_digest(result) if notes.has_result else ''}")
+
+
+def pass_on(node: Node) -> None:
+    owner = node.group.owner
+    name = node.id.removeprefix(owner.id).removeprefix("/") if owner else node.id
+    made, result = (
+        int(_digest(name, half), 16) for half in (node.notes.fingerprint or "").split(".")
+    )
+    for consumer in node.dependents:
+        upstream = consumer.upstream = consumer.upstream or Upstream()
+        upstream.count += 1
+        upstream.total += made
+        if (source := consumer.policy.source) and source in (name, name.partition("[")[0]):
+            upstream.items += result
+        else:
+            upstream.total += result
+    node.group.fingerprint += made + result

@@ -1,0 +1,88 @@
+"""Which cached successes of a run cannot be kept, since their files have changed."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from dagdispatch.caching.digests import Digests
+from dagdispatch.caching.disks import Files
+from dagdispatch.caching.sources import Sources
+from dagdispatch.model.expansion import joined
+from dagdispatch.model.records import Record, Row
+from dagdispatch.model.states import SUCCESS
+from dagdispatch.session import Session
+from dagdispatch.state.messages import Shipment
+from dagdispatch.state.stored import RunInfo
+from dagdispatch.storage.trees import GONE, Entry, read_trees
+
+
+def stale_successes(
+    session: Session,
+    run: RunInfo,
+    rows: Mapping[str, Row],
+    records: Mapping[str, Record],
+    shipment: Shipment,
+) -> list[str]:
+    """`shipment` is what the run, or the one that resumes it, has now."""
+    noted = {
+        id: Sources.read(record.notes.sources)
+        for id, record in records.items()
+        if record.state == SUCCESS and record.notes.sources and id in rows
+    }
+    if old := run.shipment.snapshot:
+        edited = edited_since(session, old, shipment.snapshot or old, records) if noted else []
+        return [id for id, sources in noted.items() if sources.include(edited)]
+    digests, disks = Digests(), dict[str, Files]()
+    stale, unseen = [], []
+    for id, sources in noted.items():
+        if not (sources.are_here and os.path.isdir(sources.folder)):
+            unseen.append(id)
+            continue
+        files = disks.setdefault(sources.folder, Files(sources.folder, digests))
+        with suppress(OSError):
+            if sources.have_changed(files):
+                stale.append(id)
+    return stale + _harmless_to_redo(unseen, rows, records)
+
+
+def edited_since(session: Session, old: str, new: str, records: Mapping[str, Record]) -> list[str]:
+    """The paths in which two snapshots differ, apart from what `pull` has brought."""
+    if old == new:
+        return []
+    changes = {record.notes.changes for record in records.values() if record.notes.changes}
+    before, now, *trees = read_trees(session.storage, [old, new, *changes])
+    gone = Entry(GONE)
+    edited = {
+        path: entry
+        for path in before.entries.keys() | now.entries.keys()
+        if not (entry := now.entries.get(path, gone)).is_like(before.entries.get(path, gone))
+    }
+    for tree in trees:
+        for path in edited.keys() & tree.entries.keys():
+            if tree.entries[path].is_like(edited[path]):
+                del edited[path]
+    return [*edited]
+
+
+def _harmless_to_redo(
+    tasks: list[str], rows: Mapping[str, Row], records: Mapping[str, Record]
+) -> list[str]:
+    """Their files cannot be seen from here, but a worker finds them in the cache if all is well.
+
+    That costs nothing, unless a success that is not cached would have to be redone after them.
+    """
+    if not tasks:
+        return []
+    needs = joined(dict(sorted(rows.items(), key=lambda each: each[1].position)))
+    reached = [
+        id
+        for id, record in records.items()
+        if id in rows and record.state == SUCCESS and not record.notes.sources
+        if rows[id].task.has_action and not rows[id].task.expands
+    ]
+    seen = set(reached)
+    for id in reached:
+        new = set(needs[id]) - seen
+        seen |= new
+        reached += new
+    return [id for id in tasks if id not in seen]
