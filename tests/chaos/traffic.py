@@ -18,6 +18,7 @@ class Traffic:
         self.needs = {}
         self.succeeded = set()
         self.complaints = []
+        self._given_up = set()
         self._round = []
         self._shipped = set()
         self.open = {}
@@ -109,7 +110,9 @@ class Traffic:
             if asked and not isinstance(asked.exception(), DagDispatchError | None):
                 raise asked.exception()
             state = run.status().state
-            if state == "success":
+            if run.id in self._given_up:
+                del self.open[run]
+            elif state == "success":
                 del self.open[run]
                 self.succeeded.add(run.id)
                 views = run.tasks()
@@ -139,6 +142,7 @@ class Traffic:
                 once if task.task.on_lost == "fail" else rightly
             ):
                 self.complaints.append(f"wrong failure: {run.id} {name}: {error}")
+                self._given_up.add(run.id)
         self._ask(run, run.retry)
 
     def _serve_external(self, run):

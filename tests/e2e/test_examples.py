@@ -32,13 +32,13 @@ def test_the_projects_own_checks_cover_every_folder_of_tests(laptop):
     assert {id for id in planned if "[" in id} == {f"tests[folder={name}]" for name in folders}
 
 
-def test_the_build_remakes_only_what_is_missing(laptop):
+def test_the_build_restores_what_is_missing(laptop):
     dist = copy(laptop, "build") / "dist"
     laptop.cli("submit", "graph.yaml")
     (dist / "greeter.zip").unlink()
     tasks = laptop.tasks(laptop.json("submit", "graph.yaml")["run"])
     executed = [id for id, task in tasks.items() if not task["cached"]]
-    assert executed == ["package[format=zip]", "checksums"]
+    assert executed == ["checksums"]
     sums = [line.split() for line in (dist / "SHA256SUMS").read_text().splitlines()]
     assert len(sums) == 3
     for digest, name in sums:

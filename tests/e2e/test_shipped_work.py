@@ -182,6 +182,56 @@ def test_requirements_reach_calls_and_commands_before_the_workers_own(islands, l
     assert b"psutil==9" in run.logs("call")
 
 
+BACKEND = """
+import os, zipfile
+
+def build(folder, files):
+    info = {"METADATA": "Metadata-Version: 2.1\\nName: own\\nVersion: 1\\n", "RECORD": "",
+            "WHEEL": "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n"}
+    with zipfile.ZipFile(f"{folder}/own-1-py3-none-any.whl", "w") as archive:
+        for name, text in {**files, **{f"own-1.dist-info/{n}": t for n, t in info.items()}}.items():
+            archive.writestr(name, text)
+    return "own-1-py3-none-any.whl"
+
+def build_wheel(folder, *_, **__):
+    return build(folder, {"own.py": open("src/own.py").read()})
+
+def build_editable(folder, *_, **__):
+    return build(folder, {"own.pth": os.path.abspath("src")})
+"""
+
+
+@pytest.mark.parametrize(("line", "version"), [("-e .", 2), (".", 1)])
+def test_the_projects_own_package_is_editable_or_a_copy_as_locally(far, laptop, line, version):
+    graph = f"""
+        requirements: ["{line}"]
+        tasks:
+          edit: {{run: sed -i s/1/2/ src/own.py}}
+          call: {{call: 'own:version', dependsOn: edit}}
+          command: {{run: 'python -c "import own; print(own.version())"', dependsOn: edit}}
+    """
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    files = {"pyproject.toml": system, "backend.py": BACKEND, "src/own.py": "version = lambda: 1"}
+    run = far.finish(laptop.folder / "project", graph, files)
+    assert (run.result("call"), int(run.logs("command"))) == (version, version)
+    for expected in (version, 2) if far.mounts else ():  # The first run edits it in place.
+        laptop.cli("submit", "project/graph.yaml", TMPDIR=str(laptop.folder))
+        assert int(laptop.cli("logs", "command").stdout) == expected
+
+
+def test_what_a_task_installs_reaches_no_later_run_and_constraints_lie_beside_their_file(islands):
+    for version in ("1.0", "2.0"):
+        wheel(islands.shared / "wheels", "thing", version)
+    islands.dispatcher()
+    islands.island(env={"UV_FIND_LINKS": str(islands.shared / "wheels"), "UV_OFFLINE": "1"})
+    spoil = "thing; rm $(python -c 'import thing; print(thing.__file__)')"
+    graph = json.dumps({"requirements": "sub/all.txt", "tasks": {"a": {"run": spoil}}})
+    files = {"sub/all.txt": "thing\n-c c.txt", "sub/c.txt": "thing==1.0", "c.txt": "thing==2.0"}
+    assert islands.finish(islands.folder / "project", graph, files).logs("a") == b"1.0\n"
+    again = islands.client.submit(load(islands.folder / "project/graph.yaml"), ship=True)
+    assert (again.wait(60).state, again.logs("a")) == ("success", b"1.0\n")
+
+
 PATHS = ["a", "b", "d/a", "d/b", "d/e/a", "f/a"]
 SENT = {"a": "sent\n", "d/a": "sent\n", "d/e/a": "sent\n"}
 LOOK = "for p in %s; do [ ! -e $p -a ! -L $p ] || { find $p -printf '%%p %%y %%m %%l\\n' | sort; find $p -type f | sort | xargs -r cat; }; done"

@@ -328,3 +328,105 @@ def test_what_lies_outside_the_folder_is_refused(tmp_path, task):
     write(tmp_path, {"g.yaml": "[]", "in/g.yaml": f"ship: true\ntasks:\n- {{id: a, {task}}}"})
     with pytest.raises(InvalidGraphError, match=r"g.yaml:3: .* outside the graph's folder"):
         load(Path(tmp_path, "in/g.yaml"))
+
+
+def test_a_runs_folder_carries_names_that_look_like_an_instances(far, tmp_path):
+    graph = """
+        tasks:
+          a: {run: 'cd $DAGDISPATCH_RUN_DIR; touch part-202701021200; mkdir 0123456789ab'}
+          b: {run: 'ls $DAGDISPATCH_RUN_DIR', dependsOn: a}
+    """
+    assert text(far.finish(tmp_path, graph), "b").split() == ["0123456789ab", "part-202701021200"]
+
+
+def test_inputs_and_outputs_reach_through_links(far, tmp_path):
+    write(tmp_path, {"v1/x": "old\n"})
+    (tmp_path / "current").symlink_to("v1")
+    graph = """
+        tasks:
+          a: {cwd: current, run: 'echo new > x; touch junk', outputs: [x]}
+          b: {run: 'mkdir real; ln -s $PWD/real out; echo r > out/r', outputs: [out/r]}
+          c: {dependsOn: [a, b], run: 'cat current/x out/r; ls v1', inputs: [current/x, out/r]}
+    """
+    assert text(far.finish(tmp_path, graph), "c").split() == ["new", "r", "x"]
+
+
+def test_a_task_cannot_replace_a_change_that_its_inputs_left_out(far, tmp_path):
+    graph = """
+        tasks:
+          add: {forEach: [1, 2], mutex: db, inputs: %s, run: 'echo $DAGDISPATCH_ITEM >> db'}
+          read: {dependsOn: add, run: sort db}
+    """
+    run = far.finish(tmp_path, graph % "[other]", state="failed")
+    assert 'conflict at "db"' in run.task("read").error
+    assert text(far.finish(tmp_path, graph % "[db]"), "read") == "1\n2\n"
+
+
+def test_a_mutex_mends_a_conflict_on_resuming_and_does_not_pass_one_on(far, tmp_path):
+    graph = """
+        tasks:
+          add: {forEach: [1, 2], run: 'echo $DAGDISPATCH_ITEM >> db', %s}
+          read: {dependsOn: add, run: sort db, mutex: m}
+          later: {run: 'true', mutex: m, dependsOn: gate}
+          gate: {external: true}
+    """
+    run = far.submit(tmp_path, graph % "")
+    wait_until(lambda: run.task("read").state == "failed")
+    run.mark("gate", "success")
+    assert (run.wait(60).state, run.task("later").state) == ("failed", "success")
+    assert text(far.finish(tmp_path, graph % "mutex: db", resume=run.id), "read") == "1\n2\n"
+
+
+def test_a_file_edited_during_a_run_is_newer_than_what_a_resumed_run_keeps(far, tmp_path):
+    build = "test out -nt source || cp source out"
+    graph = f"""
+        tasks:
+          build: {{run: '{build}'}}
+          test: {{dependsOn: build, run: '{build}; grep new out'}}
+    """
+    run = far.finish(tmp_path, graph, {"source": "old"}, state="failed")
+    then = (tmp_path / "source").stat().st_mtime_ns + 1
+    os.utime(write(tmp_path, {"source": "new"}) / "source", ns=(then, then))
+    assert far.finish(tmp_path, graph, resume=run.id).task("build").attempts == 0
+
+
+def test_a_daemon_keeps_its_folder_and_reaches_no_later_attempts(islands, tmp_path):
+    islands.dispatcher()
+    islands.island(1)
+    gate, done = islands.shared / "gate", islands.shared / "done"
+    daemon = f"until test -e {gate}; do sleep 0.02; done; touch late; cat own private > {done}"
+    start = {"run": f"echo own > own; setsid sh -c '{daemon}' > /dev/null 2>&1 &"}
+    islands.finish(tmp_path / "one", json.dumps({"tasks": {"start": start}}))
+    later = {"run": f"touch {gate}; until test -s {done}; do sleep 0.02; done; ls"}
+    graph = json.dumps({"tasks": {"later": later}})
+    run = islands.finish(tmp_path / "two", graph, {"private": "private"})
+    assert (text(run, "later").split(), done.read_text()) == (["graph.yaml", "private"], "own\n")
+
+
+def test_pull_names_a_build_folder_that_it_leaves_out(far, tmp_path):
+    make = "mkdir $d; touch $d/CACHEDIR.TAG; echo $DAGDISPATCH_ITEM > $d/info"
+    task = {"forEach": [1, 2], "run": f"for d in target .cache; do {make}; done"}
+    run = far.finish(tmp_path, json.dumps({"tasks": {"build": task}}))
+    assert run.pull(to=tmp_path).conflicts == {"target": ["build[0]", "build[1]"]}
+
+
+def test_a_folder_that_cannot_be_listed_fails_no_task(far, tmp_path):
+    graph = """
+        tasks:
+          a: {run: 'mkdir junk shut; touch shut/x; chmod 0 junk shut', outputs: ["!junk"], queue: one}
+          b: {run: 'stat -c %a shut; chmod 700 shut; ls shut', dependsOn: a, queue: one}
+    """
+    assert text(far.finish(tmp_path, graph), "b").split() == ["0", "x"]
+
+
+def test_databases_that_name_their_folder_differently_are_not_joined(far, tmp_path):
+    meet = f"touch {far.shared}/$DAGDISPATCH_RUN_ID.$DAGDISPATCH_ITEM; "
+    meet += f"until ls {far.shared}/$DAGDISPATCH_RUN_ID.{{1,2}}; do sleep 0.02; done; "
+    store = "printf 'SQLite format 3 %s' $PWD > $DAGDISPATCH_ITEM.db"
+    tasks = {
+        "test": {"forEach": [1, 2], "run": meet + store, "queue": "one"},
+        "join": {"run": "cmp 1.db 2.db", "dependsOn": "test"},
+    }
+    state = "success" if far.mounts else "failed"
+    run = far.finish(tmp_path, json.dumps({"tasks": tasks}), state=state)
+    assert far.mounts or "by different paths" in run.task("join").error

@@ -16,10 +16,6 @@ from tests.support.waiting import wait_until
 
 TREE = {"run": "sleep 600 & echo $$ $! > pids; wait"}
 GATED = {"run": "echo waiting; echo $$ > pids; until [ -e go ]; do sleep 0.01; done"}
-BUILD = {
-    "run": 'cat src/* > out; echo ran >> marks; echo "[1]" > "$DAGDISPATCH_OUTPUT"',
-    "cache": {"inputs": ["src/*"], "outputs": ["out"]},
-}
 SIMPLE = ("-w", "rq.worker.SimpleWorker")
 
 
@@ -189,40 +185,3 @@ def test_a_task_dies_with_its_bare_rq_worker(desk):
     worker.kill()
     assert desk.outcome(token).ending == "lost"
     assert not any(map(is_alive, pids))
-
-
-def test_the_cache_reuses_only_an_identical_success(desk):
-    def build(**options):
-        detail = desk.run(BUILD | options.pop("keys", {}), **options).detail
-        assert detail.result == "[1]"
-        return "hit" if detail.cached else detail.note.removeprefix("cache miss: ")
-
-    desk.worker()
-    assert "matches no file" in desk.run(BUILD).detail.error
-    (desk.folder / "src").mkdir()
-    (desk.folder / "src/a").write_text("one")
-    assert [build(), build()] == ["no earlier success is stored", "hit"]
-    (desk.folder / "src/a").write_text("two")
-    assert [build(), build()] == ['input "src/a" changed', "hit"]
-    (desk.folder / "out").write_text("tampered")
-    assert build() == 'output "out" changed'
-    (desk.folder / "out").unlink()
-    assert build() == 'output "out" is gone'
-    assert "--no-cache" in build(no_cache=True)
-    assert build(params={"day": 1}) == 'parameter "day" is new'
-    assert 'variable "KEY" is new' in build(keys={"env": {"KEY": "hush"}})
-    assert (desk.folder / "marks").read_text().count("ran") == 7
-    stored = desk.channel.one("MGET", *desk.channel.one("KEYS", desk.keys.cache("*")))
-    assert b"hush" not in b"".join(stored)
-
-
-def test_the_cache_keeps_no_failure_and_follows_the_code_that_a_slot_runs(desk):
-    module, cache = desk.folder / "mine.py", {"inputs": [], "outputs": []}
-    module.write_text("def f(): return 1")
-    desk.worker()
-    assert [desk.run({"run": "false", "cache": cache}).ending for _ in "ab"] == ["failed"] * 2
-    task = {"call": "mine:f", "cache": cache}
-    assert desk.run(task).detail.result == "1"
-    module.write_text("def f(): return 22")
-    detail = desk.run(task).detail
-    assert (detail.result, detail.note) == ("22", 'cache miss: the module of "mine:f" changed')

@@ -15,6 +15,7 @@ from typing import Final
 from dagdispatch.caching.digests import Digests, Stamp, is_settled, stamp_of
 from dagdispatch.storage.patterns import Disk, Pattern, Patterns
 from dagdispatch.storage.trees import FILE, FOLDER, LINK, Entry, parent
+from dagdispatch.storage.views import within_view
 
 A_FOLDER: Final = "folder"
 _LARGE_FOLDER: Final = 200
@@ -128,18 +129,11 @@ class View(Files):
     """It needs no folder on disk, apart from the paths that lead out of the view."""
 
     def __init__(
-        self,
-        index: Index,
-        cwd: str,
-        root: str,
-        read: Callable[[str, Entry], bytes],
-        outside: Files,
+        self, index: Index, cwd: str, read: Callable[[str, Entry], bytes], outside: Files
     ) -> None:
-        """`root` is the absolute path that stands for the view's own folder."""
         super().__init__("/", outside._digests, outside._meanwhile)
         self.index = index
         self.cwd = cwd
-        self._root = root
         self._read = read
 
     def real(self, path: str) -> str:
@@ -186,9 +180,9 @@ class View(Files):
         while left and links < _MOST_LINKS:
             if (name := left.pop()) == "" and not at:
                 absolute = normpath("/" + "/".join(left[::-1]))
-                if not absolute.startswith(f"{self._root}/"):
+                if not (own := within_view(absolute)):
                     return absolute, link
-                left = absolute.removeprefix(f"{self._root}/").split("/")[::-1]
+                left = own.split("/")[::-1]
                 continue
             step = normpath(join(at, name))
             if (entry := entries.get(step)) and entry.kind == LINK:

@@ -67,7 +67,7 @@ class LoadedRuns:
             info.no_cache,
             info.resumes,
             info.shipment,
-            info.project or info.path or info.id,
+            info.project or info.id,
         )
         shipped = bool(info.shipment.snapshot)
         self.codecs[info.id] = RunCodec(Raw(encode(context)), source.values, shipped)

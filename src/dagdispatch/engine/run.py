@@ -251,8 +251,11 @@ class Run:
         if node.notes.due:
             self.context.timers.cancel(("time out", node))
         if self.views.used or record.notes.changes:
-            ended = self.views.after_attempt if record.queued else self.views.without_attempt
-            record = record._replace(notes=ended(node, record.notes))
+            if record.queued is None:
+                notes = self.views.without_attempt(node, record.notes)
+            else:
+                notes = self.views.after_attempt(node, record.notes, record.state == FAILED)
+            record = record._replace(notes=notes)
         if node.policy.fingerprinted:
             record = record._replace(notes=self.with_fingerprint(node, record))
         self.move(node, record, text)

@@ -24,12 +24,16 @@ class Views:
         held = (self._last_holders.get(name, (0, ""))[1] for name in node.policy.demand.mutexes)
         return joined((self._inherited(node), dropped, *held), self._new)
 
-    def after_attempt(self, node: Node, notes: Notes) -> Notes:
-        """The notes of a task that ends with an attempt, which saw `notes.view`."""
+    def after_attempt(self, node: Node, notes: Notes, failed: bool) -> Notes:
+        """The notes of a task that ends with an attempt, which saw `notes.view`.
+
+        One that failed and wrote nothing, as for a conflict, takes no turn on its mutexes.
+        """
         if notes.changes:
             layer = Layer(notes.view, node.id, notes.changes)
             notes = notes._replace(view=add_layer(layer, self._new))
-        if notes.view and (mutexes := node.policy.demand.mutexes):
+        mutexes = node.policy.demand.mutexes
+        if notes.view and mutexes and (notes.changes or not failed):
             last = max(self._last_holders.get(name, (0, ""))[0] for name in mutexes)
             notes = notes._replace(turn=last + 1)
         return notes

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from hashlib import sha256
+from itertools import chain
 from typing import Any, Final
 
 from msgspec import DecodeError, Raw, Struct, convert, json
@@ -166,15 +167,18 @@ _given_again: Final = lru_cache(256)(_given)
 _notes_again: Final = lru_cache(256)(_notes)
 
 
+_KeysOf = Callable[[Task], dict[str, Any]]
+
+
 class _Child(Struct):
     tasks: list[dict[str, Any]]
     params: Mapping[str, Any]
     matrices: Mapping[str, Any]
 
 
-def encode_children(children: Mapping[str, Graph]) -> bytes:
+def encode_children(children: Mapping[str, Graph], keys_of: _KeysOf = vars) -> bytes:
     """The graphs that `graph:` tasks expand into, in one piece."""
-    return encode(_plain_children(children))
+    return encode(_plain_children(children, keys_of))
 
 
 def decode_children(stored: bytes) -> dict[str, Graph]:
@@ -188,15 +192,19 @@ def encode_settings(settings: Settings) -> bytes:
 
 def decode_graph(settings: bytes, task_pages: Iterable[bytes]) -> Graph:
     given = json.decode(settings)
+    tasks = [keys for page in task_pages for keys in json.decode(page)]
+    if "named" not in given:  # Format 1 has an empty list where the file had none.
+        for keys in chain(tasks, *(child["tasks"] for child in given["children"].values())):
+            if keys.get("cache"):
+                keys["cache"] = {name: each for name, each in keys["cache"].items() if each}
     given |= {"limits": convert(given["limits"], Limits), "children": _children(given["children"])}
-    tasks = (Task.of(keys) for page in task_pages for keys in json.decode(page))
-    return Graph.of(tasks, Settings(**given), checked=True)
+    return Graph.of(map(Task.of, tasks), Settings(**given), checked=True)
 
 
-def _plain_children(children: Mapping[str, Graph]) -> dict[str, _Child]:
+def _plain_children(children: Mapping[str, Graph], keys_of: _KeysOf = vars) -> dict[str, _Child]:
     return {
         key: _Child(
-            [*map(vars, child.tasks.values())], child.settings.params, child.settings.matrices
+            [*map(keys_of, child.tasks.values())], child.settings.params, child.settings.matrices
         )
         for key, child in children.items()
     }

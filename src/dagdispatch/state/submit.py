@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
-from typing import Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from msgspec.json import Encoder
 
@@ -13,6 +13,7 @@ from dagdispatch.errors import RefusedError, ServerError
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.records import Counts, Header, Record, Row
 from dagdispatch.model.states import PENDING, TASK_STATES
+from dagdispatch.model.task import Task
 from dagdispatch.model.views import Layer
 from dagdispatch.state.cache import CACHE_SECONDS
 from dagdispatch.state.channel import Call, Channel, FullError, pages_by_size, script
@@ -160,10 +161,17 @@ def _meta(info: RunInfo, graph: Graph, resumed: Resumed) -> dict[str, str | byte
 def _fingerprint(info: RunInfo, graph: Graph) -> str:
     """What makes two submits the same, whatever the order of tasks and keys."""
     canonical = Encoder(order="sorted").encode
-    children = encode_children(graph.settings.children) if graph.settings.children else None
+    children = encode_children(inner, _compared) if (inner := graph.settings.children) else None
     settings = info.limits, info.params, info.sorter, info.filters, children
     digest = sha256(canonical(settings))
     for task in sorted(graph.tasks):
-        keys = vars(graph.tasks[task])
-        digest.update(canonical({key: keys[key] for key in keys if key != "feeds_cache"}))
+        digest.update(canonical(_compared(graph.tasks[task])))
     return digest.hexdigest()
+
+
+def _compared(task: Task) -> dict[str, Any]:
+    """Its keys as format 1 has them, whose fingerprints are stored."""
+    keys = {key: value for key, value in vars(task).items() if key != "feeds_cache"}
+    if task.cache is not None:
+        keys["cache"] = {"inputs": [], "outputs": [], **task.cache}
+    return keys

@@ -142,8 +142,9 @@ class Storage:
             data = self.persist(self._get, self.redis, name)[1]
         if data is None:
             raise MissingBlobError(
-                f"The blob {name} is gone from storage in {location.label}. Over its budget, "
-                "storage drops the oldest finished runs' bytes. Submit again."
+                f"The blob {name} is gone from storage in {location.label}. It was damaged, "
+                "or removed, as the oldest finished runs' are when storage is over a budget. "
+                "Submit again."
             )
         return data
 

@@ -49,7 +49,9 @@ def pull(
     for path in sorted(filter(is_ours, wanted)):
         plan.add(inner(path), wanted[path], snapshot.entries.get(path))
     written, deleted = plan.carry_out(storage)
-    conflicts = {inner(path): by for path, by in found.conflicts.items() if is_ours(path)}
+    # Nobody misses a hidden cache, as .pytest_cache is. Cargo's `target` is another matter.
+    missed = {path: by for path, by in found.caches.items() if "/." not in path} | found.conflicts
+    conflicts = {inner(path): by for path, by in missed.items() if is_ours(path)}
     return Pulled(written, deleted, conflicts)
 
 

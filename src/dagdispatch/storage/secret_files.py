@@ -5,17 +5,22 @@ from contextlib import suppress
 from typing import Final
 
 _BY_NAME: Final = re.compile(
-    r"(.*/)?(\.env(rc)?(?!.*\.(example|sample|template|dist)$)(\.[^/]*)?|id_(rsa|dsa|ecdsa|ed25519)(_sk)?"
-    r"|\.(netrc|pypirc|pgpass|git-credentials)|[^/]*\.(p12|pfx)"
+    r"(.*/)?((?![^/]*(example|sample|template|dist))(\.env(rc)?([-_.][^/]*)?|[^/]*\.env)"
+    r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|\.(netrc|pypirc|pgpass|git-credentials)|[^/]*\.(p12|pfx)"
     r"|\.aws/credentials|\.docker/config\.json|\.kube/config)",
     re.DOTALL,
 )
-_BY_CONTENT: Final = re.compile(
-    r"(.*/)?([^/]*\.(pem|key|p8)|\.npmrc|id_[^/.]*|\.ssh/[^/]*"
-    r"|[^/]*(credential|service.?account|key)[^/]*\.json)",
-    re.DOTALL,
+_KEY: Final = rb"-----BEGIN [A-Z ]*PRIVATE KEY"
+_BY_CONTENT: Final = (
+    (
+        r"[^/]*\.(pem|key|p8)|\.npmrc|\.ssh/[^/]*",
+        _KEY + rb"|_(auth|authToken|password)\s*=\s*[^$\s]",
+    ),
+    (r"[^/]*\.json", rb'"' + _KEY),
+    (r"\.?[^/.]*", rb"\A\s*" + _KEY),
 )
-_SIGN: Final = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY|_(auth|authToken|password)\s*=\s*[^$\s]")
+_SIGNS: Final = [(re.compile(f"(.*/)?({n})", re.DOTALL), re.compile(s)) for n, s in _BY_CONTENT]
+_LARGEST_KEY: Final = 1 << 16
 _INSTALLED: Final = re.compile("(^|/)(site-packages|node_modules)/")
 """What a package brings is public."""
 
@@ -24,7 +29,8 @@ def is_secret(path: str, place: str) -> bool:
     """Of the regular file with this path, which is at `place` on disk."""
     if _BY_NAME.fullmatch(path):
         return not _INSTALLED.search(path)
-    if _BY_CONTENT.fullmatch(path) and not _INSTALLED.search(path):
-        with suppress(OSError), open(place, "rb") as file:
-            return bool(_SIGN.search(file.read(1 << 16)))
+    sign = next((sign for names, sign in _SIGNS if names.fullmatch(path)), None)
+    if sign and not _INSTALLED.search(path):
+        with suppress(OSError), open(place, "rb", buffering=0) as file:
+            return bool(sign.search(file.read(_LARGEST_KEY)))
     return False

@@ -1,9 +1,12 @@
 """Working out which files a view holds, and where its writers conflict."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from graphlib import TopologicalSorter
+from posixpath import join, normpath
 from typing import Final
 
 from dagdispatch.model.views import Layer, heads
@@ -14,6 +17,7 @@ from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.trees import (
     FOLDER,
     GONE,
+    LINK,
     RUN_DIR,
     WORK,
     Entry,
@@ -25,8 +29,13 @@ from dagdispatch.storage.trees import (
 
 _REMEMBERED: Final = 500_000
 _CACHE_TAG: Final = "CACHEDIR.TAG"
+_MOST_NAMES: Final = 50
+"""Links in a circle give a path any number of them."""
+_A_SLOTS_PATH: Final = re.compile(r"^/.*/dagdispatch-work[-0-9]*/[0-9]+/")
 _PLAIN_FOLDER: Final = Entry(FOLDER, 0o755)
 
+Wanted = Callable[[Collection[str], Mapping[str, str]], set[str]]
+"""Chooses among paths, given each link's target."""
 Versions = Mapping[str, Mapping[str, Entry]]
 
 
@@ -143,28 +152,66 @@ class Contents:
     """The same for folders with a `CACHEDIR.TAG`, whose conflicts harm nothing."""
     unseen: set[str] = field(default_factory=set)
     """Paths of the view that are not among the entries."""
+    unfetched: Collection[str] = ()
+    """Those of them that `inputs` left out."""
     mentions: set[str] = field(default_factory=set)
     time: int = 0
     """The latest at which one of its trees was made."""
 
+    def replaced(self, path: str, entry: Entry, seen: Changes) -> list[str]:
+        """The layers whose versions a change supersedes. It cannot build on one that it lacked."""
+        blind = path in self.unfetched and entry.kind != GONE
+        return [] if blind else sorted(seen.versions.get(path, ()))
 
-def fetched_with(inputs: Patterns, cwd: str) -> Callable[[str], bool]:
+
+def fetched_with(inputs: Patterns, cwd: str) -> Wanted:
     """Which of others' changes a task gets that has `inputs`."""
-    return lambda path: path.startswith(RUN_DIR) or path == cwd or inputs.matches(path)
+
+    def wanted(paths: Collection[str], links: Mapping[str, str]) -> set[str]:
+        always = {path for path in paths if path.startswith(RUN_DIR)}
+        return always | through_links(inputs, paths, links, cwd)
+
+    return wanted
 
 
-def contents(
-    snapshot: Tree, changes: Changes, wanted: Callable[[str], bool] | None = None
-) -> Contents:
+def within_view(path: str) -> str | None:
+    """A view's path for an absolute one by which some attempt knew it."""
+    return path[found.end() :] if (found := _A_SLOTS_PATH.match(path)) else None
+
+
+def through_links(
+    patterns: Patterns, paths: Iterable[str], links: Mapping[str, str], also: str | None = None
+) -> set[str]:
+    """Those that match, or are `also`, by any of their names. With them, the links on the way."""
+    leading_to = defaultdict[str, list[str]](list)
+    for link, target in links.items():
+        leading_to[normpath(within_view(target) or join(parent(link), target))].append(link)
+    found = set[str]()
+    for path in paths:
+        names = [(path, tuple[str, ...]())]
+        for name, way in names if leading_to else ():
+            for target in (name, *parents(name)) if len(names) < _MOST_NAMES else ():
+                new = (link for link in leading_to.get(target, ()) if link not in way)
+                names += ((link + name[len(target) :], (*way, link)) for link in new)
+        ways = [way for name, way in names if name == also or patterns.matches(name)]
+        if ways and not any(name != also and patterns.excludes(name) for name, _ in names):
+            found.update((path, *ways[0]))
+    return found
+
+
+def contents(snapshot: Tree, changes: Changes, wanted: Wanted | None = None) -> Contents:
     """The snapshot with those changes whose paths are `wanted`, and the folders that hold them."""
     found, versions = Contents(dict(snapshot.entries)), changes.versions
     found.time = max(snapshot.time, changes.time)
     entries, conflicts = found.entries, found.conflicts
     paths: Collection[str] = versions
     if wanted:
-        paths = {*filter(wanted, versions)}
+        links = {p: e.content for p, e in entries.items() if e.kind == LINK}
+        links |= {p: e.content for p in versions for e in versions[p].values() if e.kind == LINK}
+        paths = wanted(versions, links) & versions.keys()
         paths |= {folder for path in paths for folder in parents(path) if folder in versions}
-        found.unseen = versions.keys() - paths
+        found.unfetched = versions.keys() - paths
+        found.unseen = {*found.unfetched}
     cleared = set[str]()
     for path in sorted(paths):
         entry, *others = sorted(versions[path].values(), key=lambda each: -each.time)

@@ -38,7 +38,6 @@ from dagdispatch.storage.views import Changes, Memory, contents, fetched_with
 from dagdispatch.submission import shipping
 
 RUNS, MAY_RUN, CACHED = "runs", "may run", "cached"
-_ROOT: Final = "/nowhere"
 _PENDING: Final = Record()
 
 
@@ -149,7 +148,7 @@ class _Forecaster(Rehearsal):
         if key not in self._disks:
             wanted = None if inputs is None else fetched_with(Patterns(inputs, cwd), cwd)
             index = Index(contents(self._snapshot, self._changes(view), wanted).entries)
-            self._disks = {key: View(index, cwd, _ROOT, self._read, Files(folder, self._digests))}
+            self._disks = {key: View(index, cwd, self._read, Files(folder, self._digests))}
         return self._disks[key]
 
     def _changes(self, view: str) -> Changes:

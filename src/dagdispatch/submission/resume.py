@@ -159,6 +159,10 @@ class _Comparison:
         old, record = self.rows.get(row.task.id), self.records.get(row.task.id)
         if old is None or record is None or _essence(old.task) != _essence(row.task):
             return {}
+        if record.notes.view and {*old.task.mutex} != {
+            *row.task.mutex
+        }:  # It would see other files.
+            return {}
         if record.notes.members is None:
             return _ending(row.task, record)
         return self._keep_expansion(row, record)

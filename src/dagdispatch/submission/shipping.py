@@ -15,6 +15,7 @@ from dagdispatch.model.graph import Graph
 from dagdispatch.phrases import amount_of_bytes, counted, quoted, some
 from dagdispatch.session import Session
 from dagdispatch.state.messages import Shipment
+from dagdispatch.state.stored import RunInfo
 from dagdispatch.storage.trees import (
     FOLDER,
     RUN_DIR,
@@ -22,6 +23,7 @@ from dagdispatch.storage.trees import (
     Entry,
     Tree,
     describe,
+    read_trees,
     store_files,
     store_tree,
 )
@@ -31,7 +33,7 @@ from dagdispatch.submission.selection import Selection, select
 UNTIL_STORED: Final = 3600.0
 """Seconds for which a snapshot waits for the run that is to own it."""
 _INCLUDE: Final = re.compile(r"(?:-r|--requirement)[\s=]*(\S.*)")
-_EDITABLE: Final = re.compile(r"^(-e|--editable)[\s=]*")
+_BESIDE_ITS_FILE: Final = re.compile(r"(-c|--constraint|-f|--find-links)[\s=]*([^\s:]+)")
 _OF_THE_FOLDER: Final = re.compile(
     r"-e|--editable|(-c|--constraint|-f|--find-links)(?![\s=]*https?:)|\.|[^-][^:;]*/|[^:]*\.whl$"
     r"|[^;]*(\bfile:|@\s*\.)"
@@ -46,13 +48,15 @@ def folder_of(graph: Graph) -> str:
     return os.path.dirname(path) if path else os.getcwd()
 
 
-def ship(session: Session, graph: Graph, owner: str, say: Say) -> Shipment:
+def ship(
+    session: Session, graph: Graph, owner: str, say: Say, resumes: RunInfo | None = None
+) -> Shipment:
     """A snapshot comes to belong to the key `owner`. A local run works in place, and has none."""
     shipment, root = _packages(session, graph), folder_of(graph)
     if not (graph.settings.ship and session.server.shared):
         return shipment
     found = select(root, graph.settings.ship)
-    snapshot = _store(session, root, found, owner)
+    snapshot = _store(session, root, found, owner, resumes)
     for line in _account(found, root):
         say(line)
     builds = shipment.builds and snapshot
@@ -66,31 +70,16 @@ def without_sending(session: Session, graph: Graph) -> tuple[Shipment, Tree | No
         return shipment, None
     found = ((path, describe(f"{root}/{path}")) for path in select(root, graph.settings.ship).files)
     entries = {f"{WORK}/{path}": entry for path, entry in found if entry}
-    return replace(shipment, snapshot="unsent"), Tree(
-        dict.fromkeys((WORK, RUN_DIR), Entry(FOLDER)) | entries
-    )
+    tops = dict.fromkeys((WORK, RUN_DIR), Entry(FOLDER))
+    return replace(shipment, snapshot="unsent"), Tree(tops | entries)
 
 
 def _packages(session: Session, graph: Graph) -> Shipment:
-    root, lines = (
-        folder_of(graph),
-        tuple(_requirements(graph.settings.requirements, folder_of(graph))),
-    )
+    lines = tuple(_requirements(graph.settings.requirements, folder_of(graph)))
     own = next(filter(_OF_THE_FOLDER.match, lines), None)
-    if not session.server.shared:
-        # uv would reuse its build of a package whose sources have changed since.
-        lines = tuple(f"--editable {each}" if _is_package(root, each) else each for each in lines)
-    elif own and not graph.settings.ship:
+    if own and session.server.shared and not graph.settings.ship:
         raise UsageError(f"The requirement {quoted(own)} names a file, so it needs `ship`.")
-    else:
-        # Workers make the packages apart from any slot's folder, so none can be editable.
-        lines = tuple(_EDITABLE.sub("", line) for line in lines)
     return Shipment(requirements=lines, builds=own and secrets.token_hex(8))
-
-
-def _is_package(root: str, line: str) -> bool:
-    folder = os.path.join(root, line.partition("[")[0])
-    return bool(_OF_THE_FOLDER.match(line)) and os.path.isdir(folder)
 
 
 def for_another_run(shipment: Shipment) -> Shipment:
@@ -99,7 +88,9 @@ def for_another_run(shipment: Shipment) -> Shipment:
     return replace(shipment, builds=secrets.token_hex(8)) if local else shipment
 
 
-def _store(session: Session, root: str, found: Selection, owner: str) -> str:
+def _store(
+    session: Session, root: str, found: Selection, owner: str, resumes: RunInfo | None
+) -> str:
     files = {f"{WORK}/{path}": facts for path, facts in found.files.items()}
     try:
         with Writer(session.storage) as writer:
@@ -107,7 +98,8 @@ def _store(session: Session, root: str, found: Selection, owner: str) -> str:
             now = time.time_ns()
             latest = max((each.time for each in entries.values() if each.time <= now), default=0)
             tops = dict.fromkeys((WORK, RUN_DIR), Entry(FOLDER, 0o755, latest))
-            snapshot = store_tree(writer, Tree(tops | entries, latest))
+            tree = Tree(tops | entries, latest)
+            snapshot = store_tree(writer, _after(session, resumes, tree) if resumes else tree)
             writer.keep(owner, UNTIL_STORED)
     except OSError as error:
         raise UsageError(f"Cannot send {error.filename}: {error.strerror}.") from None
@@ -117,6 +109,20 @@ def _store(session: Session, root: str, found: Selection, owner: str) -> str:
             f"sent. {error} The largest files: {found.largest()}."
         ) from None
     return snapshot
+
+
+def _after(session: Session, earlier: RunInfo, new: Tree) -> Tree:
+    """What was edited while a run went on is dated after what that run built from the old file."""
+    if not earlier.shipment.snapshot or session.storage.ledger.was_evicted(earlier.id):
+        return new
+    changes = (each.notes.changes for each in session.runs.all_records(earlier.id).values())
+    old, *built = read_trees(session.storage, [earlier.shipment.snapshot, *filter(None, changes)])
+    entries, latest = dict(new.entries), max(each.time for each in (old, *built))
+    for path, entry in new.entries.items():
+        floor = old.entries[path].time if entry.is_like(old.entries.get(path)) else latest + 1
+        if entry.kind != FOLDER and entry.time < floor:
+            entries[path] = entry._replace(time=floor)
+    return Tree(entries, max(new.time, latest + 1))
 
 
 def _account(found: Selection, root: str) -> Iterator[str]:
@@ -135,11 +141,13 @@ def _import_path(root: str, found: Selection) -> tuple[str, ...]:
     return tuple(dict.fromkeys(path for path in paths if path in found.files))
 
 
-def _requirements(given: str | Sequence[str], folder: str, depth: int = 0) -> Iterator[str]:
-    """Their lines, with those of the files that they include."""
+def _requirements(
+    given: str | Sequence[str], root: str, folder: str = "", depth: int = 0
+) -> Iterator[str]:
+    """Their lines, with those of the files that they include. Paths come to start at `root`."""
     lines = given
     if isinstance(given, str):
-        path = os.path.join(folder, given)
+        path = os.path.join(root, folder, given)
         try:
             with open(path, encoding="utf-8-sig") as file:
                 text = file.read(_MOST_BYTES + 1)
@@ -151,9 +159,12 @@ def _requirements(given: str | Sequence[str], folder: str, depth: int = 0) -> It
             ) from None
         if len(text) > _MOST_BYTES or depth > 10:
             raise UsageError(f"The requirements file {path} is over 256 KiB, or includes itself.")
-        lines, folder = text.replace("\\\n", " ").splitlines(), os.path.dirname(path)
+        lines = text.replace("\\\n", " ").splitlines()
+        folder = os.path.dirname(os.path.join(folder, given))
     for line in filter(None, (re.sub(r"(^|\s)#.*", "", each).strip() for each in lines)):
         if included := _INCLUDE.fullmatch(line):
-            yield from _requirements(included[1], folder, depth + 1)
+            yield from _requirements(included[1], root, folder, depth + 1)
+        elif beside := _BESIDE_ITS_FILE.fullmatch(line):
+            yield f"{beside[1]} {os.path.normpath(os.path.join(folder, beside[2]))}"
         else:
             yield " ".join(line.split())

@@ -74,7 +74,10 @@ def submit(
         with session.opening(run, settings.path, slots, key) as workers, _pins(session, owner):
             slots, shipment = workers.slots, Shipment()
             if (settings.ship or settings.requirements) and not (key and session.runs.has_key(key)):
-                shipment = _shipment(session, graph, owner, say, stored)
+                if stored:
+                    shipment = _of_a_schedule(session, owner, *stored)
+                else:
+                    shipment = shipping.ship(session, graph, owner, say, earlier)
             measured = _measured(session, graph)
             order = ranks(graph, slots, measured)
             resumed = (
@@ -111,14 +114,10 @@ def submit(
             return standing, standing != run
 
 
-def _shipment(
-    session: Session, graph: Graph, owner: str, say: Say, stored: tuple[Shipment, str] | None
-) -> Shipment:
-    if stored is None:
-        return shipping.ship(session, graph, owner, say)
-    if stored[0].snapshot and not share(session.storage, stored[1], owner, shipping.UNTIL_STORED):
+def _of_a_schedule(session: Session, owner: str, stored: Shipment, holder: str) -> Shipment:
+    if stored.snapshot and not share(session.storage, holder, owner, shipping.UNTIL_STORED):
         raise ServerError("The schedule was replaced while its run was being submitted.")
-    return shipping.for_another_run(stored[0])
+    return shipping.for_another_run(stored)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Which of the things that an attempt did to its folder are kept, and the tree that says so."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final, NamedTuple
@@ -12,6 +11,7 @@ from dagdispatch.storage.trees import (
     FILE,
     FOLDER,
     GONE,
+    LINK,
     RUN_DIR,
     WORK,
     Entry,
@@ -20,10 +20,9 @@ from dagdispatch.storage.trees import (
     parents,
     store_files,
 )
-from dagdispatch.storage.views import Changes, Contents
+from dagdispatch.storage.views import Changes, Contents, through_links
 from dagdispatch.storage.writer import Writer
 
-_OF_AN_INSTANCE: Final = re.compile(rf"{RUN_DIR}(/[\w-]*[0-9a-f]{{12}})+")
 _CLOCK_TICK: Final = 20_000_000
 """Nanoseconds by which a file's time may lag behind the clock."""
 
@@ -40,12 +39,20 @@ def select(
     gone: Mapping[str, Entry],
     view: Contents,
     outputs: Patterns | None,
+    run_dir: str,
     place: Callable[[str], str],
 ) -> Kept:
+    """The worker makes `run_dir` for any command, so that alone is no change."""
+    matched = None
+    if outputs:
+        links = {p: entry.content for p, entry in view.entries.items() if entry.kind == LINK}
+        links |= {p: os.readlink(place(p)) for p in changed if kind_of(changed[p].st_mode) == LINK}
+        matched = through_links(outputs, [*changed, *gone], links)
+
     def is_wanted(path: str) -> bool:
-        if path.startswith(f"{RUN_DIR}/"):  # The worker makes an instance's folder for any command.
-            return not _OF_AN_INSTANCE.fullmatch(path)
-        return path.startswith(f"{WORK}/") and (outputs is None or outputs.matches(path))
+        if path.startswith(f"{RUN_DIR}/"):
+            return path in gone or not f"{run_dir}/".startswith(f"{path}/")
+        return path.startswith(f"{WORK}/") and (matched is None or path in matched)
 
     def is_hidden(path: str) -> bool:
         named = outputs and outputs.names_outright(path)
@@ -94,7 +101,7 @@ def as_tree(
     shift = max(0, floor + 1 - min((new[path].time for path in fresh), default=floor + 1))
     dated = {
         path: entry._replace(
-            time=entry.time + shift * (path in fresh), replaces=sorted(seen.versions.get(path, ()))
+            time=entry.time + shift * (path in fresh), replaces=view.replaced(path, entry, seen)
         )
         for path, entry in sorted(new.items())
     }

@@ -7,6 +7,7 @@ from contextlib import suppress
 from posixpath import join, normpath
 from typing import Final, Protocol, TypeVar
 
+import psutil
 from msgspec.structs import replace
 
 from dagdispatch.caching.disks import Index
@@ -21,14 +22,23 @@ from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, JobPayload, Site
 from dagdispatch.storage.blobs import Storage
 from dagdispatch.storage.patterns import Patterns
-from dagdispatch.storage.trees import WORK, Entry, Tree, store_tree
-from dagdispatch.storage.views import Changes, Contents, contents, fetched_with, shown, told
+from dagdispatch.storage.trees import FILE, RUN_DIR, WORK, Entry, Tree, kind_of, store_tree
+from dagdispatch.storage.views import (
+    Changes,
+    Contents,
+    contents,
+    fetched_with,
+    shown,
+    through_links,
+    told,
+)
 from dagdispatch.storage.writer import Pins, PinsLostError, Writer
 from dagdispatch.worker import changes
 from dagdispatch.worker.depot import BRIEF_BEATS, Depot, WorkersPatience
 from dagdispatch.worker.endings import NotStartedError, TaskError
+from dagdispatch.worker.folders import instance_path
 from dagdispatch.worker.job import RunningJob, Setup
-from dagdispatch.worker.paths import USUAL, Paths
+from dagdispatch.worker.paths import USUAL, Paths, check_agreement
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.requirements import InstallError
 from dagdispatch.worker.results import Results
@@ -71,6 +81,8 @@ class SlotFiles:
         self._paths: Paths | None = None
         self._last_path = ""
         self._last_used = 0.0
+        self._left: list[tuple[Workspace, list[int]]] = []
+        """Folders that daemons may use, with their process ids."""
 
     def for_job(self, job: JobPayload, raw: bytes, monitor: Monitor) -> "JobFiles | None":
         """None if it has nothing to do with files."""
@@ -91,9 +103,9 @@ class SlotFiles:
         assert self.workspace
         return self.workspace
 
-    def take_paths(self, found: Contents, meanwhile: Callable[[], None]) -> None:
+    def take_paths(self, found: Contents, monitor: Monitor) -> None:
         assert self.workspace
-        self.paths.take(self.workspace.root, found.mentions, meanwhile)
+        self.paths.take(self.workspace.root, found.mentions, monitor.meanwhile, monitor.say)
 
     def rest(self) -> None:
         """Give back the paths."""
@@ -106,9 +118,19 @@ class SlotFiles:
 
     def tidy(self) -> None:
         """While the slot is idle."""
+        for left in [each for each in self._left if not any(map(psutil.pid_exists, each[1]))]:
+            left[0].remove()
+            self._left.remove(left)
         if time.monotonic() > self._last_used + _IDLE_SECONDS:
             self.discard()
             self.resolved = None
+
+    def leave_to_daemons(self) -> None:
+        """If the last attempt started any, they keep its folder, and no later attempt gets it."""
+        if self.workspace and (daemons := self.workspace.daemons()):
+            self.workspace.watch.close()
+            self._left.append((self.workspace, daemons))
+            self.workspace = self.holds = None
 
     def discard(self) -> None:
         self.rest()
@@ -193,7 +215,11 @@ class JobFiles:
             outcome, detail = outcome._replace(ending=FAILED), Detail(error=error)
         workspace = slot.workspace
         if paths and workspace and not (outcome.ending == SUCCESS and workspace.watch.is_quiet()):
-            detail = detail._replace(changes=self._collect(workspace, paths))
+            row = next(each.row for each in self._job.attempts if each.task == outcome.task)
+            try:
+                detail = detail._replace(changes=self._collect(decode_task(row), workspace, paths))
+            finally:
+                slot.leave_to_daemons()
         return outcome._replace(detail=detail if detail != Detail() else None)
 
     def _names_files(self, attempt: Attempt) -> bool:
@@ -220,9 +246,8 @@ class JobFiles:
         """What an earlier attempt changed, as if this one had just done so."""
         self._read_patterns(task)
         found = self._resolve(self._job.views.get(task.id, ""), self._inputs)[0]
-        versions = self._slot.changes.versions
         dated = {
-            path: entry._replace(replaces=sorted(versions.get(path, ())))
+            path: entry._replace(replaces=found.replaced(path, entry, self._slot.changes))
             for path, entry in dated_now(entries, found.time).items()
         }
         return Tree(dated, max(entry.time for entry in dated.values()))
@@ -259,7 +284,13 @@ class JobFiles:
         if not self._required:
             return []
         if self._shipment.snapshot and self._slot.workspace:
-            return self._patterns(self._required).lacking(self._slot.workspace.root)
+            patterns, workspace = self._patterns(self._required), self._slot.workspace
+            if lacking := patterns.lacking(
+                workspace.root
+            ):  # Or a link leads to the attempt's path.
+                found = workspace.paths_and_links()
+                return [w for w in lacking if not through_links(self._patterns([w]), *found)]
+            return []
         return Patterns(self._required).lacking(self._local_cwd)
 
     def _storage(self, *, hands_back: bool) -> Storage:
@@ -270,20 +301,26 @@ class JobFiles:
     def _install(self) -> None:
         environments, shipment = self._slot.depot.environments, self._shipment
         try:
-            if not environments.has(shipment):
+            while not (path := environments.find(shipment)):
                 self._slot.depot.folder()
                 folder = self._slot.setup.import_path[-1]
                 if shipment.builds and shipment.snapshot:
                     self._slot.discard()  # uv would reuse what it has built at the same path.
                     self._hold("", None)
                     folder = self._slot.open().place(WORK)
-                environments.install(shipment, folder, self._monitor.meanwhile)
+                environments.install(shipment, folder, self._monitor.meanwhile, self._built)
         except InstallError as error:
             self._monitor.say(error.output)
             raise
         except OSError as error:
             raise NotStartedError(f"its requirements could not be installed: {error}") from None
-        self._packages = str(environments.path(shipment))
+        self._packages = str(path)
+
+    def _built(self) -> list[str]:
+        """The files that an installation has made in the snapshot's folder."""
+        changed = self._slot.open().scan()[0]
+        self._slot.holds = None
+        return [shown(path) for path, found in changed.items() if kind_of(found.st_mode) == FILE]
 
     def _prepare(self) -> None:
         self._hold(self._view, self._inputs)
@@ -337,12 +374,14 @@ class JobFiles:
     def _take_paths(self) -> None:
         slot = self._slot
         try:
-            slot.take_paths(self._found, self._monitor.meanwhile)
+            if len(self._found.mentions) > 1:
+                check_agreement(self._found.entries, slot.open().place)
+            slot.take_paths(self._found, self._monitor)
             if slot.moved(slot.paths.held[0]):
                 slot.rest()
                 slot.open().forget_all_bytecode()
                 slot.open().watch.take()
-                slot.take_paths(self._found, self._monitor.meanwhile)
+                slot.take_paths(self._found, self._monitor)
         except OSError as error:
             raise NotStartedError(f"its folder could not be given its path: {error}") from None
 
@@ -351,14 +390,15 @@ class JobFiles:
             self._monitor.say(f"left out, since tasks wrote different things: {told(left_out, 20)}")
         return bool(left_out)
 
-    def _collect(self, workspace: Workspace, paths: Sequence[str]) -> str | None:
+    def _collect(self, task: Task, workspace: Workspace, paths: Sequence[str]) -> str | None:
         slot, found = self._slot, self._found
         slot.holds = None
         try:
             if not workspace.is_intact():
                 raise TaskError("it removed or replaced the folder that it ran in")
             outputs = None if self._outputs is None else self._patterns(self._outputs)
-            kept = changes.select(*workspace.scan(), found, outputs, workspace.place)
+            run_dir = instance_path(RUN_DIR, task.scope.get("instances", ()))
+            kept = changes.select(*workspace.scan(), found, outputs, run_dir, workspace.place)
             if kept.secrets:
                 names = some([quoted(shown(path)) for path in kept.secrets])
                 self._monitor.say(f"not carried, as secrets that `outputs` does not name: {names}")
@@ -391,6 +431,7 @@ def _conflict(found: Contents) -> TaskError:
     first = shown(next(iter(found.conflicts)))
     return TaskError(
         f"it was not started, since tasks that did not see each other's files conflict at "
-        f"{told(found.conflicts)}. Make one depend on the other, give them a mutex, or leave the "
-        f"path out with outputs: [{quoted(f'!{first}')}]"
+        f"{told(found.conflicts)}. Make one depend on the other, give them a mutex, add the path "
+        f"to the later one's `inputs` if it has any, or leave it out with outputs: "
+        f"[{quoted(f'!{first}')}]. Then use submit --resume"
     )

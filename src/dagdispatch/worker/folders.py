@@ -29,12 +29,17 @@ def make_private(folder: str) -> None:
         raise UsageError(f"{folder} is not private to this user; remove it, or set TMPDIR")
 
 
-def instance_folder(folder: str, instances: Sequence[str]) -> str:
-    """Make the folder of the last of these nested instances of child graphs, given by their ids."""
+def instance_path(folder: str, instances: Sequence[str]) -> str:
+    """The folder of the last of these nested instances of child graphs, given by their ids."""
     for id in instances:
         # No brackets, which a glob would read as a pattern.
         readable = re.sub(r"[^A-Za-z0-9_]+", "-", id).strip("-")[-60:]
         folder += f"/{readable}-{hashlib.sha256(id.encode()).hexdigest()[:12]}".replace("/-", "/")
+    return folder
+
+
+def instance_folder(folder: str, instances: Sequence[str]) -> str:
+    folder = instance_path(folder, instances)
     if instances:
         os.makedirs(folder, exist_ok=True)
     return folder

@@ -11,13 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Final
 
 from dagdispatch.disk import remove_tree, try_lock
 from dagdispatch.errors import UsageError
+from dagdispatch.phrases import quoted, some
+from dagdispatch.storage.trees import FILE, Entry
+from dagdispatch.storage.views import shown
 from dagdispatch.worker import mounts
 from dagdispatch.worker.endings import TaskError
 from dagdispatch.worker.folders import make_private
@@ -25,6 +28,8 @@ from dagdispatch.worker.folders import make_private
 BASE: Final = "dagdispatch-work"
 USUAL: Final = f"/tmp/{BASE}/0"
 """Results always have this one. It is replaced on their way in and out."""
+_QUIET_TRIES: Final = 200
+_DATABASE: Final = b"SQLite format 3"
 _OURS: Final = re.compile(rf"(/[^/]+)*/{BASE}(-[0-9]+)*/[0-9]+")
 
 
@@ -52,6 +57,24 @@ def _check(path: str) -> None:
         )
 
 
+def check_agreement(entries: Mapping[str, Entry], place: Callable[[str], str]) -> None:
+    """In a database, as coverage.py's is, a path is a key: one file would count as several."""
+    databases = dict[str, str]()
+    for path, entry in entries.items():
+        if entry.mentions and entry.kind == FILE:
+            with suppress(OSError), open(place(path), "rb") as file:
+                if file.read(len(_DATABASE)) == _DATABASE:
+                    databases |= dict.fromkeys(entry.mentions, path)
+    if len(databases) > 1:
+        names = some([quoted(shown(path)) for path in dict.fromkeys(databases.values())], most=3)
+        raise TaskError(
+            f"it was not started, since the databases {names} name their folder by different "
+            "paths: some workers have no mount namespaces. Have them store relative paths (for "
+            "coverage.py, relative_files = true), or give their writers one path with an earlier "
+            "task that runs `pwd > .folder`"
+        )
+
+
 def path_for_mounts(scratch: str) -> str | None:
     """None if this machine allows no mount namespaces, or its operator wants none."""
     if sys.platform != "linux" or os.environ.get("DAGDISPATCH_MOUNTS", "") in ("0", "no", "false"):
@@ -72,7 +95,13 @@ class Paths:
         self._number = index + 1
         self._undo = ExitStack()
 
-    def take(self, folder: str, mentioned: Collection[str], meanwhile: Callable[[], None]) -> None:
+    def take(
+        self,
+        folder: str,
+        mentioned: Collection[str],
+        meanwhile: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
         """Hold the paths that the files mention, or else any one. `meanwhile` may raise."""
         paths = sorted(mentioned)
         for path in paths:
@@ -82,7 +111,10 @@ class Paths:
             return
         try:
             for path in paths:
+                tries = count()
                 while not self._lock(path):
+                    if next(tries) == _QUIET_TRIES:
+                        say(f"waiting for the attempt that runs at {path}, which its files name")
                     meanwhile()
                     time.sleep(0.005)
             self.held = self._occupy(folder, paths or [self._lock_any()])

@@ -45,7 +45,6 @@ from dagdispatch.storage.trees import (
 from dagdispatch.storage.writer import Writer
 from dagdispatch.worker.endings import TaskError
 from dagdispatch.worker.files import JobFiles
-from dagdispatch.worker.paths import USUAL
 from dagdispatch.worker.wire import Reads
 
 _MOST_AHEAD: Final = 64
@@ -183,7 +182,7 @@ class Reuse:
             if self._shipped:
                 index, storage = files.index_for(task), self._entries.storage
                 cwd = files.cwd_of(task)
-                disk = View(index, cwd, USUAL, lambda _, entry: read_file(storage, entry), disk)
+                disk = View(index, cwd, lambda _, entry: read_file(storage, entry), disk)
             self._disks[where] = disk
         return self._disks[where]
 

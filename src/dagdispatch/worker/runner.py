@@ -263,6 +263,8 @@ class Runner:
             interpreter.end()
             leftovers.close_pipes(but=self._ends.open)
             leftovers.end_leftovers()
+        if self._attempts.shipped and leftovers.has_children():
+            self._attempts.shipped.note_daemons()
 
     def _exit(self, answer: bytes) -> NoReturn:
         with suppress(BrokenPipeError):

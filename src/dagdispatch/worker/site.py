@@ -6,14 +6,18 @@ import stat
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 from dagdispatch.state.messages import Site
 from dagdispatch.storage.trees import WORK
 from dagdispatch.worker import mounts
 from dagdispatch.worker.endings import NotStartedError
 from dagdispatch.worker.imports import count_as_library, prefer_own_modules
-from dagdispatch.worker.requirements import packages_in
+from dagdispatch.worker.requirements import WORK_VARIABLE, packages_in
 from dagdispatch.worker.watch import Watch
+from dagdispatch.worker.workspace import DAEMONS
 
 
 def enter(where: Site, variables: Mapping[str, str]) -> dict[str, str]:
@@ -34,6 +38,7 @@ def enter(where: Site, variables: Mapping[str, str]) -> dict[str, str]:
             raise NotStartedError(f"its folder could not be entered: {error}") from None
         ceilings = [where.paths[0], *filter(None, [variables.get("GIT_CEILING_DIRECTORIES")])]
         variables |= {"PWD": work, "GIT_CEILING_DIRECTORIES": os.pathsep.join(ceilings)}
+        variables[WORK_VARIABLE] = work
     return variables
 
 
@@ -80,6 +85,12 @@ class SlotFolder:
         """For the slot, after this process has taken the news from their `watch`."""
         with suppress(OSError):
             os.utime(self._path)
+
+    def note_daemons(self) -> None:
+        """Before this process ends, since they are its children until then."""
+        with suppress(OSError, psutil.Error):
+            if daemons := psutil.Process().children(recursive=True):
+                Path(self._path, DAEMONS).write_text(" ".join(str(each.pid) for each in daemons))
 
     def has_open_files(self) -> bool:
         """A module that keeps one open would go on with a file that the slot has replaced."""

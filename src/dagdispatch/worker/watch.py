@@ -53,3 +53,4 @@ class Watch:
     def close(self) -> None:
         if self.descriptor >= 0:
             os.close(self.descriptor)
+        self.descriptor, self.works = -1, False

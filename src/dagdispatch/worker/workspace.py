@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Final
 
 from dagdispatch.disk import remove_tree
@@ -24,8 +25,11 @@ from dagdispatch.storage.trees import (
 )
 from dagdispatch.worker.watch import Watch
 
+DAEMONS: Final = "daemons"
+"""A file at its top, with the process ids of those that an attempt left running."""
 _UNKNOWN_FILE: Final = Entry("?")
 _UNKNOWN_FOLDER: Final = Entry(FOLDER, -1)
+_TO_LIST: Final = stat.S_IRUSR | stat.S_IXUSR
 _LONGEST_TICK: Final = 2.0
 
 Stamp = tuple[int, ...]
@@ -61,6 +65,17 @@ class Workspace:
         except OSError:
             return False
 
+    def paths_and_links(self) -> tuple[list[str], dict[str, str]]:
+        """All that is on disk now, and the targets of the links among it."""
+        places = [f"{at}/{name}" for at, *names in os.walk(self.root) for name in chain(*names)]
+        inner = {place: os.path.relpath(place, self.root) for place in places}
+        return [*inner.values()], {inner[p]: os.readlink(p) for p in places if os.path.islink(p)}
+
+    def daemons(self) -> list[int]:
+        with suppress(OSError, ValueError), open(self.place(DAEMONS), "rb") as file:
+            return [*map(int, file.read().split())]
+        return []
+
     def remove(self) -> None:
         self.watch.close()
         with suppress(OSError):
@@ -82,6 +97,8 @@ class Workspace:
                     if stamps.get(path) != _stamp(found):
                         changed[path] = found
                     if stat.S_ISDIR(found.st_mode):
+                        if ~found.st_mode & _TO_LIST:  # The next scan finds that, and resets it.
+                            os.chmod(each.path, found.st_mode | _TO_LIST)
                         folders.append(path)
                         self.watch.add(each.path)
                         if path in self.has and found.st_mtime_ns != self.has[path].time:
