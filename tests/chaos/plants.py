@@ -46,10 +46,13 @@ PLANTS = {
 
 def plant(name, sources, folder):
     """Returns a folder to use in place of `sources`."""
-    path, old, new = PLANTS[name]
+    return copy_with(*PLANTS[name], sources, folder)
+
+
+def copy_with(path, old, new, sources, folder):
     shutil.copytree(sources / "dagdispatch", folder / "dagdispatch")
     file = folder / "dagdispatch" / path
     text = file.read_text()
-    assert old in text, f"{path} no longer has the line that {name} changes"
+    assert old in text, f"{path} no longer has {old}"
     file.write_text(text.replace(old, new))
     return folder

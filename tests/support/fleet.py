@@ -43,12 +43,12 @@ class Fleet:
         self.worker(slots)
         return self
 
-    def spawn(self, *words, env=None, wrapper=()):
+    def spawn(self, *words, env=None, wrapper=(), cwd=None):
         log = self.folder / f"process-{len(self.processes)}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [*wrapper, sys.executable, "-m", *map(str, words)],
-                cwd=self.folder,
+                cwd=cwd or self.folder,
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -62,8 +62,8 @@ class Fleet:
     def dispatcher(self, *options, env=None):
         return self.spawn("dagdispatch", "dispatcher", *options, env=env)
 
-    def worker(self, slots=2, *options, env=None):
-        return self._joined(self.spawn("dagdispatch", "worker", "-j", slots, *options, env=env))
+    def worker(self, slots=2, *options, **how):
+        return self._joined(self.spawn("dagdispatch", "worker", "-j", slots, *options, **how))
 
     def stock_worker(self, *options):
         return self._joined(self.spawn("rq.cli", "worker", "--url", self.url, *options))

@@ -110,12 +110,13 @@ class Client(Operations):
         params: Mapping[str, Any] | None = None,
         goal: str | Sequence[str] = (),
         exec: str | Sequence[str] | None = None,
+        ship: bool = False,
     ) -> dict[str, Forecast]:
         """Which tasks a `submit` would run and why, from the cache as it stands."""
         from dagdispatch.manifest.prepare import prepare
         from dagdispatch.submission.forecast import forecast
 
-        return forecast(self.session, prepare(graph, params, goal, exec))
+        return forecast(self.session, prepare(graph, params, goal, exec, ship=ship))
 
     @property
     def schedules(self) -> Scheduling:

@@ -1,0 +1,324 @@
+"""What the cache reuses and restores, and when it must not."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from dagdispatch import Client
+from tests.support.islands import Islands, files_in
+from tests.support.laptop import Laptop
+from tests.support.projects import Project
+
+COPY = "{run: cp in out, cache: {inputs: [in], outputs: [out]}}"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    laptop = Laptop(tmp_path_factory.mktemp("laptop"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DAGDISPATCH_HOME", str(laptop.home))
+        with Client() as laptop.client:
+            yield laptop
+    laptop.close()
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    islands = Islands(tmp_path_factory.mktemp("workers"))
+    islands.dispatcher()
+    islands.island(1)
+    islands.island(1, mounts=False)
+    yield islands
+    islands.close()
+
+
+@pytest.fixture
+def local(home, tmp_path):
+    return Project(home.client, tmp_path / "project", ships=False)
+
+
+@pytest.fixture
+def shipped(workers, tmp_path):
+    return Project(workers.client, tmp_path / "project", ships=True)
+
+
+@pytest.fixture(params=["local", "shipped"])
+def project(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_a_hit_restores_outputs_modes_the_result_and_the_log(project):
+    make = "mkdir -p out/empty; cp in out/tool; chmod 750 out/tool; ln -s tool out/link; seq 99999"
+    task = {"run": f"{make}; echo 7 > $DAGDISPATCH_OUTPUT", "outputs": ["out"]}
+    project.write(json.dumps({"tasks": {"a": task | {"cache": {"inputs": ["in"]}}}}), **{"in": "1"})
+    assert project.build() == ["a"]
+    made, log = files_in(project.made() / "out"), project.run.logs("a")
+    if not project.ships:
+        (project.folder / "out/tool").chmod(0o640)
+        assert (project.build(), files_in(project.folder / "out")) == ([], made)
+        shutil.rmtree(project.folder / "out")
+    assert project.build() == []
+    assert (project.run.result("a"), project.run.logs("a")) == (7, log)
+    assert files_in(project.made() / "out") == made
+    assert (project.made() / "out/tool").stat().st_mode & 0o777 == 0o750
+
+
+def test_going_back_builds_nothing_and_an_unchanged_output_stops_a_rebuild(project):
+    graph = """
+        tasks:
+          strip: {run: 'grep -v "#" in > code', cache: {inputs: [in], outputs: [code]}}
+          link: {run: cp code out, dependsOn: strip, cache: {inputs: [], outputs: [out]}}
+    """
+    project.write(graph, **{"in": "1\n"})
+    assert project.build() == ["link", "strip"]
+    project.edit("in", "2\n")
+    assert project.forecast() == {
+        "strip": ("runs", 'input "in" changed'),
+        "link": ("may run", "unless what strip makes is unchanged"),
+    }
+    assert project.build() == ["link", "strip"]
+    assert (project.why("strip"), project.why("link")) == (
+        'input "in" changed',
+        'dependency "strip" changed',
+    )
+    project.edit("in", "1\n")
+    assert project.forecast() == dict.fromkeys(("strip", "link"), ("cached", None))
+    assert (project.build(), project.read("out")) == ([], "1\n")
+    project.edit("in", "1\n# A comment.\n")
+    assert project.build() == ["strip"]
+
+
+def test_a_fresh_clone_builds_nothing_and_another_project_builds_anew(project):
+    def git(*words, folder=project.folder):
+        subprocess.run(["git", "-C", folder, *words], check=True, capture_output=True)
+
+    project.write(f"name: {project.folder.parent.name}\ntasks: {{a: {COPY}}}", **{"in": "1"})
+    git("init")
+    git("remote", "add", "origin", "git@example.com:us/one.git")
+    git("add", ".")
+    git("-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "One")
+    assert project.build() == ["a"]
+    git("clone", ".", "../clone")
+    project.folder = project.folder.with_name("clone")
+    assert (project.build(), project.read("out")) == ([], "1")
+    git("remote", "set-url", "origin", "https://example.com/us/other.git", folder=project.folder)
+    assert project.build() == ["a"]
+
+
+def test_two_folders_without_a_name_share_nothing(local):
+    for name in ("one", "two"):
+        local.folder = local.folder.with_name(name)
+        local.write(f"tasks: {{install: {COPY}}}", **{"in": "1"})
+        assert local.build() == ["install"]
+
+
+def test_a_change_passes_through_every_kind_of_task(project):
+    ways = {"milestone": "", "each": "forEach: [1], run: 'true', ", "child": "graph: child.yaml, "}
+    ways["uncached"] = "run: 'true', "
+    lines = [f"first: {COPY}"]
+    for name, keys in ways.items():
+        cache = f"{{inputs: [], outputs: [{name}]}}"
+        lines.append(f"{name}: {{{keys}dependsOn: first}}")
+        lines.append(f"to-{name}: {{run: cp out {name}, dependsOn: {name}, cache: {cache}}}")
+    files = {"in": "1", "child.yaml": "tasks: {inner: {run: 'true'}}"}
+    project.write("tasks:\n" + "".join(f"  {line}\n" for line in lines), **files)
+    project.build()
+    assert project.build() == ["child/inner", "each[0]", "uncached"]
+    project.edit("in", "2")
+    project.build()
+    assert [(project.made() / name).read_text() for name in ways] == ["2"] * 4
+
+
+@pytest.mark.parametrize("how", ["retry", "resume", "shipped"])
+def test_a_kept_success_whose_inputs_have_changed_runs_again(request, how):
+    project = request.getfixturevalue("shipped" if how == "shipped" else "local")
+    graph = """
+        tasks:
+          main: {run: cp util.h main.o, cache: {inputs: [util.h], outputs: [main.o]}}
+          util: {run: grep good util.h > util.o, cache: {inputs: [util.h], outputs: [util.o]}}
+          link: {run: cat main.o util.o > binary, dependsOn: [main, util]}
+    """
+    project.write(graph, **{"util.h": "bad\n"})
+    project.build("failed")
+    project.edit("util.h", "good\n")
+    project.build(resume=project.run.id) if how == "resume" else project.again()
+    assert project.read("binary") == "good\ngood\n"
+
+
+def test_the_key_covers_modules_and_scripts(project):
+    graph = """
+        tasks:
+          call: {call: 'steps:value', cache: {inputs: []}}
+          script: {run: ./gen.sh > out, cache: {inputs: [], outputs: [out]}}
+    """
+    files = {"steps.py": "def value():\n import helper\n return helper.N", "helper.py": "N = 1"}
+    project.write(graph, **files, **{"gen.sh": "#!/bin/sh\n. ./lib.sh", "lib.sh": "echo 1"})
+    (project.folder / "gen.sh").chmod(0o755)
+    assert (project.build(), project.build()) == (["call", "script"], [])
+    project.edit("helper.py", "N = 2")
+    project.edit("lib.sh", "echo 2")
+    assert project.build() == ["call", "script"]
+    assert (project.run.result("call"), project.read("out")) == (2, "2\n")
+    assert project.why("call") == 'module "helper.py" changed'
+    assert project.why("script") == 'script "lib.sh" changed'
+
+
+def test_the_key_covers_the_variables_that_a_command_names_and_stores_none(local, monkeypatch):
+    local.write("tasks: {cc: {run: echo $CFLAGS > out, cache: true, outputs: [out]}}")
+    for flags, other, ran in (("-O1", "a", ["cc"]), ("-O1", "b", []), ("hush", "b", ["cc"])):
+        monkeypatch.setenv("CFLAGS", flags)
+        monkeypatch.setenv("OTHER", other)
+        assert (local.build(), local.read("out")) == (ran, f"{flags}\n")
+    assert local.why("cc") == 'variable "CFLAGS" changed'
+    session = local.client.session
+    stored = session.channel.one("MGET", *session.channel.one("KEYS", session.keys.cache("*")))
+    assert b"hush" not in b"".join(stored)
+
+
+def test_a_warm_worker_stores_no_old_codes_result_under_the_new_file(fleet):
+    fleet.dispatcher()
+    fleet.worker(1)
+    project = Project(fleet.client, fleet.folder, ships=False)
+    graph = "tasks: {a: {call: 'steps:value', cache: {inputs: [helper.py]}}}"
+    project.write(graph, **{"steps.py": "from helper import value", "helper.py": ""})
+    for number, ran in ((1, ["a"]), (2, ["a"]), (1, []), (2, [])):
+        project.edit("helper.py", f"def value(): return {number}")
+        assert (project.build(), project.run.result("a")) == (ran, number)
+
+
+def test_patterns_follow_links_and_leave_out(project):
+    make = "mkdir -p a/tmp; cat src/lib/x > a/out; date +%N > a/tmp/junk"
+    cache = {"inputs": ["src"], "outputs": ["a", "!a/tmp/**"]}
+    after = {"run": "true", "dependsOn": "a", "cache": {"inputs": [], "outputs": []}}
+    tasks = {"a": {"run": make, "cache": cache}, "b": after}
+    project.write(json.dumps({"tasks": tasks}), **{"lib/x": "1", "src/y": ""})
+    (project.folder / "src/lib").symlink_to("../lib")
+    project.build()
+    project.edit("lib/x", "2")
+    assert (project.build(), project.read("a/out")) == (["a", "b"], "2")
+    if not project.ships:
+        project.edit("src/y", "no effect")
+        assert project.build() == ["a"]
+        project.edit("a/tmp/junk", "mine")
+        assert (project.build(), project.read("a/tmp/junk")) == ([], "mine")
+
+
+def test_what_a_task_leaves_in_its_runs_folder_reaches_each_runs_consumer(project):
+    graph = """
+        tasks:
+          a: {run: echo 1 > $DAGDISPATCH_RUN_DIR/x, cache: true}
+          b: {run: cat $DAGDISPATCH_RUN_DIR/x, dependsOn: a}
+    """
+    project.write(graph)
+    project.build()
+    assert project.build() == (["b"] if project.ships else ["a", "b"])
+    assert project.run.logs("b") == b"1\n"
+
+
+def test_a_failure_and_retry_from_end_a_success(workers, project):
+    flag = workers.shared / f"broken-{project.ships}"
+    project.write(f"tasks: {{test: {{run: 'test ! -e {flag}', cache: {{outputs: []}}}}}}")
+    assert (project.build(), project.build()) == (["test"], [])
+    project.run.retry(from_="test")
+    assert project.ran() == ["test"]
+    flag.touch()
+    assert project.build("failed", no_cache=True) == project.build("failed") == ["test"]
+
+
+@pytest.mark.parametrize(
+    ("cache", "error"),
+    [
+        ("{outputs: [out]}", 'it did not make its output "out"'),
+        ("{inputs: ['src/*']}", "its input 'src/*' matches no file"),
+    ],
+)
+def test_an_output_or_input_that_is_not_there_fails_the_task(project, cache, error):
+    project.write(f"tasks: {{a: {{run: 'true', cache: {cache}}}}}")
+    project.build("failed")
+    assert project.run.task("a").error == error
+
+
+def test_an_item_is_not_known_by_its_place(project):
+    graph = """
+        tasks:
+          list: {run: cp items $DAGDISPATCH_OUTPUT%s}
+          each: {forEach: list, dependsOn: list, run: 'touch $DAGDISPATCH_ITEM', cache: {inputs: [], outputs: ["${{ item }}"]}}
+          fixed: {forEach: %s, call: 'builtins:str', args: ["${{ item }}"], cache: {inputs: []}}
+    """
+    for items in ('["b", "c"]', '["a", "b", "c"]'):
+        project.write(graph % (", outputs: []" * project.ships, items), items=items)
+        ran = project.build()
+    assert (ran, project.run.result("fixed")) == (["each[0]", "fixed[0]", "list"], ["a", "b", "c"])
+
+
+@pytest.mark.parametrize(("outputs", "ran"), [("", ["deploy"]), (", outputs: []", [])])
+def test_a_command_that_declares_no_outputs_reuses_only_its_latest_success(project, outputs, ran):
+    project.write(f"tasks: {{deploy: {{run: cat in, cache: {{inputs: [in]{outputs}}}}}}}")
+    for text, expected in (("1", ["deploy"]), ("2", ["deploy"]), ("1", ran), ("1", [])):
+        project.write(**{"in": text})
+        assert project.build() == expected
+
+
+def test_a_shipped_task_without_inputs_rests_on_its_whole_view(shipped):
+    shipped.write("tasks: {a: {run: cat in > out, cache: true}}", **{"in": "1"})
+    assert (shipped.build(), shipped.build(), shipped.read("out")) == (["a"], [], "1")
+    shipped.edit("in", "2")
+    assert (shipped.build(), shipped.read("out")) == (["a"], "2")
+
+
+def test_a_hit_destroys_no_file_of_the_users(local):
+    graph = (
+        "tasks: {a: {run: 'mkdir -p d; touch d/$(cat in)', cache: {inputs: [in], outputs: [d]}}}"
+    )
+    local.write(graph, **{"in": "1"})
+    local.build()
+    local.write(**{"d/notes": "mine"})
+    assert (local.build(), local.why("a")) == (["a"], 'output "d/notes" is new')
+    assert local.read("d/notes") == "mine"
+
+
+def test_a_formatter_is_not_restored_over_an_edit(project):
+    graph = "tasks: {a: {run: sed -i s/a/A/ src/x, cache: {inputs: [src], outputs: [src]}}}"
+    for text in ("a1", "a2", "a1"):
+        project.write(graph, **{"src/x": text})
+        project.build()
+        assert project.read("src/x") == text.upper()
+
+
+def test_an_unchanged_large_input_is_not_read_again(tmp_path, monkeypatch):
+    from dagdispatch.caching import digests
+    from tests.support.waiting import wait_until
+
+    monkeypatch.setattr(digests, "machine_folder", lambda: tmp_path)
+    (large := tmp_path / "large").write_bytes(bytes(9 << 20))
+    wait_until(lambda: digests.is_settled(large.stat()))
+
+    def digest():
+        reads = []
+        return digests.Digests().of(str(large), large.stat(), lambda: reads.append(1)), bool(reads)
+
+    first, before = digest(), large.stat()
+    assert (first[1], digest()) == (True, (first[0], False))
+    large.write_bytes(b"1" * (9 << 20))
+    os.utime(large, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert digest()[0] != first[0]
+
+
+def test_the_command_line_plans_with_the_cache_sums_up_hits_and_empties_it(laptop):
+    laptop.write("in", "1")
+    each = "{forEach: [1, 2, 3, 4, 5], run: 'true', cache: true}"
+    laptop.write("graph.yaml", f"tasks: {{a: {COPY}, each: {each}}}")
+    laptop.cli("submit", "graph.yaml")
+    laptop.write("in", "2")
+    lines = laptop.cli("plan", "graph.yaml", "--cached").stdout.splitlines()
+    assert lines[-2:] == [
+        "Cached: 5. Would run: 1. May run: 0.",
+        '  runs     a: input "in" changed',
+    ]
+    told = laptop.cli("submit", "graph.yaml").stderr.splitlines()
+    assert len([line for line in told if "each[" in line]) == 1
+    laptop.cli("delete", "--cache")
+    assert laptop.json("submit", "graph.yaml")["counts"]["cached"] == 0
