@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import dagdispatch
-from benchmarks import against_peers, commands, delay, features, idle, scale, shipping
+from benchmarks import against_peers, cache, commands, delay, features, idle, scale, shipping
 from benchmarks.chart import chart
 
 PARTS = {
@@ -25,6 +25,7 @@ PARTS = {
     "commands": commands.commands,
     "library": commands.library,
     "shipping": shipping.shipping,
+    "cache": cache.cache,
     "features": features.features,
 }
 

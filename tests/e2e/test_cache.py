@@ -322,3 +322,23 @@ def test_the_command_line_plans_with_the_cache_sums_up_hits_and_empties_it(lapto
     assert len([line for line in told if "each[" in line]) == 1
     laptop.cli("delete", "--cache")
     assert laptop.json("submit", "graph.yaml")["counts"]["cached"] == 0
+
+
+def test_a_large_folders_matches_follow_its_changes(tmp_path):
+    from dagdispatch.caching.digests import Digests
+    from dagdispatch.caching.disks import Files
+    from dagdispatch.storage.patterns import Patterns
+
+    def matches():
+        patterns = Patterns(["*.h"])
+        return [*Files(str(tmp_path), Digests()).matching(patterns, patterns.wanted[0])]
+
+    for name in ("a.h", *(f"a-rather-long-name-{n}.c" for n in range(1000))):
+        (tmp_path / name).touch()
+    assert matches() == ["a.h"]
+    (tmp_path / "b.o").touch()
+    assert matches() == ["a.h"]
+    (tmp_path / "b.o").rename(tmp_path / "b.h")
+    assert matches() == ["a.h", "b.h"]
+    (tmp_path / "a.h").unlink()
+    assert matches() == ["b.h"]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 
@@ -39,6 +40,7 @@ OMISSIONS = {
     "modules": ("caching/keys.py", "{MODULE + path for path in paths}", "set()"),
     "parameters": ("caching/keys.py", '("parameter", lookup.params)', '("parameter", {})'),
     "dependencies": ("caching/keys.py", "= around.upstream,", "= None,"),
+    "shortcuts' files": ("caching/shortcuts.py", "in self.files.items():", "in ():"),
     "edits meanwhile": ("worker/reuse.py", "if (touched or was", "if False and (touched or was"),
 }
 
@@ -208,7 +210,7 @@ def test_an_omission_from_the_key_is_caught(server, tmp_path, name):
     project = Project(
         server.client, write(tmp_path, {"project/plain": ""}) / "project", ships=False
     )
-    queue = name.replace(" ", "-")
+    queue = re.sub(r"\W+", "-", name)
     server.worker(2, "-q", queue, cwd=project.folder, env={"PYTHONPATH": str(planted)})
     history = History(project, f"-{queue}", tmp_path, queue)
     assert any(history.step() for _ in range(100))

@@ -25,8 +25,11 @@ def stamp_of(found: os.stat_result) -> Stamp:
 
 def is_settled(found: os.stat_result) -> bool:
     """Whether a write from now on would change its stamp. Clocks tick, some by whole seconds."""
-    tick = _SECOND // 50 if found.st_ctime_ns % _SECOND else 2 * _SECOND
-    return found.st_ctime_ns + tick < time.time_ns()
+    return settled_by(found.st_ctime_ns, time.time_ns())
+
+
+def settled_by(changed: int, then: int) -> bool:
+    return changed + (_SECOND // 50 if changed % _SECOND else 2 * _SECOND) < then
 
 
 class Digests:
@@ -34,8 +37,6 @@ class Digests:
 
     def __init__(self) -> None:
         self._known: dict[Stamp, str] = {}
-        self.listings: dict[str, tuple[Stamp, list[tuple[str, bool]]]] = {}
-        """Of large folders, by their paths and a pattern."""
         self._pruned = False
 
     def of(self, path: str, found: os.stat_result, meanwhile: Callable[[], None]) -> str:

@@ -6,19 +6,21 @@ differs if a task could tell the difference, apart from times.
 
 import os
 import stat
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from posixpath import join, normpath
 from typing import Final
 
-from dagdispatch.caching.digests import Digests, Stamp, is_settled, stamp_of
+from dagdispatch.caching.digests import Digests, Stamp, stamp_of
+from dagdispatch.caching.listings import Listings
 from dagdispatch.storage.patterns import Disk, Pattern, Patterns
 from dagdispatch.storage.trees import FILE, FOLDER, LINK, Entry, parent
 from dagdispatch.storage.views import within_view
 
 A_FOLDER: Final = "folder"
-_LARGE_FOLDER: Final = 200
+_LISTINGS: Final = Listings()
 _MOST_LINKS: Final = 40
 
 
@@ -41,6 +43,9 @@ class Files(Disk):
     ) -> None:
         super().__init__(root)
         self.stamps: dict[str, Stamp] = {}
+        self.began = time.time_ns()
+        self.summaries: dict[str, str] = {}
+        """For `shortcuts`: the digest of what a pattern matches."""
         self._digests = digests
         self._meanwhile = meanwhile
         self._matched: dict[Pattern, dict[str, str]] = {}
@@ -70,10 +75,10 @@ class Files(Disk):
             return file.read(most)
 
     def matching(self, patterns: Patterns, pattern: Pattern) -> Mapping[str, str]:
-        """The descriptions of what one of the patterns matches. Tasks often share a wild one."""
+        """The descriptions of what one of the patterns matches. Tasks often share one."""
         if not pattern.wild and (found := self.describe(pattern.literal)) and is_a_file(found):
             return {} if patterns.excludes(pattern.literal) else {pattern.literal: found}
-        shared = pattern.wild and not patterns.unwanted
+        shared = not patterns.unwanted
         if shared and pattern in self._matched:
             return self._matched[pattern]
         paths = sorted(
@@ -85,22 +90,15 @@ class Files(Disk):
         return matched
 
     def listing(self, folder: str, pattern: Pattern | None) -> Iterable[tuple[str, bool]]:
-        """The matches in a large folder are remembered until it changes."""
+        read = partial(super().listing, folder, pattern)
         if pattern is None:
-            return super().listing(folder, None)
-        key, listings = f"{self.place(folder)}\0{folder}\0{pattern.written}", self._digests.listings
+            return read()
+        place, prefix = self.place(folder), "" if folder == "." else join(folder, "")
+        key = place, folder, pattern.written
         try:
-            found = os.stat(self.place(folder))
+            return _LISTINGS.of(key, place, lambda name: pattern.matches(prefix + name), read)
         except (FileNotFoundError, NotADirectoryError):
             return ()
-        if (known := listings.get(key)) and known[0] == stamp_of(found):
-            return known[1]
-        settled, names = is_settled(found), [*super().listing(folder, pattern)]
-        if settled:
-            if len(listings) > 1000:
-                listings.clear()
-            listings[key] = stamp_of(found), names
-        return names
 
 
 def _in_git(path: str, pattern: Pattern) -> bool:

@@ -2,8 +2,9 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
+from zlib import crc32
 
 from dagdispatch.caching.keys import Key, briefly, differences
 from dagdispatch.errors import StorageAwayError, StorageError
@@ -53,11 +54,14 @@ def _names(handles: Iterable[str]) -> set[str]:
 
 
 class Found(NamedTuple):
-    name: str | None
+    name: str
     """That of the entry whose key and checks hold."""
     success: Success | None
-    latest: str | None
+    latest: str
     """The name of this task's latest entry."""
+    checks: Mapping[str, str | None]
+    checksum: int
+    """Of the entry's record."""
 
 
 class Entries:
@@ -72,10 +76,7 @@ class Entries:
         ]
         stored = self.storage.persist(self._cache.get, names)
         variants = [
-            [
-                key.variant({name: key.check(name) for name in each})
-                for each in self._read(lists) or ()
-            ]
+            {key.variant(checks): checks for checks in self._checks(key, lists)}
             for key, lists in zip(keys, stored[1::3], strict=True)
         ]
         others = [name for each in variants for name in each]
@@ -83,20 +84,32 @@ class Entries:
         texts.update(zip(names[::3], stored[::3], strict=True))
         found = []
         for key, own, last in zip(keys, variants, stored[2::3], strict=True):
-            latest, present = last and last.decode(), [n for n in (*own, key.digest) if texts[n]]
-            name = latest if latest in present else next(iter(present), None)
-            found.append(
-                Found(name or None, self._success(texts[name]) if name else None, latest or None)
-            )
+            latest, present = (last or b"").decode(), [n for n in (*own, key.digest) if texts[n]]
+            name = latest if latest in present else next(iter(present), "")
+            text, checks = texts.get(name) or b"", own.get(name, {})
+            found.append(Found(name, self._success(text), latest, checks, crc32(text)))
         return found
+
+    def _checks(self, key: Key, lists: bytes | None) -> list[dict[str, str | None]]:
+        return [{name: key.check(name) for name in each} for each in self._read(lists) or ()]
+
+    def unchanged(self, known: Sequence[tuple[Sequence[str], int]]) -> Iterator[Success]:
+        """Of those with these records and checksums, the leading ones that are still the latest."""
+        stored = self.storage.persist(self._cache.get, [n for each in known for n in each[0][:2]])
+        for (records, checksum), text, latest in zip(known, stored[::2], stored[1::2], strict=True):
+            same = text and crc32(text) == checksum and latest == records[0].encode()
+            if not (success := same and self._success(text)):
+                return
+            yield success
 
     def get(self, name: str | None) -> Success | None:
         return self._success(self.storage.persist(self._cache.get, [name])[0]) if name else None
 
-    def note_hits(self, hits: Sequence[tuple[Key, Found]]) -> None:
-        used = [n for key, found in hits for n in _records(key, found.name or "")]
-        latest = {_LATEST + k.identity: f.name or "" for k, f in hits if f.name != f.latest}
-        self._cache.put(latest, used)
+    def note_hits(self, hits: Sequence[tuple[Key, Found]], others: Sequence[str]) -> None:
+        used = [*others, *(n for key, found in hits for n in records_of(key, found.name))]
+        latest = {_LATEST + k.identity: f.name for k, f in hits if f.name != f.latest}
+        if used:
+            self._cache.put(latest, used)
 
     def forget(self, key: Key, name: str | None) -> None:
         """A task has failed where it once succeeded, or is about to replace its latest success."""
@@ -129,7 +142,7 @@ class Entries:
                     self.storage.ledger.release(self._cache.owner(other))
                     own.keep(self._cache.owner(other), 60)
             texts[other] = text
-        self._cache.put(texts | {_LATEST + key.identity: name}, _records(key, name))
+        self._cache.put(texts | {_LATEST + key.identity: name}, records_of(key, name))
 
     def last_parts(self, key: Key) -> dict[str, str]:
         return self._read(self.storage.persist(self._cache.get, [_PARTS + key.identity])[0]) or {}
@@ -154,7 +167,7 @@ class Entries:
                 stored = self.storage.read(stored[1:].decode())
             except (StorageError, StorageAwayError):
                 return None
-        return stored and json.loads(stored)
+        return stored and json.loads(stored.decode())
 
     def _success(self, stored: bytes | None) -> Success | None:
         if not (fields := self._read(stored)):
@@ -168,7 +181,8 @@ class Entries:
         return Success(fingerprint, result, outputs, before, untouched, modules, sources, log)
 
 
-def _records(key: Key, name: str) -> list[str]:
+def records_of(key: Key, name: str) -> list[str]:
+    """The names of all that belong to an entry: first its own, and then its task's latest."""
     checks = [_CHECKS + key.digest] * (name != key.digest)
     return [name, _LATEST + key.identity, _PARTS + key.identity, *checks]
 

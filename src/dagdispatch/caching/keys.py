@@ -96,12 +96,17 @@ class Key:
         self.outputs = Patterns(self.written_outputs or ())
         self.inputs, self.rewritten = self._read_inputs()
         """`rewritten` are the inputs that are outputs too, and so are not part of the key."""
-        self.scripts, named = dict[str, str](), set[str]()
+        self.tried, named = dict[str, str | None](), set[str]()
+        """Each path at which a script was looked for."""
         if task.run:
             plain = isinstance(task.run, str)
             command = task.run if plain else [*map(as_text, expand(task.run, around.lookup))]
-            found, named = started_by(command, files)
-            self.scripts = {path: each for path, each in found.items() if not self.makes(path)}
+            self.tried, named = started_by(command, files)
+        self.scripts = {
+            path: each
+            for path, each in self.tried.items()
+            if each and is_a_file(each) and not self.makes(path)
+        }
         self.checks = self.checks_for(named)
         """The names of those that its text shows it to need."""
         self.parts = self._definition() | {
@@ -122,6 +127,11 @@ class Key:
     def only_latest(self) -> bool:
         """Of a command that does not say what it makes, only the latest success still holds."""
         return bool(self.task.run) and self.written_outputs is None
+
+    @property
+    def has_references(self) -> bool:
+        """To a result or a variable."""
+        return any(name.startswith((VARIABLE, "result ")) for name in self.parts)
 
     def makes(self, path: str) -> bool:
         return bool(self.outputs.wanted) and self.outputs.matches(path)

@@ -63,8 +63,10 @@ def _named(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return (*dict.fromkeys(paths),), (*_unquoted(_ENTERED.findall(text)),)
 
 
-def started_by(command: str | Sequence[str], files: Files) -> tuple[dict[str, str], set[str]]:
-    """The descriptions of the scripts that a command may start, and all that they name.
+def started_by(
+    command: str | Sequence[str], files: Files
+) -> tuple[dict[str, str | None], set[str]]:
+    """The descriptions of the paths that may be a command's scripts, and the variables they name.
 
     A path that is absolute counts only as the end of one, as in `$(dirname $0)/lib.sh`.
     """
@@ -74,18 +76,17 @@ def started_by(command: str | Sequence[str], files: Files) -> tuple[dict[str, st
             + "\n"
             + "\n".join(command[1:])
         )
-    scripts, variables, texts = dict[str, str](), set[str](), [(command, "")]
+    scripts, variables, texts = dict[str, str | None](), set[str](), [(command, "")]
     for text, folder in texts:
         variables |= variables_in(text)
         named, entered = _named(text)
         bases = dict.fromkeys(("", folder, *entered))
         for path in (normpath(join(base, each.lstrip("/"))) for each in named for base in bases):
-            if path in scripts or len(scripts) > _MOST_SCRIPTS or len(path) > 1000:
+            if path in scripts or len(texts) > _MOST_SCRIPTS or len(path) > 1000:
                 continue
-            if (description := _description(files, path)) and is_a_file(description):
-                scripts[path] = description
-                if b"\0" not in (data := files.read(path, LONGEST)):
-                    texts.append((data.decode(errors="replace"), dirname(path)))
+            scripts[path] = _description(files, path)
+            if is_a_file(scripts[path]) and b"\0" not in (data := files.read(path, LONGEST)):
+                texts.append((data.decode(errors="replace"), dirname(path)))
     return scripts, variables
 
 

@@ -85,12 +85,15 @@ def submit(
       dagdispatch submit graph.yaml -j 8 -p day=2027-01-02
       run=$(dagdispatch submit graph.yaml --detach --redis-url redis://localhost:6379)
     """
+    if not url:
+        from dagdispatch.local.spawning import start_ahead
+
+        start_ahead(namespace)
     from dagdispatch.cli.progress import see_through
     from dagdispatch.client.client import Client
     from dagdispatch.manifest.checker import load
     from dagdispatch.manifest.prepare import parse_params, prepare
     from dagdispatch.queries.following import Events
-    from dagdispatch.submission.resume import what_was_kept
     from dagdispatch.submission.shipping import folder_of
     from dagdispatch.submission.submit import plugin_files
 
@@ -116,6 +119,8 @@ def submit(
         )
         del graph, noted
         if settings["resume"] is not None:
+            from dagdispatch.submission.resume import what_was_kept
+
             say(what_was_kept(run.session, run.id), err=True)
         events = Events(run.session, run.id)
         if run.joined:

@@ -41,7 +41,8 @@ def finished(node: Node, record: Record, result: str | None) -> Notes:
 
 
 def pass_on(node: Node) -> None:
-    owner = node.group.owner
+    if not ((owner := node.group.owner) or node.dependents):
+        return
     name = node.id.removeprefix(owner.id).removeprefix("/") if owner else node.id
     made, result = (
         int(_digest(name, half), 16) for half in (node.notes.fingerprint or "").split(".")

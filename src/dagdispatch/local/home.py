@@ -1,11 +1,8 @@
-"""Where the local server keeps things, and starting the processes that work there."""
+"""Where the local server keeps things."""
 
 import os
 import stat
-import subprocess
 import sys
-import threading
-from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Final, Self
@@ -14,7 +11,6 @@ from dagdispatch.errors import UsageError
 
 _LONGEST_SOCKET_FOLDER: Final = 90
 """Bytes. With a socket's name, that stays under the 104 of macOS."""
-_PACKAGE_ROOT = str(Path(__file__).parents[2])
 
 
 def user_folder(variable: str, usual: str, on_macos: str) -> Path:
@@ -88,26 +84,3 @@ def _make_private(folder: Path) -> None:
         raise PermissionError(0, "it is a link, or belongs to another user", str(folder))
     if found.st_mode & 0o077:
         folder.chmod(0o700)
-
-
-def spawn(
-    module: str, home: Home, descriptors: Sequence[int], env: Mapping[str, str] | None = None
-) -> None:
-    """Run `main(home, *descriptors)` of a module here, away from our terminal and our pipes."""
-    code = (
-        f"from dagdispatch.local.{module} import Home, main; "
-        "main(Home(sys.argv[2]), *map(int, sys.argv[3:]))"
-    )
-    start = f"import sys; sys.path.append(sys.argv[1]); {code}"
-    with home.log.open("ab") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, _PACKAGE_ROOT, home.root, *map(str, descriptors)],
-            env=env,
-            cwd=os.sep,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=descriptors,
-            start_new_session=True,
-        )
-    threading.Thread(target=process.wait, name=f"reap-{module}", daemon=True).start()

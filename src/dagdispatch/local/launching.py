@@ -14,8 +14,9 @@ from msgspec import DecodeError, Struct, json
 
 from dagdispatch.disk import try_lock
 from dagdispatch.errors import RefusedError, UsageError
-from dagdispatch.local.home import spawn
 from dagdispatch.local.on_demand import LocalServer
+from dagdispatch.local.spawning import start_pool
+from dagdispatch.machine import usable_cpus
 from dagdispatch.phrases import some
 from dagdispatch.session import NewRunsWorkers
 from dagdispatch.state.runs import Runs
@@ -28,6 +29,7 @@ RELEASED: Final = b"r"
 """The run exists, and goes on without the submitter."""
 RETIRED: Final = b"retired\n"
 """The pool's last word: the run has ended, and its calls' exit handlers have run."""
+_QUIETLY: Final = getattr(socket, "MSG_NOSIGNAL", 0)
 _HANDOVER: Final = 5.0
 """How long the pool of a run that has ended may take to notice."""
 
@@ -66,8 +68,6 @@ def pool_queue(run: str) -> str:
 
 
 def place_for(graph_path: str | None, slots: int | None) -> Place:
-    from dagdispatch.worker.supervisor import usable_cpus  # Only here is the worker needed.
-
     if graph_path:
         return Place(os.path.dirname(graph_path), slots or usable_cpus())
     return Place(os.getcwd(), slots or usable_cpus(), os.path.abspath(sys.path[0]))
@@ -92,10 +92,9 @@ class Launch(NewRunsWorkers):
         lock.flush()
         folders = filter(None, (place.script_folder, *map(os.path.abspath, sys.path)))
         orders = json.encode(Orders(server.namespace, run, place, list(folders)))
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(True)
-        with theirs:
-            spawn("pool", server.home, [lock.fileno(), theirs.fileno()])
+        self._socket = start_pool(server.home)
+        with suppress(OSError):
+            socket.send_fds(self._socket, [b"l"], [lock.fileno()], _QUIETLY)
         self._say(orders + b"\n")
 
     def await_joining(self) -> None:
@@ -131,7 +130,7 @@ class Launch(NewRunsWorkers):
 
     def _say(self, words: bytes) -> None:
         with suppress(OSError):
-            self._socket.sendall(words, getattr(socket, "MSG_NOSIGNAL", 0))
+            self._socket.sendall(words, _QUIETLY)
 
 
 def launch(server: LocalServer, run: str, place: Place) -> Launch:

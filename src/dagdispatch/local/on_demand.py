@@ -5,16 +5,15 @@ import shutil
 import socket
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Final
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.disk import try_lock
 from dagdispatch.errors import NotFoundError, ServerError, UnfitServerError
 from dagdispatch.local.address import Address
-from dagdispatch.local.home import Home, spawn
+from dagdispatch.local.home import Home
 from dagdispatch.local.host import READY
 from dagdispatch.local.program import find_program, server_program
+from dagdispatch.local.spawning import start_host
 from dagdispatch.phrases import some
 from dagdispatch.state.channel import Call, Channel
 from dagdispatch.state.keys import OUTDATED
@@ -25,13 +24,6 @@ _RENEWAL: Final = 0.5
 _PATIENCE: Final = 120.0
 """Long enough for a server to load much data."""
 _MOST_STARTS: Final = 3
-_HOST_VARIABLES: Final = (
-    *("HOME", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH"),
-    *("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "PYTHONUTF8", "SSL_CERT_DIR", "SSL_CERT_FILE"),
-    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
-    *("DAGDISPATCH_HEARTBEAT", "DAGDISPATCH_RETENTION"),
-)
-"""The host serves every submitter, so it gets no more from the first than it needs to run."""
 
 
 class LocalServer(Address):
@@ -85,7 +77,7 @@ class LocalServer(Address):
                 full = shutil.disk_usage(self.home.root).free < 1 << 16
                 hint = "Its disk is full" if full else f"See {self.home.log}"
                 raise UnfitServerError(f"Cannot start {self.home}. {hint}.")
-            if self._start_host():
+            if start_host(self.home, self._program()):
                 starts += 1
             else:
                 time.sleep(0.005)
@@ -100,26 +92,6 @@ class LocalServer(Address):
             host.sendall(request)
             return host.recv(16384)
         return b""
-
-    def _start_host(self) -> bool:
-        """False if another holds the lock. The socket is made here, so users can queue at once."""
-        home = self.home
-        Clocks.from_env()  # A bad setting is the user's to hear of, not the log's.
-        program = self._program()
-        with home.lock.open("w") as lock, socket.socket(socket.AF_UNIX) as listener:
-            if not try_lock(lock.fileno()):
-                return False
-            try:
-                home.program.unlink(missing_ok=True)
-                home.program.symlink_to(program)
-                Path(home.host_socket).unlink(missing_ok=True)
-                listener.bind(home.host_socket)
-                listener.listen(socket.SOMAXCONN)
-                env = {name: os.environ[name] for name in _HOST_VARIABLES if name in os.environ}
-                spawn("host", home, [lock.fileno(), listener.fileno()], env)
-            except OSError as error:
-                raise UnfitServerError(f"Cannot start {home}: {error}.") from error
-        return True
 
     def _program(self) -> str:
         """The one that wrote the data, while it exists: an older one may not read it."""

@@ -99,10 +99,12 @@ class Pool:
         return self._has_ended(0) or not try_lock(self._lock)
 
 
-def main(home: Home, lock: int, channel: int) -> None:
-    for descriptor in (lock, channel):
-        os.set_inheritable(descriptor, False)
+def main(home: Home, channel: int) -> None:
     submitter = socket.socket(fileno=channel)
+    if not (locks := socket.recv_fds(submitter, 1, 1)[1]):
+        return
+    for descriptor in (lock := locks[0], channel):
+        os.set_inheritable(descriptor, False)
     with submitter.makefile("rb", buffering=0) as lines:
         orders = json.decode(lines.readline(), type=Orders)
     sys.path[:] = dict.fromkeys([*orders.import_path, *sys.path])

@@ -57,7 +57,7 @@ class Disk:
         self.root = root
 
     def place(self, path: str) -> str:
-        return join(self.root, path)
+        return path if path[:1] == "/" else f"{self.root}/{path}"
 
     def real(self, path: str) -> str:
         return os.path.realpath(self.place(path))

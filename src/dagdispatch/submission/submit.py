@@ -25,7 +25,6 @@ from dagdispatch.state.stored import RunInfo
 from dagdispatch.state.submit import Resumed, new_run_id, store_run
 from dagdispatch.storage.writer import share
 from dagdispatch.submission import shipping
-from dagdispatch.submission.resume import resumable, resume_from
 from dagdispatch.submission.shipping import Say
 
 MEASURED_TASKS: Final = 20_000
@@ -65,11 +64,12 @@ def submit(
     files = plugin_files(plugins)
     with collector_paused():
         graph = prepare(graph, params, goal, exec, ship=ship)
-        earlier = None if resume is None else resumable(session, resume)
-        settings, run = (
-            graph.settings,
-            new_run_id(f"{session.server.namespace}:{key}" if id_from_key else None),
-        )
+        settings, earlier = graph.settings, None
+        if resume is not None:
+            from dagdispatch.submission.resume import resumable, resume_from  # They load the cache.
+
+            earlier = resumable(session, resume)
+        run = new_run_id(f"{session.server.namespace}:{key}" if id_from_key else None)
         owner = session.keys.run(run).meta
         with session.opening(run, settings.path, slots, key) as workers, _pins(session, owner):
             slots, shipment = workers.slots, Shipment()

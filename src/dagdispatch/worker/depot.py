@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Final
 
 from dagdispatch.caching.digests import Digests
+from dagdispatch.caching.shortcuts import Shortcuts
 from dagdispatch.clocks import Clocks
 from dagdispatch.disk import machine_folder, machine_path, remove_tree, try_lock
 from dagdispatch.errors import (
@@ -45,7 +46,7 @@ class Depot:
         self.server = link.server
         self.clocks = clocks
         self.memory = Memory()
-        self.digests = Digests()
+        self.digests, self.shortcuts = Digests(), Shortcuts()
         self._home = machine_path()
         self.environments = Environments(self._home / "environments", variables)
         self._copies = Copies(self._home / "blobs")

@@ -147,7 +147,7 @@ class JobFiles:
         self._job = job
         self._monitor = monitor
         self.variables = slot.setup.variables
-        self.digests = slot.depot.digests
+        self.digests, self.shortcuts = slot.depot.digests, slot.depot.shortcuts
         self.meanwhile = monitor.meanwhile
         self.last_changes: dict[str, Entry] = {}
         self.last_paths: Sequence[str] = ()

@@ -2,11 +2,16 @@
 
 import os
 import socket
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from hashlib import sha256
 from posixpath import join, normpath, relpath
 from typing import Any, Final, NamedTuple
+
+from msgspec import structs
 
 from dagdispatch.caching import outputs
 from dagdispatch.caching.digests import Stamp
@@ -23,14 +28,16 @@ from dagdispatch.caching.keys import (
     Key,
     Surroundings,
     digest,
+    machine,
     shown,
 )
 from dagdispatch.caching.matching import obstacle
+from dagdispatch.caching.shortcuts import Shortcut, shortcut_for
 from dagdispatch.caching.sources import Sources
 from dagdispatch.errors import DagDispatchError, ServerError, StorageAwayError, StorageError
 from dagdispatch.model.states import FAILED, FATAL, SUCCESS, Detail, Outcome
 from dagdispatch.model.task import Task
-from dagdispatch.state.codec import decode_task
+from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.logs import Output
 from dagdispatch.state.messages import Attempt, JobPayload
 from dagdispatch.storage.patterns import Patterns
@@ -48,6 +55,7 @@ from dagdispatch.worker.files import JobFiles
 from dagdispatch.worker.wire import Reads
 
 _MOST_AHEAD: Final = 64
+_USE_NOTED_EVERY: Final = 3600
 _UNKNOWN: Final = "unknown"
 _MOST_DEPENDENCIES: Final = 200
 """Of more, a miss does not say which one changed."""
@@ -85,9 +93,14 @@ class Reuse:
     ) -> Generator[tuple[Detail, Output | None], None, None]:
         """Restore the first of them, and then the next, for as long as the cache has them."""
         self._disks.clear()
-        self._missed, hits = None, list[tuple[Key, Found]]()
+        self._missed, hits, noted, done = None, list[tuple[Key, Found]](), list[Shortcut](), 0
         try:
-            while keys := self._keys(attempts[len(hits) : len(hits) + self._ahead]):
+            while True:
+                for detail, log in self._shortcuts(attempts[done:], noted):
+                    done += 1
+                    yield detail, log
+                if not (keys := self._keys(attempts[done : done + self._ahead])):
+                    return
                 self._ahead = min(4 * self._ahead, _MOST_AHEAD)
                 for key, found in zip(keys, self._entries.find(keys), strict=True):
                     hit = self._restore(key, found)
@@ -95,13 +108,58 @@ class Reuse:
                         self._missed, self._ahead = (key, found, hit), 1
                         return
                     hits.append((key, found))
+                    if not self._shipped:
+                        premises = self._premises(key.task)
+                        noted += filter(
+                            None, [shortcut_for(key, found, premises, hit.sources or "")]
+                        )
+                    done += 1
                     yield hit, found.success and found.success.log
         except OSError as error:
             raise TaskError(f"the cache cannot read {error.filename}: {error.strerror}") from None
         finally:
             with suppress(ServerError):
-                if hits:
-                    self._entries.note_hits(hits)
+                self._entries.note_hits(hits, [name for each in noted for name in each.records])
+            if noted:
+                self._files.shortcuts.add(self._project, noted)
+
+    def _shortcuts(
+        self, attempts: Sequence[Attempt], noted: list[Shortcut]
+    ) -> Iterator[tuple[Detail, Output | None]]:
+        """The leading hits that have one. Those that are due to count as used again are `noted`."""
+        if self._shipped or self._context.no_cache or self._job.fresh:
+            return
+        known, held, now = self._files.shortcuts.of(self._project), list[Shortcut](), time.time()
+        for attempt in attempts:
+            if not (shortcut := known.get(attempt.task)) or attempt.task not in self._job.upstream:
+                break
+            task = decode_task(attempt.row)
+            if shortcut.premises != self._premises(task):
+                break
+            if not shortcut.holds(self._disk(task), self._files.variables):
+                break
+            held.append(shortcut)
+        successes = self._entries.unchanged([(each.records, each.entry) for each in held])
+        for shortcut, success in zip(held, successes, strict=False):
+            try:
+                self._bring(None, success)
+            except (StorageError, StorageAwayError):
+                return
+            if shortcut.noted < now - _USE_NOTED_EVERY:
+                noted.append(structs.replace(shortcut, noted=now))
+            yield _hit(success, None, shortcut.sources), success.log
+
+    def _premises(self, task: Task) -> str:
+        whole = encode((self._settings, self._job.upstream[task.id], vars(task)))
+        return sha256(whole).hexdigest()[:32]
+
+    @cached_property
+    def _settings(self) -> str:
+        return digest([self._context.params, encode(self._context.shipment).hex(), machine()])
+
+    @cached_property
+    def _project(self) -> str:
+        return digest([self._context.project, self._files.folder_of(None), socket.gethostname()])
 
     def begin(self, attempt: Attempt) -> None:
         """After `hits`, for the attempt that it stopped at."""
@@ -199,29 +257,25 @@ class Reuse:
         if why:
             return why
         try:
-            changes = self._bring(key, success)
+            changes = self._bring(key.task if self._shipped else None, success)
             if not self._shipped:
                 outputs.restore(self._entries.storage, key.files, success.outputs, present, surplus)
         except (StorageError, StorageAwayError, OSError) as error:
             return f"its stored success could not be restored: {error}"
         sources = self._sources(key, success.modules)._replace(digest=success.sources).text
-        return Detail(success.result, None, None, True, success.fingerprint, None, changes, sources)
+        return _hit(success, changes, sources)
 
-    def _bring(self, key: Key, success: Success) -> str | None:
-        """Make its blobs the run's. In a shipped run, give the tree of its changes."""
-        own, of_files = (
-            success.blobs
-            if success.log or success.result or self._shipped
-            else (set[str](), set[str]())
-        )
-        if not (own or (self._shipped and success.outputs)):
+    def _bring(self, shipped: Task | None, success: Success) -> str | None:
+        """Make its blobs the run's. For the task of a shipped run, give the tree of its changes."""
+        if not (success.log or success.result or shipped):
             return None
-        with Writer(self._entries.storage) as writer:
-            writer.adopt(own | of_files if self._shipped else own)
-            handle = None
-            if self._shipped and success.outputs:
-                handle = store_tree(writer, self._files.as_changes(key.task, success.outputs))
-            self._files.keep(writer)
+        (own, of_files), handle = success.blobs, None
+        if own or (shipped and success.outputs):
+            with Writer(self._entries.storage) as writer:
+                writer.adopt(own | of_files if shipped else own)
+                if shipped and success.outputs:
+                    handle = store_tree(writer, self._files.as_changes(shipped, success.outputs))
+                self._files.keep(writer)
         return handle
 
     def _conclude(
@@ -397,6 +451,10 @@ class Reuse:
             with suppress(FileNotFoundError):
                 found[path] = os.lstat(files.place(path))
         return outputs.stamps(found)
+
+
+def _hit(success: Success, changes: str | None, sources: str) -> Detail:
+    return Detail(success.result, None, None, True, success.fingerprint, None, changes, sources)
 
 
 def _if_as_loaded(files: Files, path: str, stamp: Sequence[int] | None) -> str | None:

@@ -16,6 +16,7 @@ from dagdispatch.model.states import SUCCESS
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, Site, decode_payload
+from dagdispatch.watch import Watch
 from dagdispatch.worker import current, leftovers, process_tree, site, wire
 from dagdispatch.worker.calls import raised, run_call
 from dagdispatch.worker.commands import Commands
@@ -28,7 +29,6 @@ from dagdispatch.worker.interpreter import Interpreter
 from dagdispatch.worker.job import RunningJob, Setup
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.site import SlotFolder
-from dagdispatch.worker.watch import Watch
 
 _RESUME = "import pickle, sys; file = open({}, 'rb'); sys.path += pickle.load(file); " + (
     "import dagdispatch.worker.runner as runner; runner.resume(file)"

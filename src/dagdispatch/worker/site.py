@@ -12,11 +12,11 @@ import psutil
 
 from dagdispatch.state.messages import Site
 from dagdispatch.storage.trees import WORK
+from dagdispatch.watch import Watch
 from dagdispatch.worker import mounts
 from dagdispatch.worker.endings import NotStartedError
 from dagdispatch.worker.imports import count_as_library, prefer_own_modules
 from dagdispatch.worker.requirements import WORK_VARIABLE, packages_in
-from dagdispatch.worker.watch import Watch
 from dagdispatch.worker.workspace import DAEMONS
 
 

@@ -13,6 +13,7 @@ from time import monotonic, sleep
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
+from dagdispatch.machine import usable_cpus
 from dagdispatch.model.states import STOPPED, Detail
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.server import Server
@@ -33,10 +34,6 @@ from dagdispatch.worker.slot import Slot, SlotContext
 log = logging.getLogger("dagdispatch.worker")
 
 Callback = Callable[[], object]
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Supervisor:

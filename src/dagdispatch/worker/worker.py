@@ -14,6 +14,7 @@ from itertools import count
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import UsageError
+from dagdispatch.machine import usable_cpus
 from dagdispatch.state.server import OutdatedError, Server
 from dagdispatch.state.worker_link import WorkerLink
 from dagdispatch.worker.endings import WorkerError
@@ -21,7 +22,7 @@ from dagdispatch.worker.folders import SWEEP_PAUSE
 from dagdispatch.worker.imports import prefer_own_modules
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.slot import Slot
-from dagdispatch.worker.supervisor import Callback, Supervisor, log, usable_cpus
+from dagdispatch.worker.supervisor import Callback, Supervisor, log
 from dagdispatch.worker.wire import write_all
 
 

@@ -23,7 +23,7 @@ from dagdispatch.storage.trees import (
     parent,
     write_files,
 )
-from dagdispatch.worker.watch import Watch
+from dagdispatch.watch import Watch
 
 DAEMONS: Final = "daemons"
 """A file at its top, with the process ids of those that an attempt left running."""

@@ -1,4 +1,4 @@
-"""Asking the kernel whether a slot's folder has changed, which is far quicker than a scan."""
+"""Asking the kernel whether a folder has changed, which is far quicker than a scan."""
 
 import ctypes
 import os
@@ -11,8 +11,18 @@ from typing import Final
 _EVENT: Final = struct.Struct("iIII")
 _CHANGES: Final = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
 """Modified, attributes, closed after writing, moved out and in, created, deleted."""
+NAMES: Final = 0x40 | 0x80 | 0x100 | 0x200
+_LOCAL: Final = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630)
+"""The magic numbers of ext4, XFS, Btrfs, ZFS, tmpfs and overlayfs."""
 _NO_LINKS: Final = 0x3000000
 _LIBRARY: Final = ctypes.CDLL(None)
+
+
+def sees_all(folder: str) -> bool:
+    """Not on a network's file system, which other machines write too."""
+    facts = (ctypes.c_ulong * 32)()
+    known = sys.platform == "linux" and not _LIBRARY.statfs(os.fsencode(folder), facts)
+    return known and facts[0] in _LOCAL
 
 
 class Watch:
@@ -28,27 +38,29 @@ class Watch:
         if self.works:
             self._poll.register(descriptor, select.POLLIN)
 
-    def add(self, folder: str) -> None:
+    def add(self, folder: str, changes: int = _CHANGES) -> None:
         if self.works:
             path = os.fsencode(folder)
-            self.works = (
-                _LIBRARY.inotify_add_watch(self.descriptor, path, _CHANGES | _NO_LINKS) >= 0
-            )
+            self.works = _LIBRARY.inotify_add_watch(self.descriptor, path, changes | _NO_LINKS) >= 0
 
     def is_quiet(self) -> bool:
         return self.works and not self._poll.poll(0)
 
     def take(self) -> bool:
         """Forget what has happened. Tell whether that was more than Python making `__pycache__`."""
-        changed = not self.works
+        return any(name != "__pycache__" for name in self.names())
+
+    def names(self) -> list[str]:
+        """Those that changed since it was last asked. An empty one may stand for any."""
+        names = [] if self.works else [""]
         with suppress(BlockingIOError):
             while self.descriptor >= 0:
                 events, at = os.read(self.descriptor, 1 << 16), 0
-                while at < len(events) and not changed:
+                while at < len(events):
                     name_at = at + _EVENT.size
                     at = name_at + _EVENT.unpack_from(events, at)[3]
-                    changed = events[name_at:at].rstrip(b"\0") != b"__pycache__"
-        return changed
+                    names.append(os.fsdecode(events[name_at:at].rstrip(b"\0")))
+        return names
 
     def close(self) -> None:
         if self.descriptor >= 0:
