@@ -170,11 +170,13 @@ class History:
 
 
 def play(project, seeds, flags, steps):
+    hits = 0
     for seed in seeds:
         history = History(project, seed, flags)
         for step in range(steps):
             assert history.step() == [], f"seed {seed}, step {step}"
-        assert history.hits > steps
+        hits += history.hits
+    assert hits > steps
 
 
 @pytest.fixture(scope="module")

@@ -137,10 +137,10 @@ def test_a_run_outlasts_the_death_of(laptop, victim):
     assert (laptop.folder / "began").read_text() == "\n"
 
 
-def test_a_repeated_key_starts_no_second_pool(laptop):
+def test_a_repeated_key_leaves_no_second_pool(laptop):
     graph = laptop.write("graph.yaml", GATED)
     assert laptop.detach(graph, "--key", "k") == laptop.detach(graph, "--key", "k")
-    assert len(laptop.leaders("pool")) == 1
+    wait_until(lambda: len(laptop.leaders("pool")) == 1)
 
 
 def test_a_script_without_a_main_guard_is_told_so(laptop):

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import time
 from datetime import date
 from pathlib import Path
 
 import pytest
 
 from dagdispatch import Graph, InvalidGraphError, RefusedError, load
+from dagdispatch.storage.trees import read_trees
 from tests.support.islands import files_in, write
 from tests.support.marks import until_opened
 from tests.support.waiting import wait_until
@@ -430,3 +432,33 @@ def test_databases_that_name_their_folder_differently_are_not_joined(far, tmp_pa
     state = "success" if far.mounts else "failed"
     run = far.finish(tmp_path, json.dumps({"tasks": tasks}), state=state)
     assert far.mounts or "by different paths" in run.task("join").error
+
+
+def test_a_snapshot_has_an_edit_that_kept_the_time_and_nothing_of_a_file_left_out(islands):
+    islands.dispatcher()
+    islands.island(1)
+    folder, graph = islands.folder / "project", "ship: %s\ntasks: {a: {run: cat a b}}"
+    write(folder, {"a": "1", "b": "2", "private": "hush", "graph.yaml": graph % '["?", private]'})
+    wait_until(lambda: time.time() > (folder / "graph.yaml").stat().st_ctime + 0.1)
+
+    def sent(graph):
+        run = islands.client.submit(graph)
+        storage, snapshot = (
+            run.session.storage,
+            run.session.runs.summary(run.id).info.shipment.snapshot,
+        )
+        entries = next(read_trees(storage, [snapshot])).entries.values()
+        assert run.wait(60).state == "success"
+        return text(run, "a"), b"".join(map(storage.read, {e.blobs for e in entries if e.size}))
+
+    assert (
+        sent(load(folder / "graph.yaml")) == sent(load(folder / "graph.yaml")) == ("12", b"12hush")
+    )
+    write(folder, {"graph.yaml": graph % '["?"]'})
+    assert sent(load(folder / "graph.yaml")) == ("12", b"12")
+    before = (folder / "a").stat()
+    os.utime(write(folder, {"a": "3"}) / "a", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert sent(load(folder / "graph.yaml"))[0] == "32"
+    islands.client.delete_runs(0)
+    wait_until(lambda: not islands.client.session.storage.ledger.count())
+    assert sent(load(folder / "graph.yaml"))[0] == "32"

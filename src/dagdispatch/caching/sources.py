@@ -2,13 +2,13 @@
 
 import json
 import socket
-from collections.abc import Iterable, Mapping, Sequence
-from posixpath import relpath
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from dagdispatch.caching.disks import A_FOLDER, Files
 from dagdispatch.caching.keys import digest
 from dagdispatch.storage.patterns import Patterns
+from dagdispatch.storage.views import through_links
 
 
 class Sources(NamedTuple):
@@ -50,11 +50,14 @@ class Sources(NamedTuple):
             found |= matched
         return self.digest_of(found, {p: files.describe(p) for p in self.code}) != self.digest
 
-    def include(self, paths: Iterable[str]) -> bool:
-        """Whether one of these paths of a view is among them."""
-        inputs, made = Patterns(self.inputs or ()), Patterns(self.outputs)
+    def include(self, paths: Collection[str], links: Mapping[str, str]) -> bool:
+        """Whether one of these paths of a view is among them, or is a link on the way to one."""
+        made = Patterns(self.outputs, self.folder)
+        paths = [path for path in paths if not (made.wanted and made.matches(path))]
+        if self.inputs is None:
+            return bool(paths)
         return any(
-            (self.inputs is None or inputs.matches(path) or path in self.code)
-            and not (made.wanted and made.matches(path))
-            for path in (relpath(each, self.folder) for each in paths)
+            through_links(read, paths, links)
+            or any(read.may_match_within(path) for path in paths if path in links)
+            for read in (Patterns(self.inputs, self.folder), Patterns(self.code, self.folder))
         )

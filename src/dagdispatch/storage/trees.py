@@ -23,6 +23,7 @@ BYTECODE: Final = "__pycache__"
 
 FILE, FOLDER, LINK, GONE = "f", "d", "l", "x"
 
+_KINDS: Final = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 _PACKED: Final = CHUNK // 8
 _FILES_IN_A_PACK: Final = 128
 
@@ -68,7 +69,7 @@ def parents(path: str) -> Iterator[str]:
 
 def kind_of(mode: int) -> str | None:
     """None for what cannot be carried, such as a socket."""
-    return {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}.get(stat.S_IFMT(mode))
+    return _KINDS.get(stat.S_IFMT(mode))
 
 
 def store_tree(writer: Writer, tree: Tree) -> str:
@@ -87,7 +88,7 @@ def read_trees(storage: Storage, handles: Sequence[str]) -> Iterator[Tree]:
 
 
 def _open(path: str) -> BinaryIO:
-    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 512)
 
 
 def _digest_of(names: Sequence[str]) -> str:
@@ -137,7 +138,7 @@ def store_files(
 
     A pack ends after certain paths, so one that changes leaves the other packs as they were.
     """
-    entries, pack, packed = dict[str, Entry](), bytearray(), list[str]()
+    entries, pack, filled = dict[str, Entry](), dict[str, bytes](), 0
     sought = {os.fsencode(each): each for each in mentions}
     overlap = max(map(len, sought), default=1)
 
@@ -145,9 +146,11 @@ def store_files(
         return [text for needle, text in sought.items() if needle in data]
 
     def end_pack() -> None:
-        name = writer.add(bytes(pack)) if pack else ""
-        entries.update((path, entries[path]._replace(blobs=name)) for path in packed)
-        del pack[:], packed[:]
+        nonlocal filled
+        name = writer.add(b"".join(pack.values())) if filled else ""
+        entries.update((path, entries[path]._replace(blobs=name)) for path in pack)
+        pack.clear()
+        filled = 0
 
     for path in sorted(files):
         entry = _bare(locate(path), files[path])
@@ -160,11 +163,10 @@ def store_files(
                 data += file.read(CHUNK - len(data))
             if len(data) < _PACKED:
                 content = name_of(data) if data else _digest_of([])
-                entries[path] = entry._replace(
-                    size=len(data), content=content, offset=len(pack), mentions=found_in(data)
+                entries[path] = Entry(
+                    *entry[:3], len(data), content, "", filled, (), found_in(data)
                 )
-                pack += data
-                packed.append(path)
+                pack[path], filled = data, filled + len(data)
             else:
                 names, held, edge = list[str](), set[str](), b""
                 while data:
@@ -173,7 +175,7 @@ def store_files(
                     edge, data = data[-overlap:], file.read(CHUNK)
                 entry = entry._replace(size=file.tell(), content=_digest_of(names))
                 entries[path] = entry._replace(blobs="+".join(names), mentions=sorted(held))
-        if len(pack) > CHUNK - _PACKED or not crc32(os.fsencode(path)) % _FILES_IN_A_PACK:
+        if filled > CHUNK - _PACKED or not crc32(os.fsencode(path)) % _FILES_IN_A_PACK:
             end_pack()
     end_pack()
     return entries

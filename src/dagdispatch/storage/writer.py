@@ -108,12 +108,12 @@ class Writer:
         sizes = dict(zip(new, storage.persist(self._ledger.sizes, new), strict=True))
         if not all(sizes.values()) or self._pin(sizes):
             raise MissingBlobError("Some of its blobs are gone from storage.")
-        self._sizes |= sizes
         with Transfers[bool](storage, self.location) as looks:
             for name in new:
                 looks.start(self.location.store.has, name)
             if not all(looks.next() or storage.persist(storage.redis.has, name) for name in new):
                 raise MissingBlobError("Some of its blobs are gone from storage.")
+        self._sizes |= sizes
 
     def keep(self, owner: str, seconds: float = 0) -> Pins:
         """Wait until all is stored, and give it to `owner`, which counts as alive for `seconds`."""

@@ -89,7 +89,7 @@ def _overwritten(
     if not (old.snapshot and new.snapshot):
         return []
     writers = {id: each.notes.changes for id, each in records.items() if each.notes.changes}
-    edited = set(edited_since(session, old.snapshot, new.snapshot, records))
+    edited = set(edited_since(session, old.snapshot, new.snapshot, records)[0])
     trees = read_trees(session.storage, [*writers.values()])
     return [id for id, tree in zip(writers, trees, strict=True) if edited & tree.entries.keys()]
 

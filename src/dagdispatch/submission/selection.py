@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Selection:
     outward_links: list[str] = field(default_factory=list)
     count: int = 0
     size: int = 0
+    began: int = field(default_factory=time.time_ns)
 
     def largest(self) -> str:
         files = sorted(self.files, key=lambda path: -self.files[path].st_size)[:5]
@@ -72,8 +74,9 @@ def _walk(root: str, patterns: Patterns | None) -> Selection:
             ignores = _ignores_at(root, folder)
         elif folder and isinstance(ignores, _Rules):
             ignores = ignores.within(root, folder)
+        prefix = os.path.join(folder, "")
         for each in entries:
-            path = os.path.join(folder, each.name)
+            path = prefix + each.name
             facts = each.stat(follow_symlinks=False)
             kind, named = kind_of(facts.st_mode), bool(patterns and patterns.names_outright(path))
             wanted = not patterns or patterns.matches(path)

@@ -28,6 +28,7 @@ from dagdispatch.storage.trees import (
     store_tree,
 )
 from dagdispatch.storage.writer import Writer
+from dagdispatch.submission import sent_before
 from dagdispatch.submission.selection import Selection, select
 
 UNTIL_STORED: Final = 3600.0
@@ -94,7 +95,11 @@ def _store(
     files = {f"{WORK}/{path}": facts for path, facts in found.files.items()}
     try:
         with Writer(session.storage) as writer:
-            entries = store_files(writer, files, lambda path: root + path.removeprefix(WORK))
+            entries = sent_before.unchanged(writer, root, files)
+            new = {path: facts for path, facts in files.items() if path not in entries}
+            entries |= store_files(writer, new, lambda path: root + path.removeprefix(WORK))
+            entries = dict(sorted(entries.items()))
+            sent_before.note(root, files, entries, found.began)
             now = time.time_ns()
             latest = max((each.time for each in entries.values() if each.time <= now), default=0)
             tops = dict.fromkeys((WORK, RUN_DIR), Entry(FOLDER, 0o755, latest))

@@ -13,7 +13,7 @@ from dagdispatch.model.states import SUCCESS
 from dagdispatch.session import Session
 from dagdispatch.state.messages import Shipment
 from dagdispatch.state.stored import RunInfo
-from dagdispatch.storage.trees import GONE, Entry, read_trees
+from dagdispatch.storage.trees import GONE, LINK, Entry, read_trees
 
 
 def stale_successes(
@@ -30,8 +30,8 @@ def stale_successes(
         if record.state == SUCCESS and record.notes.sources and id in rows
     }
     if old := run.shipment.snapshot:
-        edited = edited_since(session, old, shipment.snapshot or old, records) if noted else []
-        return [id for id, sources in noted.items() if sources.include(edited)]
+        edited = edited_since(session, old, shipment.snapshot or old, records)
+        return [id for id, sources in noted.items() if sources.include(*edited)]
     digests, disks = Digests(), dict[str, Files]()
     stale, unseen = [], []
     for id, sources in noted.items():
@@ -45,10 +45,12 @@ def stale_successes(
     return stale + _harmless_to_redo(unseen, rows, records)
 
 
-def edited_since(session: Session, old: str, new: str, records: Mapping[str, Record]) -> list[str]:
-    """The paths in which two snapshots differ, apart from what `pull` has brought."""
+def edited_since(
+    session: Session, old: str, new: str, records: Mapping[str, Record]
+) -> tuple[list[str], dict[str, str]]:
+    """The paths in which two snapshots differ, but for what `pull` has brought; and all links."""
     if old == new:
-        return []
+        return [], {}
     changes = {record.notes.changes for record in records.values() if record.notes.changes}
     before, now, *trees = read_trees(session.storage, [old, new, *changes])
     gone = Entry(GONE)
@@ -61,7 +63,8 @@ def edited_since(session: Session, old: str, new: str, records: Mapping[str, Rec
         for path in edited.keys() & tree.entries.keys():
             if tree.entries[path].is_like(edited[path]):
                 del edited[path]
-    return [*edited]
+    entries = (pair for tree in (now, before, *trees) for pair in tree.entries.items())
+    return [*edited], {path: entry.content for path, entry in entries if entry.kind == LINK}
 
 
 def _harmless_to_redo(
