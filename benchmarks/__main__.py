@@ -7,7 +7,17 @@ from pathlib import Path
 import click
 
 import dagdispatch
-from benchmarks import against_peers, cache, commands, delay, features, idle, scale, shipping
+from benchmarks import (
+    against_peers,
+    cache,
+    commands,
+    delay,
+    features,
+    idle,
+    placement,
+    scale,
+    shipping,
+)
 from benchmarks.chart import chart
 
 PARTS = {
@@ -26,6 +36,7 @@ PARTS = {
     "library": commands.library,
     "shipping": shipping.shipping,
     "cache": cache.cache,
+    "placement": placement.placement,
     "features": features.features,
 }
 

@@ -5,11 +5,12 @@ import shlex
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Final, TypeVar
 
 from dagdispatch.errors import ServerError, UnfitServerError, UsageError
+from dagdispatch.model.offers import Offer
 from dagdispatch.state.channel import Channel
 from dagdispatch.state.fleet import Fleet, read_fleet
 from dagdispatch.state.keys import DEFAULT_NAMESPACE
@@ -17,6 +18,7 @@ from dagdispatch.state.runs import Runs, Summary
 from dagdispatch.state.server import Server
 
 if TYPE_CHECKING:
+    from dagdispatch.model.graph import Graph
     from dagdispatch.storage.blobs import Storage
 
 T = TypeVar("T")
@@ -110,9 +112,18 @@ class Session:
                 "dispatchers with --plugin MODULE."
             )
 
+    def offer_for(self, graph: "Graph", given: Mapping[str, object]) -> Offer:
+        """What a new run's own workers offer."""
+        if given:
+            raise UsageError(
+                f"An offer at submit is for local runs. On {self.server}, use "
+                "`dagdispatch worker --offer`."
+            )
+        return {}
+
     @contextmanager
     def opening(
-        self, run: str, path: str | None, slots: int | None, key: str | None
+        self, run: str, path: str | None, slots: int | None, key: str | None, offer: Offer
     ) -> Iterator[NewRunsWorkers]:
         """Around the planning and storing of a new run."""
         self.server.check(self.channel)

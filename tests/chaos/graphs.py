@@ -51,6 +51,10 @@ def make(random, folder):
     gate = some()
     tasks |= {f"tiny{n}": _task([f"tiny{n - 20}"] if n >= 20 else gate) for n in range(60)}
     tasks |= {f"rated{n}": _task(some(), category="api") for n in range(3)}
+    for n in range(5):
+        requests = {"gpu": random.choice([1, 1, 2]), "disk": random.choice([1, 3])}
+        args = {"seconds": random.choice([0.05, 0.5]), "placed": True}
+        tasks[f"placed{n}"] = _task(gate, requests=requests, args=args, mutex=["cdn"] * (n == 0))
     tasks |= {
         "shell": {"run": SHELL, "mutex": "cdn", "dependsOn": some()},
         "list": _task(some(), args={"result": ITEMS}),

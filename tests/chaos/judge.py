@@ -22,6 +22,8 @@ def judge(marks, needs, succeeded):
             faults.append(f"overlap on a mutex: {run} {task} found {rest[0]} held")
         elif word == "exceeded":
             faults.append(f"exceeded cap: {run} {task} found no room in {rest[0]}")
+        elif word == "overbooked":
+            faults.append(f"over the offer: {run} {task} found no room in {rest[0]}")
         elif word == "fence":
             mutex, fence = rest[0], int(rest[1])
             if fence <= fences.get(mutex, 0):

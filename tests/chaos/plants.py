@@ -35,6 +35,7 @@ PLANTS = {
     ),
     "shared-blobs-go": ("state/lua/release.lua", "if count == '1' then", "if true then"),
     "pins-stay": ("dispatcher/collecting.py", "release_lapsed(storage, self._cursor)", "0"),
+    "devices-untold": ("worker/job.py", "variables(task.requests, self.devices or {})", "{}"),
     "new-id-for-a-tick": ("submission/submit.py", "if id_from_key else", "if False else"),
     "jobs-die-with-workers": (
         "state/lua/dismiss.lua",

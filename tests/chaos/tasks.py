@@ -13,7 +13,8 @@ from pathlib import Path
 from dagdispatch import context
 from tests.support.marks import mark
 
-SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "solo": 1, "memory": 4}
+SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "solo": 1, "memory": 4, "disk": 4, "gpu": 1}
+OFFER = "--offer", "gpu=a,b", "--offer", "disk=4"
 STARTS, PERIOD = 3, 12
 MUTEXES = ("db", "cdn", "slow")
 
@@ -39,12 +40,16 @@ def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False, *
         mark("tick", f"{who} {me.params['tick']}")
     while judged.get("gated") and not os.path.exists(f"{os.environ['MARKS']}.{me.run_id}"):
         time.sleep(0.02)
+    if judged.get("placed") and not os.environ.get("DAGDISPATCH_RESOURCE_GPU"):
+        mark("overbooked", f"{who} no-device")
     with ExitStack() as locks:
         for name, amount in (holds or {}).items():
             if not _take(locks, name, amount):
                 mark("overlap" if name in MUTEXES else "exceeded", f"{who} {name}")
             elif name in MUTEXES:
                 mark("fence", f"{who} {name} {me.fence}")
+        for name in requests_beyond_the_offer(locks):
+            mark("overbooked", f"{who} {name}")
         time.sleep(seconds)
         if lingers:
             Path(f"{os.environ['MARKS']}.holder").write_text(os.environ["MEMBER"])
@@ -56,9 +61,19 @@ def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False, *
     return result
 
 
-def _take(locks, name, amount):
+def requests_beyond_the_offer(locks):
+    worker = os.environ.get("WORKER")
+    for id in filter(None, os.environ.get("DAGDISPATCH_RESOURCE_GPU", "").split(",")):
+        if not _take(locks, "gpu", 1, f"{worker}{id}"):
+            yield f"gpu-{id}"
+    disk = int(os.environ.get("DAGDISPATCH_RESOURCE_DISK", 0))
+    if disk and not _take(locks, "disk", disk, worker):
+        yield "disk"
+
+
+def _take(locks, name, amount, of=""):
     """Lock `amount` of a limit's files. One taker at a time, so that a count is of one moment."""
-    path = f"{os.environ['MARKS']}.{name}"
+    path = f"{os.environ['MARKS']}.{name}{of}"
     with open(path, "w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         for unit in range(SIZES[name]):

@@ -1,11 +1,13 @@
 """The processes of a chaos run, each behind a proxy of its own, and the faults done to them."""
 
+import secrets
 import signal
 import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tests.chaos.tasks import OFFER
 from tests.support.proxy import Proxy
 
 ROLES = ["dispatcher", "dispatcher", "worker", "worker", "worker", "stock"]
@@ -23,11 +25,12 @@ class Member:
     def spawn(self):
         words = {
             "dispatcher": ["dagdispatch", "dispatcher", "--redis-url"],
-            "worker": ["dagdispatch", "worker", "-j", 3, "--redis-url"],
+            "worker": ["dagdispatch", "worker", "-j", 3, *OFFER, "--redis-url"],
             "spared": ["dagdispatch", "worker", "-j", 3, "-q", "spared", "--redis-url"],
             "stock": ["rq.cli", "worker", "--url"],
         }[self.role]
-        self.process = self._fleet.spawn(*words, self.proxy.url, env={"MEMBER": self.proxy.url})
+        env = {"MEMBER": self.proxy.url, "WORKER": secrets.token_hex(4)}
+        self.process = self._fleet.spawn(*words, self.proxy.url, env=env)
         self.doomed = False
 
     def end(self, number):

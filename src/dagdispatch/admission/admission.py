@@ -10,9 +10,11 @@ from math import ceil, inf
 from typing import Final, Generic
 
 from dagdispatch.admission.limits import UNIT, Limit, declared_size
+from dagdispatch.admission.placement import Fit, Hosts
 from dagdispatch.admission.ready_queues import Backlog, Queue, ReadyQueue, RunQueues, T, first
-from dagdispatch.admission.reservations import Reservations
-from dagdispatch.model.demand import BUDGET, MUTEX, PARALLEL, RATE, Demand, Obstacle
+from dagdispatch.admission.reservations import DIVISIBLE, Reservations
+from dagdispatch.model.demand import BUDGET, MUTEX, PARALLEL, RATE, REQUESTS, Demand, Obstacle
+from dagdispatch.model.offers import Placement
 from dagdispatch.model.records import Job
 
 BATCH_TASKS: Final = 64
@@ -23,7 +25,7 @@ AHEAD: Final = 2
 class Allocation(Generic[T]):
     """A slot and all else that a demand needs, for one task or for a batch of tiny ones."""
 
-    __slots__ = ("guarded", "items", "lacked", "period", "quick", "ready")
+    __slots__ = ("guarded", "items", "lacked", "period", "placement", "quick", "ready")
 
     def __init__(self, ready: ReadyQueue[T], items: list[T], quick: bool) -> None:
         self.ready = ready
@@ -35,6 +37,7 @@ class Allocation(Generic[T]):
         """It holds a mutex, or part of a cap or budget."""
         self.period = 0.0
         """If it used one start of a rate: how long after the start to call `cool`."""
+        self.placement: Placement | None = None
 
     @property
     def demand(self) -> Demand:
@@ -42,9 +45,13 @@ class Allocation(Generic[T]):
 
 
 class Admission(Generic[T]):
-    def __init__(self, slots: float = inf, batch: Callable[[T], int] | None = None) -> None:
+    def __init__(
+        self, slots: float = inf, batch: Callable[[T], int] | None = None, *, places: bool = False
+    ) -> None:
         """Each queue begins with `slots`. `batch` says how many of a tiny task fit in one job,
-        and 0 for any other task."""
+        and 0 for any other task. Unless it `places`, requests count for nothing."""
+        self._places = places
+        self.hosts: Hosts[T] = Hosts()
         self._default_slots = slots
         self._batch = batch
         self._ceilings: dict[tuple[str, str], float] = {}
@@ -133,12 +140,15 @@ class Admission(Generic[T]):
                     heappush(heap, (ready.order, ready))
                 yield allocation
 
-    def hold(self, run: RunQueues[T], demand: Demand) -> Allocation[T]:
+    def hold(
+        self, run: RunQueues[T], demand: Demand, placement: Placement | None = None
+    ) -> Allocation[T]:
         """Count a task that is in flight already, whether or not it fits."""
         ready = run.ready_queues.get(demand) or self._open_ready_queue(run, demand)
         if not (ready.items or ready.in_flight):
             self._declare(ready, +1)
         allocation = Allocation(ready, [], quick=False)
+        allocation.placement = placement
         self._take(allocation, rates=False)
         return allocation
 
@@ -146,7 +156,7 @@ class Admission(Generic[T]):
         """Count a stored job, with the start that it owes a rate."""
         if job.period:
             self.warm(job.demand.category or "")
-        return self.hold(run, job.demand)
+        return self.hold(run, job.demand, job.placement)
 
     def reserve(self, run: RunQueues[T], demand: Demand, kind: str, name: str) -> None:
         """Note a reservation that was made elsewhere, so that `obstacles` tells of it."""
@@ -154,8 +164,21 @@ class Admission(Generic[T]):
         limit = self.limits[kind, name]
         limit.reserver = ready, dict(ready.needs)[limit]
 
+    def claimed(self, allocation: Allocation[T], worker: str) -> None:
+        """A job that was not placed turns out to have a slot of this worker."""
+        if not allocation.placement:
+            allocation.placement = Placement(worker, {})
+            self.hosts.count(allocation.placement, {}, +1)
+
+    def is_stranded(self, allocation: Allocation[T]) -> bool:
+        """Whether it was placed on a worker that now has no slot for it."""
+        fit, placement = allocation.ready.fit, allocation.placement
+        return bool(fit and placement and not self.hosts.can_take(fit, placement.worker))
+
     def release(self, allocation: Allocation[T]) -> None:
         ready = allocation.ready
+        if allocation.placement:
+            self.hosts.count(allocation.placement, ready.fit.amounts if ready.fit else {}, -1)
         ready.in_flight -= 1
         ready.run.in_flight -= 1
         ready.backlog.in_flight -= 1
@@ -222,10 +245,16 @@ class Admission(Generic[T]):
         return [(each.demand, len(each.items), each.items[0][2]) for each in queues if each.items]
 
     def in_force(self) -> Iterator[tuple[Obstacle, float, T | None]]:
-        """Each limit that binds, its period, and the task that has reserved it. Of mutexes, only
-        the reserved ones."""
+        """Each limit that binds, its period, and the task that has reserved it. Of mutexes and
+        workers, only the reserved ones."""
+        for worker, ready in self.hosts.reservations():
+            yield Obstacle(REQUESTS, worker, 0, 0), 0, ready.items[0][2]
         for limit in self.limits.values():
-            if limit.size < inf and (limit.reserver or limit.kind != MUTEX):
+            if (
+                limit.size < inf
+                and limit.kind != REQUESTS
+                and (limit.reserver or limit.kind != MUTEX)
+            ):
                 reserver = limit.reserver[0].items[0][2] if limit.reserver else None
                 yield limit.obstacle(0), limit.period, reserver
 
@@ -286,7 +315,7 @@ class Admission(Generic[T]):
         for limit, amount in ready.needs:
             if not limit.fits(ready, amount):
                 limit.park(ready, amount)
-                if not ready.at_risk and (len(ready.needs) > 1 or limit.kind == BUDGET):
+                if not ready.at_risk and (len(ready.needs) > 1 or limit.kind in DIVISIBLE):
                     self._reservations.watch(ready)
                 ready.wake_next()
                 return False
@@ -311,6 +340,8 @@ class Admission(Generic[T]):
                     break
                 allocation.items.append(heappop(items)[2])
         ready.version = 0
+        if ready.fit:
+            allocation.placement = self.hosts.place(ready.fit, ready)
         self._take(allocation, rates=True)
         for limit, _ in ready.needs:
             if limit.turns:
@@ -320,6 +351,9 @@ class Admission(Generic[T]):
         for limit, _ in ready.needs:
             if limit.at_risk:
                 self._reservations.overtook(ready, order, weight, limit)
+        if allocation.placement:
+            for fit in self.hosts.overtaken_at(allocation.placement.worker):
+                self._reservations.overtook(ready, order, weight, fit)
         if ready.woken_by:
             ready.wake_next()
         if items:
@@ -336,10 +370,12 @@ class Admission(Generic[T]):
         ready.run.in_flight += 1
         ready.backlog.in_flight += 1
         ready.backlog.queue.used += 1
+        if allocation.placement:
+            self.hosts.count(allocation.placement, ready.fit.amounts if ready.fit else {}, +1)
         for limit, amount in ready.needs:
             if limit.kind != RATE:
                 limit.used += amount
-                if limit.size < inf and limit.kind != PARALLEL:
+                if limit.size < inf and limit.kind not in (PARALLEL, REQUESTS):
                     allocation.guarded = True
             elif rates and limit.size < inf:
                 limit.used += amount
@@ -355,12 +391,15 @@ class Admission(Generic[T]):
         if run.settings.max_parallel is not None:
             run.parallel = run.parallel or Limit(PARALLEL, "", run.settings.max_parallel * UNIT)
             needs.insert(0, (run.parallel, UNIT))
+        fit = self._fit(demand, run.shipped) if demand.requests and self._places else None
+        needs += [(fit, UNIT)] if fit else []
         if demand.queue not in run.backlogs:
             run.backlogs[demand.queue] = Backlog(self.queue(demand.queue))
             self.queues[demand.queue].runs += 1
         ready = run.ready_queues[demand] = ReadyQueue(
             run, demand, run.backlogs[demand.queue], needs
         )
+        ready.fit = fit
         for limit, _ in needs:
             limit.ready_queues += 1
             if size := declared_size(run.settings, limit.kind, limit.name):
@@ -375,10 +414,19 @@ class Admission(Generic[T]):
                 self._budgets[self.limits[kind, name]] = None
         return self.limits[kind, name]
 
+    def _fit(self, demand: Demand, shipped: bool) -> Fit[T]:
+        name = f"{demand.queue},{[(n, float(each)) for n, each in demand.requests]},{shipped}"
+        if not isinstance(fit := self.limits.get((REQUESTS, name)), Fit):
+            fit = Fit(self.hosts, name, demand.queue, demand.requests, shipped)
+            self.limits[REQUESTS, name] = fit
+        return fit
+
     def _discard_if_unused(self, limit: Limit[T]) -> None:
         if not (limit.ready_queues or limit.used):
             self.limits.pop((limit.kind, limit.name), None)
             self._budgets.pop(limit, None)
+            if isinstance(limit, Fit):
+                self.hosts.drop(limit)
 
 
 def _kept_out(budgets: Iterable[Limit[T]], only: str | None) -> ReadyQueue[T] | None:

@@ -85,6 +85,24 @@ class Limit(Generic[T]):
             amount += self.reserver[1]
         return self.used + amount <= self.size
 
+    @property
+    def patience(self) -> int:
+        """In how many rounds a waiter lets less deserving tasks go first before it reserves."""
+        return 3
+
+    def could_serve(self, amount: int) -> bool:
+        return amount <= self.size
+
+    def can_reserve(self) -> bool:
+        return not self.reserver
+
+    def reserve(self, ready: ReadyQueue[T], amount: int) -> None:
+        self.reserver = ready, amount
+
+    def unreserve(self) -> None:
+        self.reserver = None
+        self.wake()
+
     def obstacle(self, amount: int) -> Obstacle:
         reserved = self.used + amount <= self.size
         return Obstacle(self.kind, self.name, self.used / UNIT, self.size / UNIT, reserved)

@@ -12,6 +12,7 @@ from dagdispatch.model.graph import Limits, Rate
 
 if TYPE_CHECKING:
     from dagdispatch.admission.limits import Limit
+    from dagdispatch.admission.placement import Fit
     from dagdispatch.admission.wait_lists import WaitList
 
 T = TypeVar("T")
@@ -22,10 +23,14 @@ _versions = count(1)
 class RunQueues(Generic[T]):
     """One run, as admission sees it."""
 
-    __slots__ = ("backlogs", "held", "in_flight", "parallel", "paused", "ready_queues", "settings")
+    __slots__ = (
+        "backlogs", "held", "in_flight", "parallel", "paused", "ready_queues", "settings",
+        "shipped",
+    )  # fmt: skip
 
-    def __init__(self, settings: Limits) -> None:
+    def __init__(self, settings: Limits, *, shipped: bool = False) -> None:
         self.settings = settings
+        self.shipped = shipped
         self.ready_queues: dict[Demand, ReadyQueue[T]] = {}
         self.backlogs: dict[str, Backlog[T]] = {}
         self.parallel: Limit[T] | None = None
@@ -47,6 +52,7 @@ class ReadyQueue(Generic[T]):
         "backlog",
         "declared_sizes",
         "demand",
+        "fit",
         "in_flight",
         "items",
         "lacked",
@@ -70,6 +76,8 @@ class ReadyQueue(Generic[T]):
         self.demand = demand
         self.backlog = backlog
         self.needs = needs
+        self.fit: Fit[T] | None = None
+        """That of its needs which stands for its `requests`."""
         self.declared_sizes: list[tuple[Limit[T], Rate]] = []
         """The limits that its run sets on what it needs."""
         self.items: list[tuple[int, float, T]] = []

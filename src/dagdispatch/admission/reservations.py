@@ -5,10 +5,10 @@ from typing import Final, Generic
 
 from dagdispatch.admission.limits import Limit
 from dagdispatch.admission.ready_queues import ReadyQueue, T
-from dagdispatch.model.demand import BUDGET, PARALLEL
+from dagdispatch.model.demand import BUDGET, PARALLEL, REQUESTS
 
-PATIENCE: Final = 3
-"""In how many rounds a waiter lets less deserving tasks go first before it reserves."""
+DIVISIBLE: Final = (BUDGET, REQUESTS)
+"""Limits of which a stream of small tasks can keep a large one from having enough."""
 
 
 def _shared_needs(ready: ReadyQueue[T]) -> list[tuple[Limit[T], int]]:
@@ -26,7 +26,7 @@ class Reservations(Generic[T]):
     def watch(self, ready: ReadyQueue[T], *, lacks_slot: bool = False) -> None:
         """Note a waiting ready queue, if a stream of more modest tasks could keep it waiting."""
         needs = _shared_needs(ready)
-        if lacks_slot or len(needs) > 1 or (needs and needs[0][0].kind == BUDGET):
+        if lacks_slot or len(needs) > 1 or (needs and needs[0][0].kind in DIVISIBLE):
             ready.at_risk = True
             for limit, _ in needs:
                 limit.at_risk[ready] = None
@@ -41,10 +41,10 @@ class Reservations(Generic[T]):
             ready.overtaken_in = self.round
             ready.overtaken += 1
             needs = _shared_needs(ready)
-            if ready.overtaken >= PATIENCE and not any(needed.reserver for needed, _ in needs):
+            if ready.overtaken >= limit.patience and all(each.can_reserve() for each, _ in needs):
                 self.ready_queues[ready] = None
                 for needed, amount in needs:
-                    needed.reserver = ready, amount
+                    needed.reserve(ready, amount)
 
     def review(self) -> None:
         """Hurry the reservers that can start, and cancel those that never could."""
@@ -61,8 +61,7 @@ class Reservations(Generic[T]):
         for limit, _ in ready.needs:
             limit.at_risk.pop(ready, None)
             if limit.reserver and limit.reserver[0] is ready:
-                limit.reserver = None
-                limit.wake()
+                limit.unreserve()
         if reserved and wake:
             ready.activate()
 
@@ -71,5 +70,5 @@ class Reservations(Generic[T]):
         return (
             not ready.run.paused
             and ready.backlog.queue.slots > 0
-            and all(amount <= limit.size for limit, amount in ready.needs)
+            and all(limit.could_serve(amount) for limit, amount in ready.needs)
         )

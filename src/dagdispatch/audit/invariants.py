@@ -11,6 +11,7 @@ from dagdispatch.audit.bases import Bases
 from dagdispatch.audit.reading import FleetReading, RunReading
 from dagdispatch.clocks import SKEW
 from dagdispatch.model.demand import BUDGET, CAP, MUTEX, Demand
+from dagdispatch.model.offers import size_of
 from dagdispatch.model.records import Record, Row
 from dagdispatch.model.rules import RULES, RUN, TALLY_COLUMN, Tally, decide
 from dagdispatch.model.states import (
@@ -50,6 +51,7 @@ def check_run(run: RunReading) -> Iterator[Finding]:
 def check_fleet(at: FleetReading, runs: Sequence[RunReading]) -> Iterator[Finding]:
     yield from _locks(at)
     yield from _allocations(at, runs)
+    yield from _placements(at)
     if at.settled:
         yield from _usage(at)
     for run in at.active - {run.info.id for run in runs}:
@@ -58,6 +60,22 @@ def check_fleet(at: FleetReading, runs: Sequence[RunReading]) -> Iterator[Findin
         if job.run not in at.active:
             text = f"Job {token} is in flight, but its run {job.run} has ended or is gone."
             yield Finding((None, "stray", token), text)
+
+
+def _placements(at: FleetReading) -> Iterator[Finding]:
+    held = Counter[tuple[str, str, str]]()
+    for job in at.jobs.values():
+        worker, devices = job.placement or ("", {})
+        if job.demand.requests and not worker:
+            yield Finding((None, "unplaced", job.token), f"Job {job.token} was given no worker.")
+        held.update({(worker, name, ""): amount for name, amount in job.demand.requests})
+        held.update((worker, name, id) for name, ids in devices.items() for id in ids)
+    for (worker, name, id), amount in held.items():
+        info = at.fleet.workers.get(worker)
+        if info and amount > (1 if id else size_of(info.offer.get(name, 0))) + 1e-6:
+            what = f"{name} {id} twice" if id else f"more {name} than it offers"
+            text = f"The jobs on worker {worker} hold {what}."
+            yield Finding((None, "placement", worker, name, id), text, may_pass=True)
 
 
 def _counts(run: RunReading) -> Iterator[Finding]:

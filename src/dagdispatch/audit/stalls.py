@@ -27,7 +27,7 @@ def find_stalls(at: FleetReading, runs: Sequence[RunReading]) -> Iterator[Findin
     reserved = {(limit.kind, limit.name) for limit in at.limits if limit.reserved_for}
     for allocation in admission.admit():
         demand = allocation.demand
-        if reserved.isdisjoint(need[:2] for need in demand.amounts()):
+        if not demand.requests and reserved.isdisjoint(need[:2] for need in demand.amounts()):
             id, task = allocation.items[0]
             yield _stall(id, task, "is ready and fits, yet waits beside a free slot")
 

@@ -28,6 +28,7 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
       dagdispatch workers --redis-url redis://localhost:6379
     """
     from dagdispatch.client.client import Client
+    from dagdispatch.model.offers import shown, size_of
 
     with Client(url, namespace) as client:
         views, queues, leader = client.workers(), client.queues(), client.session.fleet().leader
@@ -38,11 +39,16 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     rows = [
         (
             *(each.name, each.host, each.pid, each.state, each.slots, ",".join(each.queues)),
+            ", ".join(
+                f"{name} {shown(name, each.held.get(name, 0))}/{shown(name, size_of(offered))}"
+                for name, offered in each.offer.items()
+            )
+            or "-",
             some([holder.task for holder in each.running], most=_NAMED) or "-",
         )
         for each in views
     ]
-    heads = "WORKER", "HOST", "PID", "STATE", "SLOTS", "QUEUES", "RUNNING"
+    heads = "WORKER", "HOST", "PID", "STATE", "SLOTS", "QUEUES", "HELD/OFFERED", "RUNNING"
     click.echo(table(heads, rows) if rows else "No worker is up.")
     say([f"{each.name} is unfit: {each.trouble}" for each in views if each.trouble])
     say([f"{w.name} takes no jobs of shipped runs. {w.no_storage}" for w in views if w.no_storage])

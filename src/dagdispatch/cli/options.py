@@ -39,6 +39,27 @@ exec_option = click.option(
     "--exec", metavar="CMD", help="The command of tasks that have no action."
 )
 
+
+def _offers(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [each.partition("=") for each in given]
+    offer = {name.strip().lower(): value for name, _, value in pairs}
+    if not all(sign for _, sign, _ in pairs) or len(offer) < len(pairs):
+        raise click.BadParameter("write NAME=AMOUNT or NAME=ID,ID, once for each name.")
+    return offer
+
+
+def offer_option(text: str, envvar: str | None = None) -> Callable[[F], F]:
+    return click.option(
+        "--offer",
+        metavar="NAME=AMOUNT",
+        multiple=True,
+        callback=_offers,
+        envvar=envvar,
+        show_envvar=bool(envvar),
+        help=f"{text}, as in memory=64Gi or gpu=0,1. cpu, memory and gpu are found by default.",
+    )
+
+
 ship_option = click.option(
     "--ship", is_flag=True, help="Send the graph's folder to the workers, as `ship: true` does."
 )

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dagdispatch.cli.options import exec_option, json_option, open_run, param_option, server_options
+from dagdispatch.cli.options import (
+    exec_option,
+    json_option,
+    offer_option,
+    open_run,
+    param_option,
+    server_options,
+)
 from dagdispatch.cli.terminal import say
 from dagdispatch.errors import UsageError
 
@@ -41,6 +48,7 @@ _goal_option = click.option(
     multiple=True,
     help="Import a module that registers rules, sorters or filters.",
 )
+@offer_option("Plan for one worker that has this for `requests`")
 @click.option("--cached", is_flag=True, help="Also say which tasks would run, and why.")
 @json_option
 @server_options
@@ -51,6 +59,7 @@ def plan(
     exec: str | None,
     goals: Sequence[str],
     plugins: Sequence[str],
+    offer: dict[str, str],
     cached: bool,
     as_json: bool,
     url: str | None,
@@ -63,6 +72,7 @@ def plan(
       dagdispatch plan graph.yaml
       dagdispatch plan graph.yaml --workers 8 --goal report -p day=2027-01-02
     """
+    from dagdispatch.machine import offer_with
     from dagdispatch.manifest.prepare import parse_params, prepare
     from dagdispatch.model.plugins import load_plugins
     from dagdispatch.planning.plan import make_plan
@@ -70,7 +80,8 @@ def plan(
 
     load_plugins(plugins)
     graph, values = _load(file), parse_params(params)
-    made, found = make_plan(prepare(graph, values, goals, exec), workers), None
+    offered = offer_with(offer) if offer else None
+    made, found = make_plan(prepare(graph, values, goals, exec), workers, offered), None
     if cached:
         from dagdispatch.client.client import Client
 

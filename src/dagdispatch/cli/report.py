@@ -10,7 +10,7 @@ import click
 
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
 from dagdispatch.cli.terminal import say_json, table
-from dagdispatch.phrases import duration
+from dagdispatch.phrases import amount_of_bytes, duration
 
 if TYPE_CHECKING:
     from dagdispatch.queries.report import TimeReport
@@ -21,6 +21,7 @@ _LABELS = {
     "paused": "paused",
     "dispatch": "in the dispatcher",
     "maxParallel": "waiting for maxParallel",
+    "requests": "waiting for room on a worker",
 }
 
 
@@ -69,6 +70,9 @@ def _sections(made: TimeReport) -> Iterator[str]:
     if made.slowest:
         slowest = ((t.task, t.state, short(t.seconds), t.attempts) for t in made.slowest)
         yield table(("SLOWEST TASKS", "STATE", "RAN", "ATTEMPTS"), slowest)
+    if made.misjudged:
+        sizes = ((m.task, *map(amount_of_bytes, (m.requested, m.peak))) for m in made.misjudged)
+        yield table(("MEMORY FAR FROM ITS REQUEST", "REQUESTED", "PEAK"), sizes)
     slots = made.slots
     yield (
         f"Slots in use: {slots.mean:.1f} on average, {slots.peak} at most, "

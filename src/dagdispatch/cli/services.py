@@ -6,7 +6,15 @@ import sys
 
 import click
 
-from dagdispatch.cli.options import Size, log_options, probe_options, server_options, shared_session
+from dagdispatch.cli.options import (
+    Duration,
+    Size,
+    log_options,
+    offer_option,
+    probe_options,
+    server_options,
+    shared_session,
+)
 from dagdispatch.errors import UsageError
 
 
@@ -112,6 +120,14 @@ def dispatcher(
     help="Where runs that are not shipped keep their files; mount it on every host."
     "  [default: a private temporary folder]",
 )
+@offer_option("What it has for tasks' `requests`", "DAGDISPATCH_WORKER_OFFER")
+@click.option(
+    "--idle-exit",
+    type=Duration(),
+    envvar="DAGDISPATCH_WORKER_IDLE_EXIT",
+    show_envvar=True,
+    help="Leave after this long with nothing to do.",
+)
 @click.option("--name", help="The start of the worker's name.  [default: host and process id]")
 @probe_options("health", "/healthz and /readyz")
 @server_options
@@ -121,6 +137,8 @@ def worker(
     queues: tuple[str, ...],
     imports: tuple[str, ...],
     shared_dir: str | None,
+    offer: dict[str, str],
+    idle_exit: float | None,
     name: str | None,
     port: int | None,
     host: str,
@@ -140,7 +158,9 @@ def worker(
     from dagdispatch.worker.worker import Worker
 
     session = shared_session(url, namespace)
-    service = Worker(session.server, slots, queues, imports, shared_dir, name)
+    service = Worker(
+        session.server, slots, queues, imports, shared_dir, name, offer=offer, idle_exit=idle_exit
+    )
 
     def serve_health() -> None:
         if port:

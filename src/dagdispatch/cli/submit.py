@@ -13,6 +13,7 @@ from dagdispatch.cli.options import (
     current_env_option,
     exec_option,
     json_option,
+    offer_option,
     open_run,
     param_option,
     run_option,
@@ -52,6 +53,7 @@ _detach_option = click.option(
 @click.option("--no-cache", is_flag=True, help="Run cached tasks again.")
 @click.option("--resume", metavar="RUN", help="Keep the unchanged successes of an earlier run.")
 @ship_option
+@offer_option("What a local run has for `requests`")
 @click.option("--pull", is_flag=True, help="At the end, write its files into the graph's folder.")
 @click.option(
     "--plugin",

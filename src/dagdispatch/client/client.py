@@ -42,14 +42,15 @@ class Client(Operations):
         detach: bool = False,
         resume: str | None = None,
         ship: bool = False,
+        offer: Mapping[str, object] | None = None,
         say: Callable[[str], object] = lambda _: None,
     ) -> RunHandle:
         """Start a run and return at once. With a `key` that a kept run has, return that run.
 
         `resume` names an earlier run whose unchanged successes to keep. A local run gets `slots`
-        of its own, loads `plugins` (modules or .py files) and, unless `detach`, is cancelled if
-        this process is killed or its `wait` is interrupted. `say` is told, a line at a time, what a
-        shipped run has sent.
+        and an `offer` of its own, loads `plugins` (modules or .py files) and, unless `detach`, is
+        cancelled if this process is killed or its `wait` is interrupted. `say` is told, a line at
+        a time, what a shipped run has sent.
         """
         from dagdispatch.submission.submit import submit  # Reading a run needs none of it.
 
@@ -67,6 +68,7 @@ class Client(Operations):
             detach=detach,
             resume=resume,
             ship=ship,
+            offer=offer,
             say=say,
         )
         return RunHandle(self.session, run, joined=joined)

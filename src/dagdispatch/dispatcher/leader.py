@@ -167,6 +167,7 @@ class Leader:
         upkeep.recall_failed(engine, store, fleet, commit)
         self._hidden = fleet.hidden_queues()
         engine.set_slots(self._capacity.update(fleet))
+        engine.set_rooms(fleet.rooms())
         engine.set_ceilings(fleet.ceilings)
         if fleet.ceilings != known.ceilings:
             self._digests.publish_limits(commit)
@@ -176,6 +177,7 @@ class Leader:
                 engine.unclaimed(self._clocks.heartbeat), engine.now, self._clocks, commit
             )
             upkeep.cancel_orphans(engine, self._runs.infos.values(), fleet, self._clocks)
+            upkeep.refuse_unplaceable(engine, self._runs.infos.values(), fleet)
         self._holds.update(engine, self._runs.infos, fleet)
         self._expiry.attend(self._runs.infos, fleet.now, commit)
         for duty in self._duties:

@@ -9,6 +9,7 @@ from dagdispatch.clocks import Clocks
 from dagdispatch.engine import commands
 from dagdispatch.engine.engine import Engine, JobStatus
 from dagdispatch.model.demand import EXTERNAL
+from dagdispatch.model.offers import lacking, refusal
 from dagdispatch.model.records import Job
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.fleet import Fleet
@@ -177,3 +178,17 @@ def cancel_orphans(engine: Engine, runs: Iterable[RunInfo], fleet: Fleet, clocks
                 engine.obey(
                     run.id, commands.cancel, force=True, reason="its local workers are gone"
                 )
+
+
+def refuse_unplaceable(engine: Engine, runs: Iterable[RunInfo], fleet: Fleet) -> None:
+    """No other worker can join a local run, so a request that its pool cannot meet ends it."""
+    for run in runs:
+        offers = (
+            [w.offer for w in fleet.workers.values() if run.pool in w.queues] if run.pool else []
+        )
+        header = engine.header(run.id)
+        if offers and header and not (header.forced or engine.is_busy(run.id)):
+            for demand, _, task in engine.digest(run.id).waiting:
+                if lacking(offers[0], demand.requests):
+                    engine.give_up(run.id, refusal(task, demand.requests, offers[0]))
+                    break

@@ -81,11 +81,13 @@ def _batch_size(node: Node) -> int:
 
 
 class Context:
-    def __init__(self, random: Random, now: float, fence: int, *, batches: bool) -> None:
+    def __init__(
+        self, random: Random, now: float, fence: int, *, batches: bool, places: bool
+    ) -> None:
         self.random = random
         self.now = now
         self.fence = fence
-        self.admission = Admission[Node](0, _batch_size if batches else None)
+        self.admission = Admission[Node](0, _batch_size if batches else None, places=places)
         self.timers = Timers()
         self.jobs: dict[str, LiveJob] = {}
         self.changes = Changes()

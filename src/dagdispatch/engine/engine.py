@@ -17,6 +17,7 @@ from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
 from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
 from dagdispatch.errors import UsageError
+from dagdispatch.model.offers import Room
 from dagdispatch.model.plugins import SHARED, Registries
 from dagdispatch.model.records import (
     Claim,
@@ -65,10 +66,16 @@ class JobStatus(NamedTuple):
 
 class Engine:
     def __init__(
-        self, random: Random, now: float = 0.0, fence: int = 0, *, batches: bool = True
+        self,
+        random: Random,
+        now: float = 0.0,
+        fence: int = 0,
+        *,
+        batches: bool = True,
+        places: bool = True,
     ) -> None:
         self.admitting = True
-        self._context = context = Context(random, now, fence, batches=batches)
+        self._context = context = Context(random, now, fence, batches=batches, places=places)
         self._admission, self._jobs = context.admission, context.jobs
         self._runs: dict[str, Run] = {}
         self._ended: dict[str, Run] = {}
@@ -86,6 +93,10 @@ class Engine:
 
     def set_slots(self, slots: Mapping[str, float]) -> None:
         self._admission.set_slots(slots)
+
+    def set_rooms(self, rooms: Mapping[str, Room]) -> None:
+        """By worker."""
+        self._admission.hosts.set_rooms(rooms)
 
     def set_ceilings(self, ceilings: Mapping[tuple[str, str], float]) -> None:
         self._admission.set_ceilings(ceilings)
@@ -324,7 +335,8 @@ class Engine:
             run, queue = self._runs[live.job.run], live.job.demand.queue
             if not (live.worker or run.busy) and self.now - live.job.issued >= seconds:
                 surplus = self._admission.excess(queue) > recalled[queue]
-                unwanted = live.stopping or run.paused or run.held or surplus
+                stranded = self._admission.is_stranded(live.allocation)
+                unwanted = live.stopping or run.paused or run.held or surplus or stranded
                 recalled[queue] += unwanted
                 yield live.job, unwanted
 
@@ -403,6 +415,8 @@ class Engine:
                     raise LookupError(f"{task} is {record.state}, and has no job")
                 if record.state == RUNNING:
                     held[task].worker, held[task].started = record.worker, record.started
+                    if record.worker and not run.nodes[task].policy.task.external:
+                        self._admission.claimed(held[task].allocation, record.worker)
                     if record.notes.due:
                         self._context.timers.set(("time out", run.nodes[task]), record.notes.due)
             yield

@@ -8,6 +8,7 @@ from dagdispatch.engine.context import LiveJob
 from dagdispatch.engine.nodes import Node
 from dagdispatch.engine.run import Run
 from dagdispatch.model.demand import EXTERNAL, MUTEX
+from dagdispatch.model.offers import Placement
 from dagdispatch.model.records import NO_NOTES, ForgottenJob, Job, Notes, Record, amended, stamp_of
 from dagdispatch.model.states import (
     CANCELLED,
@@ -34,7 +35,7 @@ def open_job(run: Run, allocation: Allocation[Node], expires: float | None = Non
     context, ids = run.context, [node.id for node in allocation.items]
     fence = context.fence = max(context.fence + 1, int(context.now * 1_000_000))
     token, demand = f"{context.random.getrandbits(64):016x}", allocation.demand
-    timing = context.now, allocation.quick, allocation.period, expires
+    timing = context.now, allocation.quick, allocation.period, expires, allocation.placement
     if expires:
         context.timers.set(("lapse", token), expires)
     return _open(run, Job(token, run.id, demand, ids, fence, *timing), allocation)
@@ -56,12 +57,15 @@ def adopt(run: Run, job: ForgottenJob) -> bool:
     lacks = context.admission.obstacles(run.queues, demand)
     if any(lack.kind == MUTEX and lack.used for lack in lacks):
         return False
-    allocation = context.admission.hold(run.queues, demand)
+    placement = None if job.devices is None else Placement(job.worker, job.devices)
+    allocation = context.admission.hold(run.queues, demand, placement)
     allocation.items = nodes
     for node in nodes:
         run.stop_waiting(node)
         node.notes = node.notes._replace(adopted=job.attempts[node.id][1])
-    opened = Job(job.token, run.id, demand, [*job.attempts], job.fence, job.issued)
+    opened = Job(
+        job.token, run.id, demand, [*job.attempts], job.fence, job.issued, placement=placement
+    )
     claim_job(run, _open(run, opened, allocation), job.worker, job.started)
     return True
 
@@ -163,10 +167,12 @@ def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> Non
     if live.job.period:
         _start_rate(run, live, when)
     live.worker = worker
+    if live.job.demand.queue != EXTERNAL:
+        run.context.admission.claimed(live.allocation, worker)
     if node.state == QUEUED:
         live.started, notes = when, node.notes
         if notes is not NO_NOTES:
-            notes = notes._replace(error=None, exit_code=None, note=None, retry_at=0)
+            notes = notes._replace(error=None, exit_code=None, note=None, retry_at=0, usage=None)
         record = Record(RUNNING, node.attempts + 1, live.job.issued, when, None, worker, notes)
         run.move(node, record, worker)
     if live.stopping or node.notes.marking:
@@ -256,13 +262,14 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         notes = notes._replace(view=node.notes.view, changes=detail.changes)
         run.finish(node, Record(state, *facts, notes), "marked")
         return
-    result, error, exit_code, cached, fingerprint, note, changes, sources = detail
+    result, error, exit_code, cached, fingerprint, note, changes, sources, usage = detail
     if ending == FAILED and exit_code in task.skip_on_exit:
         ending, error, note = SKIPPED, None, error or "skipped"
     if has_result := ending == SUCCESS and result is not None:
         run.context.changes_of(run.id).results[node.id] = result
-    notes = amended(
+    notes = (Notes._replace if usage or fingerprint else amended)(
         node.notes,
+        usage=usage,
         how="cached" if cached else None,
         has_result=has_result,
         fingerprint=fingerprint,

@@ -100,7 +100,7 @@ class Run:
         self.spec = spec
         self.header = header
         self.source = source
-        self.queues = RunQueues[Node](spec.limits)
+        self.queues = RunQueues[Node](spec.limits, shipped=spec.shipped)
         self.nodes: dict[str, Node] = {}
         self.root = Group(self.id, None)
         self.positions = 0

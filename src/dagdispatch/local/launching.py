@@ -52,6 +52,7 @@ class Place(Struct):
     script_folder: str | None = None
     variables: list[str] = []
     """The names in the environment of the latest pool."""
+    offer: dict[str, float | list[str]] = {}
 
 
 class Orders(Struct):

@@ -41,6 +41,8 @@ class Pool:
             shared_dir=home.runs,
             name="local",
             import_path=[folder] if (folder := orders.place.script_folder) else [],
+            offer=orders.place.offer,
+            device_locks=home.private,
         )
 
     def run(self) -> None:

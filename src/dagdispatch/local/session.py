@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from dagdispatch.clocks import Clocks
@@ -10,8 +10,13 @@ from dagdispatch.errors import UsageError
 from dagdispatch.local import launching
 from dagdispatch.local.home import Home
 from dagdispatch.local.on_demand import LocalServer
+from dagdispatch.machine import offer_with
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.offers import GPU, Offer, lacking, refusal
 from dagdispatch.session import NewRunsWorkers, Session
 from dagdispatch.state.keys import DEFAULT_NAMESPACE
+
+_TO_LOOK_AT = frozenset({"requests", "graph"})
 
 
 class LocalSession(Session):
@@ -36,9 +41,24 @@ class LocalSession(Session):
         if slots is not None and (type(slots) is not int or slots < 1):
             raise UsageError(f"A run needs at least one slot, and a whole number, not {slots!r}.")
 
+    def offer_for(self, graph: Graph, given: Mapping[str, object]) -> Offer:
+        """A task that surely runs, and would not fit, is refused before anything starts."""
+        offer, graphs, seen = offer_with(given), [graph], set[str]()
+        for each in graphs:
+            for task in each.tasks.values():
+                if _TO_LOOK_AT.isdisjoint(task.__dict__) or task.when or task.completed:
+                    continue
+                if task.graph and task.graph not in seen:
+                    seen.add(task.graph)
+                    graphs.append(graph.settings.children[task.graph])
+                known = (*(pair for pair in task.requests.items() if not isinstance(pair[1], str)),)
+                if lacking(offer, known):
+                    raise UsageError(f"Nothing was submitted: {refusal(task.id, known, offer)}.")
+        return offer
+
     @contextmanager
     def opening(
-        self, run: str, path: str | None, slots: int | None, key: str | None
+        self, run: str, path: str | None, slots: int | None, key: str | None, offer: Offer
     ) -> Iterator[NewRunsWorkers]:
         """The run's pool starts while it is planned."""
         if fleet := os.environ.get("DAGDISPATCH_FLEET"):
@@ -49,6 +69,7 @@ class LocalSession(Session):
                 "that variable on the worker. To run privately, unset DAGDISPATCH_FLEET."
             )
         place = launching.place_for(path, slots)
+        place.offer = {GPU: [], **offer}
         self.summon_dispatcher()
         if key and self.runs.has_key(key):
             yield NewRunsWorkers(place.slots, launching.pool_queue(run))

@@ -13,7 +13,8 @@ from dagdispatch.manifest.values import BadValueError, expected
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.expansion import MAX_ITEMS
 from dagdispatch.model.graph import Graph
-from dagdispatch.model.references import as_text, condition
+from dagdispatch.model.offers import read_amount, read_name
+from dagdispatch.model.references import OPENING, as_text, condition
 from dagdispatch.model.values import as_boolean
 from dagdispatch.phrases import quoted
 
@@ -156,6 +157,21 @@ def is_outside(relative: str) -> bool:
 def requirements(value: Any) -> str | list[str]:
     """A file's path, or lines."""
     return [*map(values.text, value)] if isinstance(value, list | tuple) else path(value)
+
+
+def requests(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise expected("a mapping", value, "Write {cpu: 4, memory: 8Gi, gpu: 1}.")
+    found: dict[str, Any] = {}
+    for given, each in value.items():
+        try:
+            if (name := read_name(values.name(given))) in found:
+                raise ValueError(f"{name} is given twice")
+            later = isinstance(each, str) and OPENING in each
+            found[name] = values.text(each) if later else read_amount(name, each)
+        except ValueError as error:
+            raise BadValueError(f"is wrong: {error}", "") from None
+    return found
 
 
 CACHE_KEYS = ("inputs", "outputs")

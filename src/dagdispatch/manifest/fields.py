@@ -35,6 +35,7 @@ _FOREIGN_TASK_KEYS = {
     "environment|envs|envvars|variables": "env",
     "workingdir(ectory)?|workdir|dir|chdir": "cwd",
     "runson": "queue",
+    "cpus?|gpus?|mem(ory)?|num(cpus|gpus)": "requests",
     "strategy": "matrix",
     "withitems|withparam|loop": "forEach",
     "priorityweight": "weight",

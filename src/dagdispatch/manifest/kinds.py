@@ -59,6 +59,7 @@ KINDS: Final[Mapping[str, Kind]] = {
     "count": _number(1, whole=True),
     "counts": _mapping(_number(1, whole=True)),
     "amounts": _mapping(_number(0)),
+    "requests": Kind(actions.requests, {"type": "object", "additionalProperties": _SCALAR}),
     "exit codes": _list(_number(1, 255, whole=True)),
     "duration": Kind(values.duration, _SPAN),
     "positive duration": Kind(values.positive_duration, _SPAN),

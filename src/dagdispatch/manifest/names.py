@@ -64,7 +64,9 @@ def check_demands(draft: Draft, limits: Limits) -> None:
         for name, amount in task.resources.items():
             needs = f"needs {amount:g} of {quoted(name)}"
             if name not in limits.budgets:
-                hint = did_you_mean(name, limits.budgets) or "Add it to `budgets` at the top."
+                hint = did_you_mean(name, limits.budgets) or (
+                    "Add it to `budgets` at the top. For a share of one worker, use `requests`."
+                )
                 draft.refuse(task, "resources", "demand", f"{needs}, which has no budget", hint)
             elif amount > limits.budgets[name]:
                 message = f"{needs}, but the whole budget is {limits.budgets[name]:g}"

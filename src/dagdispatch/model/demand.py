@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Final, NamedTuple, Self
 
+from dagdispatch.model.offers import Requests
 from dagdispatch.model.task import Task
 
 MUTEX: Final = "mutex"
@@ -10,6 +11,7 @@ CAP: Final = "cap"
 BUDGET: Final = "budget"
 RATE: Final = "rate"
 PARALLEL: Final = "maxParallel"
+REQUESTS: Final = "requests"
 
 EXTERNAL: Final = ",external"
 """Stands for the queue of tasks that no worker runs. A real queue's name has no comma."""
@@ -23,6 +25,7 @@ class Demand(NamedTuple):
     mutexes: tuple[str, ...] = ()
     category: str | None = None
     resources: tuple[tuple[str, float], ...] = ()
+    requests: Requests = ()
 
     @classmethod
     def of(cls, task: Task, pool: str | None = None) -> Self:
@@ -32,10 +35,11 @@ class Demand(NamedTuple):
             tuple(sorted(set(task.mutex))),
             task.category,
             tuple(sorted(task.resources.items())),
+            tuple(sorted(task.requests.items())),
         )
 
     def amounts(self) -> Iterator[tuple[str, str, float]]:
-        """The kind, name and amount of each thing that it takes besides a slot."""
+        """The kind, name and amount of each thing that it takes besides a slot and `requests`."""
         for name in self.mutexes:
             yield MUTEX, name, 1
         if self.category is not None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 from dagdispatch.model.edges import minus_remaining_path
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.graph import Graph
+from dagdispatch.model.offers import read_amount
 from dagdispatch.model.records import Row
 from dagdispatch.model.references import (
     NO_ITEM,
@@ -150,6 +151,11 @@ def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
         bound["cwd"] = os.path.join(*bound["cwd"].split(_JOIN_LATER, 1))
     if "mutex" in bound:
         bound["mutex"] = list(dict.fromkeys(bound["mutex"]))
+    if "requests" in bound:
+        try:
+            bound["requests"] = {n: read_amount(n, each) for n, each in bound["requests"].items()}
+        except ValueError as error:
+            raise ExpansionError(f"the requests of task {quoted(task.id)}: {error}") from None
     task = task.with_keys(**bound)
     for name in (*task.mutex, task.queue):
         if not name or "," in name or not name.isprintable():

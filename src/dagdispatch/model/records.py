@@ -7,6 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 
 from dagdispatch.model.demand import Demand
 from dagdispatch.model.graph import Limits
+from dagdispatch.model.offers import Placement, own_queue
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, RUNNING, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task
 
@@ -22,6 +23,7 @@ class RunSpec:
     pool: str | None = None
     sorter: str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
+    shipped: bool = False
 
 
 class Reset(NamedTuple):
@@ -97,6 +99,8 @@ class Notes(NamedTuple):
     changes: str | None = None
     turn: int = 0
     """Higher than that of each task that held one of its mutexes before, if it has a view."""
+    usage: tuple[int, float | None] | None = None
+    """See `Detail`."""
 
 
 NO_NOTES: Final = Notes()
@@ -189,6 +193,12 @@ class Job(NamedTuple):
     """For how long a rate is to count its start. 0 once that has begun."""
     expires: float | None = None
     """When a claim on an external task lapses."""
+    placement: Placement | None = None
+
+    @property
+    def queue(self) -> str:
+        """Where it waits to be claimed."""
+        return own_queue(self.placement.worker) if self.placement else self.demand.queue
 
 
 class ForgottenJob(NamedTuple):
@@ -208,6 +218,8 @@ class ForgottenJob(NamedTuple):
     """The category whose rate counts its start, and for how long."""
     views: dict[str, str] = {}  # noqa: RUF012
     """Those of its attempts that are not empty."""
+    devices: dict[str, list[str]] | None = None
+    """If it was placed."""
 
 
 class Counts(NamedTuple):

@@ -53,6 +53,8 @@ class Detail(NamedTuple):
     """The tree of what it changed in a shipped run's folder."""
     sources: str | None = None
     """Of a cached task: how to tell later whether its files have changed."""
+    usage: tuple[int, float | None] | None = None
+    """Its peak memory and its processor seconds, unless it was taken for tiny."""
 
 
 class Outcome(NamedTuple):

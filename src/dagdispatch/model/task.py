@@ -8,7 +8,8 @@ from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 ACTIONS: Final = ("run", "call", "graph", "external")
 SET_FOR_EACH_TASK: Final = re.compile(
-    "DAGDISPATCH_(PARAM_.*|MATRIX_.*|ITEM|RUN_ID|TASK_ID|ATTEMPT|FENCE|INPUTS|OUTPUT|(RUN|ROOT)_DIR)"
+    "DAGDISPATCH_(PARAM_.*|MATRIX_.*|RESOURCE_.*|ITEM|RUN_ID|TASK_ID|ATTEMPT|FENCE|INPUTS|OUTPUT"
+    "|(RUN|ROOT)_DIR)"
 )
 _ON_A_WORKER: Final = ("run", "call")
 _AT_WORK: Final = ("run", "call", "external")
@@ -84,6 +85,10 @@ class Task:
     resources: Annotated[Mapping[str, float], Key(
         "amounts", "Amounts of budgets that it holds.", "nothing", True,
         actions=_AT_WORK)] = field(default_factory=dict)
+    requests: Annotated[Mapping[str, Any], Key(
+        "requests", "What an attempt needs of one worker, such as cpu, memory and gpu.", "nothing",
+        True, "submit", _ON_A_WORKER)] = field(default_factory=dict)
+    """Amounts, once its references are filled in."""
     queue: Annotated[str, Key(
         "shared name", "The queue, and so the worker pool.", "flow", True, "submit",
         _ON_A_WORKER)] = "default"

@@ -7,10 +7,11 @@ from math import inf
 from typing import Any, Final, NamedTuple
 
 from dagdispatch.collector import collector_paused
-from dagdispatch.model.demand import RATE, Demand
+from dagdispatch.model.demand import RATE
 from dagdispatch.model.edges import dependents_of
 from dagdispatch.model.expansion import joined, when_is_per_item
 from dagdispatch.model.graph import Graph
+from dagdispatch.model.offers import Offer, shown
 from dagdispatch.model.records import Record, Row
 from dagdispatch.model.rules import RULES, Tally, decide
 from dagdispatch.model.states import SKIPPED, SUCCESS
@@ -20,6 +21,7 @@ from dagdispatch.planning.progress import Shape, condition_of
 from dagdispatch.planning.ready import eligibility
 from dagdispatch.planning.rehearsal import Rehearsal
 from dagdispatch.planning.simulation import (
+    OFFERED,
     SECOND,
     Simulated,
     Workload,
@@ -27,6 +29,7 @@ from dagdispatch.planning.simulation import (
     duration_of,
     lower_bound,
     simulate,
+    with_offer,
 )
 
 CRITICAL_PATH: Final = "critical_path"
@@ -110,6 +113,8 @@ class Plan:
     filtered: list[str]
     cacheable: list[str]
     external: list[str]
+    requesting: list[str]
+    offer: Offer | None
     groups: list[str]
     open_ended: list[str]
     deadlock: dict[str, str]
@@ -125,10 +130,10 @@ class Plan:
 
 
 @collector_paused()
-def make_plan(graph: Graph, workers: int | None = None) -> Plan:
-    """Plan a checked graph for `workers` slots, or for as many as it can use."""
+def make_plan(graph: Graph, workers: int | None = None, offer: Offer | None = None) -> Plan:
+    """Plan a checked graph for `workers` slots, or as many as it can use, that share an `offer`."""
     top = ranks(graph, workers)
-    run = Rehearsal(graph, top, workers)
+    run = Rehearsal(graph, top, workers, offer)
     rows, records, ids = run.rows, run.records, [*run.rows]
     groups = {id for id, record in records.items() if record.notes.members is not None}
     flat, order = _flattened(graph, rows, groups, top)
@@ -139,7 +144,7 @@ def make_plan(graph: Graph, workers: int | None = None) -> Plan:
     added = len(shape.dependencies) - len(ids)
     order += range(len(ids), len(ids) + added)
     own = [row.task for row in rows.values()]
-    limits = graph.settings.limits
+    limits = with_offer(graph.settings.limits, offer, own) if offer else graph.settings.limits
     demands = demands_of(own, limits) + [None] * added
     whole = Workload(shape, [*map(duration_of, own), *[0] * added], demands, limits, workers or inf)
     work = whole.only([id in ran for id in ids] + [False] * added)
@@ -183,6 +188,8 @@ def make_plan(graph: Graph, workers: int | None = None) -> Plan:
         filtered=sorted(filtered),
         cacheable=[task.id for task in own if task.cache is not None and task.id not in groups],
         external=[task.id for task in own if task.external and task.id not in groups],
+        requesting=[task.id for task in own if task.requests and task.id not in groups],
+        offer=offer,
         groups=sorted(groups),
         open_ended=[task.id for task in own if task.expands and _is_open(records.get(task.id))],
         deadlock=_deadlock(flat, work, run),
@@ -295,14 +302,21 @@ def _lock_plan(tasks: Iterable[Task], started: Sequence[str]) -> dict[str, list[
     return {n: sorted(holders[n], key=lambda id: (turns.get(id, -1), id)) for n in sorted(holders)}
 
 
+def _beyond(kind: str, name: str, amount: float, size: float) -> str:
+    if (resource := name.removeprefix(OFFERED)) != name:
+        return f"{shown(resource, amount)} of {resource}, and the offer is {shown(resource, size)}"
+    return f"{amount:g} of {kind} {name}, which has {size:g}"
+
+
 def _deadlock(flat: Graph, work: Workload, run: Rehearsal) -> dict[str, str]:
     """What each task that can never start needs, the root causes first."""
     if not run.stuck:
         return {}
     needs = {
         id: ", ".join(
-            f"{amount:g} of {kind} {name}, which has {work.size(kind, name):g}"
-            for kind, name, amount in Demand.of(flat[id]).amounts()
+            _beyond(kind, name, amount, work.size(kind, name))
+            for demand in filter(None, demands_of([flat[id]], work.limits))
+            for kind, name, amount in demand.amounts()
             if kind != RATE and amount > work.size(kind, name)
         )
         for id in run.stuck

@@ -6,7 +6,7 @@ from typing import Final
 
 from dagdispatch.phrases import DEADLOCK, counted, duration, printable
 from dagdispatch.planning.plan import CRITICAL_PATH, Bottleneck, Plan, Span
-from dagdispatch.planning.simulation import SLOTS
+from dagdispatch.planning.simulation import OFFERED, SLOTS
 
 LARGE: Final = 50
 """A graph with more tasks gets a summary."""
@@ -100,6 +100,7 @@ def _notes(plan: Plan) -> Iterator[str]:
         (plan.conditional, "Have a `when` that only a run can test; counted as running"),
         (plan.filtered, "Held back by a filter now; counted as running"),
         (plan.cacheable, "May come from the cache; counted as running"),
+        ([] if plan.offer else plan.requesting, "Have requests, which count only with --offer"),
         (plan.external, "External: wait for a claim, and take no slot"),
     ):
         if ids:
@@ -130,6 +131,8 @@ def _bottleneck(plan: Plan, bottleneck: Bottleneck) -> str:
     if kind == CRITICAL_PATH:
         return "the critical path; more workers or higher limits would save nothing"
     subject, cure = f"{kind} {name}".strip(), "lifting it"
+    if name.startswith(OFFERED):
+        subject, cure = f"the {name}", "enough of it"
     if kind == SLOTS:
         subject, cure = "the slots", "enough workers"
     if saving:

@@ -15,6 +15,7 @@ from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.expansion import Child
 from dagdispatch.model.graph import Graph, Rate
+from dagdispatch.model.offers import Offer, Room
 from dagdispatch.model.plugins import BUILT_IN_SORTERS
 from dagdispatch.model.records import Counts, Header, Record, Row, RunSpec
 from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
@@ -38,8 +39,12 @@ _FOR_THE_ENGINE = keys_with(affects="flow") - {"id", "depends_on", "queue"}
 class Rehearsal:
     """It is also the run's `Source`. Times are in microseconds."""
 
-    def __init__(self, graph: Graph, ranks: Sequence[int], slots: int | None) -> None:
+    def __init__(
+        self, graph: Graph, ranks: Sequence[int], slots: int | None, offer: Offer | None = None
+    ) -> None:
+        """With no `offer`, requests count for nothing."""
         self._graph = graph
+        self._offer = offer
         self.child = cache(self._child)
         self._walks = only_walks(graph)
         tasks = enumerate(graph.tasks.values())
@@ -53,7 +58,7 @@ class Rehearsal:
         """Those that were ready, and those that had ended, before any time had passed."""
         self.stuck: list[str] = []
         """Those that were ready and could never start."""
-        if len(graph) < LARGE or not self._simulate(ranks, slots):
+        if len(graph) < LARGE or offer or not self._simulate(ranks, slots):
             self._run(slots or inf)
 
     def row_pages(self) -> Iterable[Iterable[Row]]:
@@ -108,7 +113,9 @@ class Rehearsal:
         return not progress.unfinished
 
     def _run(self, slots: float) -> None:
-        settings, engine = self._graph.settings, Engine(Random(0), batches=False)
+        settings = self._graph.settings
+        engine = Engine(Random(0), batches=False, places=bool(self._offer))
+        engine.set_rooms({POOL: Room([POOL], slots, self._offer or {})})
         rates = {name: Rate(n, round(s * SECOND)) for name, (n, s) in settings.limits.rates.items()}
         limits = replace(settings.limits, rates=rates)
         spec = RunSpec(_RUN, limits, pool=POOL, sorter=settings.sorter, params=settings.params)

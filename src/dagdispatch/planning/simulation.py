@@ -5,6 +5,7 @@ Every task succeeds and takes exactly its duration. A property test holds it to 
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from heapq import heappop, heappush
 from math import inf
 from types import MappingProxyType
@@ -14,6 +15,7 @@ from dagdispatch.admission.admission import Admission, Allocation
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, PARALLEL, RATE, Demand
 from dagdispatch.model.graph import Graph, Limits
+from dagdispatch.model.offers import Offer, size_of
 from dagdispatch.model.task import Task, keys_with
 from dagdispatch.planning.progress import Progress, Shape
 
@@ -22,6 +24,7 @@ SECOND: Final = 1e6
 SLOTS: Final = "slots"
 UNMEASURED: Final[Mapping[str, float]] = MappingProxyType({})
 
+OFFERED: Final = "offered "
 POOL: Final = "default"
 _SCHEDULING: Final = keys_with(scheduling=True)
 
@@ -42,12 +45,23 @@ def only_walks(graph: Graph) -> bool:
     return not any(task.run or task.call for each in graphs for task in each.tasks.values())
 
 
+def with_offer(limits: Limits, offer: Offer, tasks: Iterable[Task]) -> Limits:
+    """On one worker, each resource is as a budget."""
+    names = {name for task in tasks for name in task.requests}
+    budgets = {OFFERED + name: size_of(offer.get(name, 0)) for name in ("", *names)}
+    return replace(limits, budgets={**limits.budgets, **budgets})
+
+
 def demands_of(tasks: Iterable[Task], limits: Limits) -> list[Demand | None]:
-    """What each task needs when one pool serves every queue."""
+    """What each task needs when one pool serves every queue. See `with_offer`."""
     plain = Demand(POOL)
 
     def demand(task: Task) -> Demand:
         counted = task.category in limits.caps or task.category in limits.rates
+        if task.requests and OFFERED in limits.budgets:
+            own = Demand.of(task, POOL)
+            asked = tuple((OFFERED + name, amount) for name, amount in own.requests)
+            return own._replace(resources=own.resources + asked, requests=())
         if counted or task.mutex or task.resources or task.external:
             return Demand.of(task, POOL)
         return plain

@@ -1,8 +1,8 @@
 """Says what a ready task lacks, by rebuilding the dispatcher's admission from Redis."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 from dagdispatch.admission.admission import Admission
 from dagdispatch.admission.ready_queues import RunQueues
@@ -10,6 +10,7 @@ from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, RATE, Demand,
 from dagdispatch.model.graph import Limits
 from dagdispatch.model.records import Job
 from dagdispatch.phrases import counted, duration, elapsed, some
+from dagdispatch.queries.offers import Offers
 from dagdispatch.queries.views import Reason
 from dagdispatch.session import Session
 from dagdispatch.state.fleet import read_in_flight, read_memory
@@ -40,9 +41,29 @@ class Contention:
         known = self.fleet.workers.get(worker or "")
         return known.host if known else worker
 
-    def lacks(self, demand: Demand) -> list[Reason]:
+    def lacks(self, demand: Demand, task: str) -> list[Reason]:
         """The limits in a ready task's way."""
-        return [self._explain(obstacle) for obstacle in self._obstacles_of(demand)]
+        reasons = [self._explain(obstacle) for obstacle in self._obstacles_of(demand)]
+        if demand.requests:
+            reasons += filter(None, [self.no_offer(demand)])
+            reasons += self._offers.shortages(demand, self._info.id, task)
+        return reasons
+
+    def no_offer(self, demand: Demand) -> Reason | None:
+        if not (demand.requests and self._slots[demand.queue]):
+            return None
+        where = "" if demand.queue == self._info.pool else f" on queue {demand.queue}"
+        return self._offers.unmet(demand, where)
+
+    @cached_property
+    def _offers(self) -> Offers:
+        return Offers(self.fleet, self._in_flight, cache(self._unplaced))
+
+    def _unplaced(self) -> Counter[str]:
+        tasks, records = defaultdict[str, list[str]](list), self._session.runs.reader.records
+        for job in self._in_flight.jobs.values():
+            tasks[job.run] += [] if job.placement else job.tasks[:1]
+        return Counter(each.worker or "" for run in tasks for each in records(run, tasks[run]))
 
     def beyond_reach(self, demand: Demand) -> list[str]:
         """The operator's limits that a task exceeds all by itself."""

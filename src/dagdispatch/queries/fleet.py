@@ -8,10 +8,12 @@ from typing import Final
 
 from dagdispatch.audit.risks import risks
 from dagdispatch.errors import UsageError
-from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, RATE
+from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, RATE, REQUESTS
+from dagdispatch.model.offers import Offer
 from dagdispatch.model.records import Job
 from dagdispatch.model.states import RUNNING
 from dagdispatch.phrases import quoted, some
+from dagdispatch.queries.offers import held_by, placed
 from dagdispatch.session import Session
 from dagdispatch.state.fleet import InFlight, amounts_held, read_in_flight, set_ceiling
 from dagdispatch.state.runs import Summary
@@ -56,6 +58,9 @@ class WorkerView:
     """Why it is unfit."""
     no_storage: str | None
     """Why it takes no jobs of shipped runs."""
+    offer: Offer
+    held: dict[str, float]
+    """How much of that its jobs have."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,9 @@ class Operations:
 
     def workers(self) -> list[WorkerView]:
         fleet, running = self.session.fleet(), defaultdict(list)
-        for holder in self._holders(list(self._in_flight().jobs.values())).values():
+        jobs = [*self._in_flight().jobs.values()]
+        on_each = placed(jobs)
+        for holder in self._holders(jobs).values():
             if holder.state == RUNNING:
                 running[holder.worker].append(holder)
         views = []
@@ -127,11 +134,9 @@ class Operations:
             else:
                 state = "busy" if own else "suspended" if fleet.suspended else "idle"
             place = worker.host, worker.pid, worker.queues, worker.slots
-            views.append(
-                WorkerView(
-                    name, *place, state, worker.stock, own, worker.trouble, worker.no_storage
-                )
-            )
+            troubles = worker.trouble, worker.no_storage
+            use = worker.offer, dict[str, float](held_by(on_each.get(name, ())))
+            views.append(WorkerView(name, *place, state, worker.stock, own, *troubles, *use))
         return views
 
     def locks(self) -> list[LockView]:
@@ -155,7 +160,9 @@ class Operations:
         published = {(each.kind, each.name): each for each in in_flight.limits}
         used = amounts_held(in_flight.jobs.values())
         waiters, views = self._waiters(in_flight), []
-        for key in sorted({key for key in published if key[0] != MUTEX} | ceilings.keys()):
+        for key in sorted(
+            {key for key in published if key[0] not in (MUTEX, REQUESTS)} | ceilings.keys()
+        ):
             each, operator = published.get(key), ceilings.get(key)
             limit = min(each.limit if each else inf, ceilings.get(key, inf))
             waiting = sum(waiter.count for waiter in waiters.get(key, ()))

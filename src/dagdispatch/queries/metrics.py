@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from math import inf
 from typing import Final
 
@@ -13,7 +14,9 @@ from prometheus_client.utils import floatToGoString
 from dagdispatch.admission.limits import UNIT
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, PARALLEL, RATE
+from dagdispatch.model.offers import size_of
 from dagdispatch.model.states import PAUSED, RUN_ENDED, RUNNING, TASK_STATES
+from dagdispatch.queries.offers import Offers, held_by
 from dagdispatch.session import Session
 from dagdispatch.state.fleet import Fleet, InFlight, read_in_flight
 from dagdispatch.state.metrics import BUCKETS, Totals, read_totals
@@ -48,6 +51,7 @@ class StoreCollector(Collector):
         yield from _states(summaries)
         yield from _queues(summaries, fleet, flight, totals)
         yield from _limits(fleet, flight)
+        yield from _resources(summaries, fleet, flight)
         yield from _storage(session, fleet)
         yield from _counters(totals)
         yield _histogram("wait", "From a task being ready until it started.", totals)
@@ -113,6 +117,37 @@ def _limits(fleet: Fleet, flight: InFlight) -> Iterator[Metric]:
         limits.add_metric(key, limit)
         uses.add_metric(key, used)
     yield from (limits, uses)
+
+
+def _resources(summaries: list[Summary], fleet: Fleet, flight: InFlight) -> Iterator[Metric]:
+    offered, wanted, unmet = Counter[tuple[str, ...]](), Counter[tuple[str, ...]](), Counter[str]()
+    for room in fleet.rooms().values():
+        offered.update(
+            {(q, n): size_of(each) for q in room.queues for n, each in room.offer.items()}
+        )
+    held = Counter[tuple[str, ...]](dict.fromkeys(offered, 0))
+    for job in flight.jobs.values():
+        held.update({(job.demand.queue, name): each for name, each in held_by([job]).items()})
+    can_meet = cache(Offers(fleet, flight, Counter).can_meet)
+    for summary in summaries:
+        for demand, tasks, _ in summary.digest.waiting if summary.header.state == RUNNING else ():
+            wanted.update({(demand.queue, name): tasks * each for name, each in demand.requests})
+            unmet[demand.queue] += tasks * bool(demand.requests and not can_meet(demand))
+    for name, text, amounts in (
+        ("offered", "What the queue's workers offer.", offered),
+        ("held", "What its tasks in flight hold of that.", held),
+        ("wanted", "What its ready tasks request.", dict.fromkeys(offered, 0) | wanted),
+    ):
+        family = GaugeMetricFamily(
+            f"dagdispatch_resource_{name}", text, labels=["queue", "resource"]
+        )
+        for key, amount in sorted(amounts.items())[:LABELS]:
+            family.add_metric(key, amount)
+        yield family
+    listed = {"default": 0} | dict(unmet.most_common(LABELS))
+    yield _gauges(
+        "queue_unplaceable", "Ready tasks that no worker is large enough for.", "queue", listed
+    )
 
 
 def _storage(session: Session, fleet: Fleet) -> Iterator[Metric]:

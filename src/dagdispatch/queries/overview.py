@@ -60,6 +60,7 @@ def _missing(explainer: Explainer) -> list[Reason]:
     if not (queues or contention.fleet.leader or contention.fleet.workers):
         queues = {summary.info.pool or "default"}
     reasons = [contention.no_dispatcher(), *map(contention.no_worker, sorted(queues)[:LISTED])]
+    reasons += (contention.no_offer(each.demand) for each in summary.digest.waiting[:LISTED])
     return list(dict.fromkeys(filter(None, reasons)))
 
 

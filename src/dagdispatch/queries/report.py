@@ -1,19 +1,21 @@
 """Where a run's time went: the path that bounded it, its slowest tasks, and its use of slots."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from heapq import nlargest
 from typing import Final
 
 from dagdispatch.collector import collector_paused
+from dagdispatch.model.offers import MEMORY
 from dagdispatch.model.records import Record
-from dagdispatch.model.states import CANCELLED, FINISHED, PAUSED, RUNNING
+from dagdispatch.model.states import CANCELLED, FINISHED, PAUSED, RUNNING, SUCCESS
 from dagdispatch.session import Session
 from dagdispatch.state.runs import Runs, Summary
 from dagdispatch.state.snapshot import RunSnapshot
 
 SLOWEST: Final = 10
+_TRIFLE: Final = 32 << 20
 WORKER: Final = "worker"
 RETRY: Final = "retry"
 CLAIM: Final = "claim"
@@ -30,7 +32,8 @@ class Step:
     ended: float
     seconds: dict[str, float]
     """`running`, and each thing that it waited for: `mutex`, `cap`, `budget`, `rate`,
-    `maxParallel`, `worker`, `retry`, `claim` (an external task), `paused` or `dispatch`."""
+    `maxParallel`, `requests`, `worker`, `retry`, `claim` (an external task), `paused` or
+    `dispatch`."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,13 @@ class SlotUse:
 
 
 @dataclass(frozen=True)
+class MemoryUse:
+    task: str
+    requested: int
+    peak: int
+
+
+@dataclass(frozen=True)
 class TimeReport:
     run: str
     state: str
@@ -62,6 +72,8 @@ class TimeReport:
     path: list[Step]
     slowest: list[Timing]
     slots: SlotUse
+    misjudged: list[MemoryUse]
+    """Tasks that used much more memory than they requested, and then those that used much less."""
 
 
 @collector_paused()
@@ -95,7 +107,24 @@ def summarize(
         path,
         [Timing(t, ran[t].state, _running(ran[t], end), ran[t].attempts) for t in slowest],
         _slot_use(on_workers, start, end),
+        _misjudged(snapshot, ran),
     )
+
+
+def _misjudged(snapshot: RunSnapshot, ran: Mapping[str, Record]) -> list[MemoryUse]:
+    measured = ((id, each.notes.usage) for id, each in ran.items() if each.notes.usage)
+    uses = [
+        MemoryUse(id, requested, usage[0])
+        for id, usage in measured
+        if id in snapshot.rows and (requested := snapshot.rows[id].task.requests.get(MEMORY))
+    ]
+    over = [use for use in uses if use.peak > 1.25 * use.requested + _TRIFLE]
+    under = [u for u in uses if 2 * u.peak + _TRIFLE < u.requested and ran[u.task].state == SUCCESS]
+    return [
+        use
+        for some in (over, under)
+        for use in nlargest(SLOWEST, some, key=lambda use: abs(use.peak - use.requested))
+    ]
 
 
 def _external(snapshot: RunSnapshot, task: str) -> bool:

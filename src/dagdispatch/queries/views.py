@@ -85,6 +85,15 @@ class TaskView:
         return max(0.0, ended - started) if started and ended else None
 
     @property
+    def peak_memory(self) -> int | None:
+        """Of its last attempt, in bytes."""
+        return self.notes.usage[0] if self.notes.usage else None
+
+    @property
+    def cpu_seconds(self) -> float | None:
+        return self.notes.usage[1] if self.notes.usage else None
+
+    @property
     def counts_as(self) -> str:
         return counts_as(self.state, self.task.allow_failure)
 
@@ -109,6 +118,8 @@ class TaskView:
             "started": record.started,
             "ended": record.ended,
             "worker": record.worker,
+            "peak_memory": self.peak_memory,
+            "cpu_seconds": self.cpu_seconds,
         }
 
 

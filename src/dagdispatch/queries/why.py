@@ -83,7 +83,7 @@ class Explainer:
     def lacks(self, demand: Demand, task: str) -> list[Reason]:
         """Why a ready task has not started."""
         contention = self.contention
-        reasons = [*self._steered(), *contention.lacks(demand)]
+        reasons = [*self._steered(), *contention.lacks(demand, task)]
         reasons += filter(None, [contention.no_worker(demand.queue), contention.no_memory])
         if demand.queue == EXTERNAL:
             claim = self.session.command("claim", "--run", self.run)

@@ -127,7 +127,7 @@ class Commit:
 
     def withdraw(self, job: Job, how: Literal["any", "stray", "quiet"] = "any") -> None:
         keys, token = self.keys, job.token
-        involved = [keys.meta, keys.inbox, keys.rq.job(token), *keys.lists(job.demand.queue)]
+        involved = [keys.meta, keys.inbox, keys.rq.job(token), *keys.lists(job.queue)]
         self.scripts.append(
             script("withdraw", involved, self._epoch, token, JOB_PREFIX + token, how)
         )
@@ -232,18 +232,17 @@ class Commit:
         if not new.attempts:
             return
         # The fields of `Attempt` and `JobPayload`, as tuples because those are quicker to make.
-        whole, queue = codec.values.whole if codec.values else bytes, job.demand.queue
+        whole, queue = codec.values.whole if codec.values else bytes, job.queue
         attempts = [
             (task, n, timeout, plain, Raw(whole(row)), basis)
             for task, n, timeout, plain, row, basis in new.attempts
         ]
         rate = (job.demand.category, job.period) if job.period else None
         head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context
-        payload = encode(
-            (*head, attempts, job.issued, rate, new.views, new.cleans_up, new.upstream, new.fresh)
-        )
+        tail = new.upstream, new.fresh, job.placement and job.placement.devices
+        payload = encode((*head, attempts, job.issued, rate, new.views, new.cleans_up, *tail))
         kind = "quick" if job.quick else "cleanup" if new.cleans_up else "plain"
-        listed = queue not in self.hidden
+        listed = not job.placement and queue not in self.hidden
         for call in keys.rq.enqueue(
             job.token, queue, keys.run(job.run).meta, kind, payload, listed=listed
         ):

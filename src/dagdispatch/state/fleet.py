@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 
 from msgspec import DecodeError, json
 
+from dagdispatch.model.offers import Room
 from dagdispatch.model.records import Job, LimitInForce
 from dagdispatch.state.channel import Channel, pairs
 from dagdispatch.state.keys import Keys
@@ -39,6 +40,16 @@ class Fleet(NamedTuple):
             for queue in worker.queues:
                 slots[queue] += 0 if self.suspended else worker.slots
         return slots
+
+    def rooms(self) -> dict[str, Room]:
+        """Those of our own workers whose leases hold."""
+        return {
+            name: Room(
+                each.queues, 0 if self.suspended else each.slots, each.offer, not each.no_storage
+            )
+            for name, each in self.workers.items()
+            if each.queues and self.leases.get(name, 0) > self.now
+        }
 
     def hidden_queues(self) -> set[str]:
         """Those that have bare workers, none of which can run our jobs."""

@@ -52,7 +52,7 @@ class HeldJob(NamedTuple):
         once = decode_task(own.attempts[0].row).on_lost == "fail"
         times = own.issued, max(self.started, own.issued)
         job = ForgottenJob(own.token, own.run, own.fence, worker, *times, attempts, once, own.rate)
-        job = job._replace(views=own.views)
+        job = job._replace(views=own.views, devices=own.devices)
         return DeclaredJob(job, own.guarded, [self.vouched(r, channel) for r in self.reports[:]])
 
 

@@ -78,6 +78,8 @@ class JobPayload(Struct, array_like=True, gc=False):
     upstream: dict[str, str] = {}
     fresh: list[str] = []
     """See `NewJob`."""
+    devices: dict[str, list[str]] | None = None
+    """Those that it was given, if it has `requests`."""
     site: Site | None = None
     """Set by the slot for its processes, as the next is."""
     revision: int = 0

@@ -58,9 +58,8 @@ class RunInfo(Struct, omit_defaults=True, frozen=True):
 
     @property
     def spec(self) -> RunSpec:
-        return RunSpec(
-            self.id, self.limits, self.fail_fast, self.filters, self.pool, self.sorter, self.params
-        )
+        order = self.filters, self.pool, self.sorter, self.params
+        return RunSpec(self.id, self.limits, self.fail_fast, *order, bool(self.shipment.snapshot))
 
 
 class WorkerInfo(Struct, omit_defaults=True):
@@ -78,6 +77,7 @@ class WorkerInfo(Struct, omit_defaults=True):
     """Why it cannot reach storage, and so takes no job of a shipped run."""
     shared_folder: str | None = None
     """The marker in its `--shared-dir`."""
+    offer: dict[str, float | list[str]] = {}
 
 
 class LeaderInfo(Struct):

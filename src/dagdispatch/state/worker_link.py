@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 
 from dagdispatch.clocks import Clocks, refine_offset
 from dagdispatch.errors import ServerError
+from dagdispatch.model.offers import own_queue
 from dagdispatch.state.channel import Call, FullError, script
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.history import HeldJob, History
@@ -40,6 +41,7 @@ def dismiss_call(
     ours = [keys.meta, keys.inbox, keys.held(worker), keys.leases, keys.workers, keys.nudge(worker)]
     stand_in = keys.rq.stand_in(worker)
     theirs = [keys.rq.worker(worker), keys.rq.workers, keys.rq.jobs + stand_in]
+    ours.append(keys.wake(own_queue(worker)))
     theirs += [key for queue in queues for key in keys.rq.listings(queue)]
     return script("dismiss", ours + theirs, worker, epoch, lease, stand_in)
 
@@ -61,6 +63,7 @@ class WorkerLink:
         self.no_storage: str | None = None
         """Why the worker cannot reach storage."""
         self.shared_folder: str | None = None
+        self.offer: dict[str, float | list[str]] = {}
         self.talkative: set[str] = set()
         """Runs that have nearly as much output in Redis as they may."""
         self._busy: dict[int, str] = {}
@@ -129,10 +132,11 @@ class WorkerLink:
         server_id = self.server_id = channel.server_id
         held, lease = self._held(), self.clocks.lease
         queues, slots = ([], 0) if self._stock else (self.queues, slots)
-        facts = trouble, self.no_storage, self.shared_folder
+        facts = trouble, self.no_storage, self.shared_folder, self.offer
         info = WorkerInfo(socket.gethostname(), os.getpid(), queues, slots, False, lease, *facts)
         own = [keys.meta, keys.inbox, keys.held(self.name), keys.leases, keys.workers]
-        lists = [key for queue in queues for key in (keys.offers(queue), keys.wake(queue))]
+        served = [*queues, own_queue(self.name)]
+        lists = [key for queue in served for key in (keys.offers(queue), keys.wake(queue))]
         claims = [word for at, job in held.items() for word in (at, job.turn, job.payload.token)]
         renew = script(
             "heartbeat",
@@ -184,7 +188,12 @@ class SlotLink:
         self._turn = 0
         self._keys = keys = link.server.keys
         self._own = [keys.meta, keys.inbox, keys.held(link.name)]
-        self._block: Call = ("BLPOP", *map(keys.wake, link.queues), IDLE_SECONDS)
+        self._own_queue = own_queue(link.name)
+        self._block: Call = (
+            "BLPOP",
+            *map(keys.wake, (self._own_queue, *link.queues)),
+            IDLE_SECONDS,
+        )
         self._claim_keys = self._keys_to_claim_from(link.queues)
 
     def exchange(self, report: Report | None, outputs: Outputs = ()) -> Taken | None:
@@ -273,4 +282,4 @@ class SlotLink:
     def _keys_to_claim_from(self, queues: Sequence[str]) -> list[str]:
         keys = self._keys
         lists = [key for q in queues for key in keys.lists(q)]
-        return [*self._own, keys.rq.suspended, keys.jobs, *lists]
+        return [*self._own, keys.rq.suspended, keys.jobs, keys.offers(self._own_queue), *lists]

@@ -49,6 +49,7 @@ def submit(
     resume: str | None = None,
     ship: bool = False,
     say: Say = lambda _: None,
+    offer: Mapping[str, object] | None = None,
     id_from_key: bool = False,
     stored: tuple[Shipment, str] | None = None,
     project: str = "",
@@ -71,7 +72,9 @@ def submit(
             earlier = resumable(session, resume)
         run = new_run_id(f"{session.server.namespace}:{key}" if id_from_key else None)
         owner = session.keys.run(run).meta
-        with session.opening(run, settings.path, slots, key) as workers, _pins(session, owner):
+        offered = session.offer_for(graph, offer or {})
+        opening = session.opening(run, settings.path, slots, key, offered)
+        with opening as workers, _pins(session, owner):
             slots, shipment = workers.slots, Shipment()
             if (settings.ship or settings.requirements) and not (key and session.runs.has_key(key)):
                 if stored:
@@ -84,7 +87,11 @@ def submit(
                 resume_from(session, earlier, graph, shipment, owner) if earlier else Resumed()
             )
             kept = resumed.kept
-            expected = None if kept else expected_seconds(graph, order, slots, measured)
+            expected = (
+                None
+                if kept or _has_requests(graph)
+                else expected_seconds(graph, order, slots, measured)
+            )
             workers.await_joining()
             info = RunInfo(
                 id=run,
@@ -118,6 +125,10 @@ def _of_a_schedule(session: Session, owner: str, stored: Shipment, holder: str) 
     if stored.snapshot and not share(session.storage, holder, owner, shipping.UNTIL_STORED):
         raise ServerError("The schedule was replaced while its run was being submitted.")
     return shipping.for_another_run(stored)
+
+
+def _has_requests(graph: Graph) -> bool:
+    return any("requests" in task.__dict__ for task in graph.tasks.values())
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from dagdispatch.worker.folders import make_private
 from dagdispatch.worker.fork_server import ENDING_SIGNALS
 from dagdispatch.worker.on_demand_file import OnDemandFile
 from dagdispatch.worker.results import too_large
+from dagdispatch.worker.usage import Meter
 from dagdispatch.worker.wire import write_all
 
 _SHELLS = {"bash": ["bash", "-eo", "pipefail"], "sh": ["sh", "-e"]}
@@ -55,7 +56,8 @@ def _overwrite(path: str, data: bytes) -> None:
 class Commands:
     """Runs one slot's commands. Its files' paths start with `prefix`."""
 
-    def __init__(self, prefix: str, lifeline: int) -> None:
+    def __init__(self, prefix: str, lifeline: int, meter: Meter) -> None:
+        self._meter = meter
         self._lifeline = lifeline
         os.set_inheritable(lifeline, True)  # It must stay open when the slot's process is killed.
         self._inputs = f"{prefix}-inputs.json"
@@ -90,7 +92,7 @@ class Commands:
         except (OSError, UsageError) as error:
             raise NotStartedError(f"its files could not be prepared: {error}") from None
         try:
-            code = _spawn(arguments, env, self._lifeline)
+            code = _spawn(arguments, env, self._lifeline, self._meter)
         finally:
             output = self._take_output()
             if on_demand:
@@ -144,7 +146,9 @@ def _parsed(output: bytes) -> Any:
         raise TaskError(f"what it wrote to $DAGDISPATCH_OUTPUT is not JSON: {error}") from None
 
 
-def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int) -> int:
+def _spawn(
+    arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int, meter: Meter
+) -> int:
     try:
         pid = os.posix_spawnp(
             arguments[0],
@@ -163,8 +167,9 @@ def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int) 
             f"cannot run {arguments[0]!r}: {reason}"
         ) from None
     process_tree.tie(lifeline, pid)
-    while (ended := os.wait())[0] != pid:  # The others are orphans that came to this process.
+    while (ended := os.wait3(0))[0] != pid:  # The others are orphans that came to this process.
         pass
+    meter.note_child(ended[2])
     os.set_blocking(1, True)  # Some programs leave it non-blocking, for every later one.
     if sys.platform == "linux":
         leftovers.end_leftovers()

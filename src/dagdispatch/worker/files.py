@@ -212,7 +212,10 @@ class JobFiles:
         slot.rest()
         if outcome.ending == SUCCESS and (lacking := self._lacking()):
             error = f"it did not make its output {some([*map(quoted, lacking)], most=3)}"
-            outcome, detail = outcome._replace(ending=FAILED), Detail(error=error)
+            outcome, detail = (
+                outcome._replace(ending=FAILED),
+                Detail(error=error, usage=detail.usage),
+            )
         workspace = slot.workspace
         if paths and workspace and not (outcome.ending == SUCCESS and workspace.watch.is_quiet()):
             row = next(each.row for each in self._job.attempts if each.task == outcome.task)

@@ -18,6 +18,7 @@ from dagdispatch.state.server import Server
 from dagdispatch.storage.trees import RUN_DIR
 from dagdispatch.worker.endings import Ending, TaskError, succeeded
 from dagdispatch.worker.folders import RunFolders, instance_folder
+from dagdispatch.worker.holdings import variables
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.results import Results
 
@@ -59,7 +60,10 @@ class RunningJob:
         meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         self.timing = timing
-        self.has_references = _OPENING in raw
+        self.devices = payload.devices
+        self.is_tiny = payload.quick
+        self.has_references = _OPENING in raw or payload.devices is not None
+        """Or its requests add variables."""
         self.run = payload.run
         self._token = payload.token
         self.fence = payload.fence
@@ -105,12 +109,12 @@ class RunningJob:
 
     def expanded(self, task: Task) -> Task:
         """With the references in `env` and `run` given their values. A shell script holds none."""
-        if not (task.env or isinstance(task.run, list | tuple)):
+        if not (task.env or task.requests or isinstance(task.run, list | tuple)):
             return task
         lookup = self.lookup(task, self._setup.variables)
         env = {name: as_text(value) for name, value in expand(task.env, lookup).items()}
         run = task.run if isinstance(task.run, str) else expand(task.run, lookup)
-        return task.with_keys(run=run, env=env)
+        return task.with_keys(run=run, env=variables(task.requests, self.devices or {}) | env)
 
     def arguments(self, task: Task) -> Any:
         return expand(task.args, self.lookup(task, self._setup.variables, unpickle=True))

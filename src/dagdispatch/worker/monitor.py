@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
+from itertools import count
 from math import inf
 from time import monotonic
 from typing import Protocol
@@ -11,8 +12,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from dagdispatch.errors import DagDispatchError, StorageError
+from dagdispatch.model.offers import MEMORY
 from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
-from dagdispatch.state.codec import encode
+from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.logs import Output
 from dagdispatch.state.messages import Attempt, JobPayload, Report
 from dagdispatch.state.reports import Outputs
@@ -21,10 +23,13 @@ from dagdispatch.worker.capture import Capture
 from dagdispatch.worker.depot import OutOfReachError
 from dagdispatch.worker.endings import NOT_STARTED, NotStartedError, one_line
 from dagdispatch.worker.files import JobFiles
+from dagdispatch.worker.holdings import Holdings
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.processes import SlotProcess, SlotProcesses, StopReason
 from dagdispatch.worker.reuse import Reuse
 
+_FIRST_SAMPLE = 0.2
+_QUIET_WAITS = 100
 PATIENCE = 0.05
 """How long a quick job may keep its finished and unstarted tasks to itself."""
 OUTPUT_PERIOD = 0.5
@@ -77,6 +82,8 @@ class JobMonitor:
         self._process: SlotProcess | None = None
         self._stopped: StopReason | None = None
         self._has_run = False
+        self._samples_memory = False
+        self._peak = 0
         self._reads: wire.Reads | None = None
         self._post_at = self._announce_at
         self._lock = threading.Lock()
@@ -87,6 +94,23 @@ class JobMonitor:
             self._stopped = self._stopped or StopReason(ending, detail, monotonic())
             if self._process:
                 self._process.stop(ending, detail)
+
+    def run_placed(
+        self, raw: bytes, files: JobFiles | None, holdings: Holdings
+    ) -> tuple[Report, Outputs]:
+        """A job with `requests`."""
+        requests, waits = decode_task(self._attempt.row).requests, count()
+
+        def waiting() -> None:
+            if next(waits) == _QUIET_WAITS:
+                self.say("waiting for another attempt on this machine to give up what it requests")
+            self.meanwhile()
+
+        self._samples_memory = MEMORY in requests
+        with suppress(_StopError), holdings.held(requests, self._job.devices or {}, waiting):
+            return self.run(raw, files)
+        self._end_output()
+        return self._report(None), self._outputs
 
     def run(self, raw: bytes, files: JobFiles | None = None) -> tuple[Report, Outputs]:
         """Have the job run, whose stored form is `raw`, and report on it."""
@@ -236,9 +260,9 @@ class JobMonitor:
         post_at = self._announce_at if self._unannounced else inf
         if self._capture:
             post_at = min(post_at, started + OUTPUT_PERIOD)
-        answer = None
+        answer, sample_at = None, started + _FIRST_SAMPLE if self._samples_memory else inf
         while True:
-            output, heard = process.listen(min(stop_at, post_at) - monotonic())
+            output, heard = process.listen(min(stop_at, post_at, sample_at) - monotonic())
             answer = answer if heard is None else heard
             if output:
                 self._keep(output)
@@ -246,6 +270,11 @@ class JobMonitor:
             if process.gone or (answer is not None and not process.stop_reason):
                 return answer
             now = monotonic()
+            if now >= sample_at:  # The kernel keeps the peak of each process, but not of their sum.
+                self._peak = max(self._peak, process.memory())
+                sample_at = now + max(
+                    _FIRST_SAMPLE, min(now - started, 1), 50 * (monotonic() - now)
+                )
             if timeout and now >= stop_at:
                 stop_at = started + timeout + self._processes.seconds_excused()
                 if now >= stop_at:
@@ -275,6 +304,11 @@ class JobMonitor:
     def _accept(self, outcome: Outcome, output: bytes) -> None:
         if output:
             self._keep(output)
+        if (detail := outcome.detail) and self._peak:
+            peak, seconds = detail.usage or (0, None)
+            outcome = outcome._replace(
+                detail=detail._replace(usage=(max(peak, self._peak), seconds))
+            )
         self._outcomes.append(self._masked(outcome))
 
     def _masked(self, outcome: Outcome) -> Outcome:

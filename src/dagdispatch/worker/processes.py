@@ -22,6 +22,7 @@ from dagdispatch.worker.endings import WorkerError, exit_detail
 from dagdispatch.worker.fork_server import ForkServer
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.process_tree import Tree
+from dagdispatch.worker.usage import memory_of_tree
 
 log = logging.getLogger("dagdispatch.worker")
 
@@ -92,6 +93,9 @@ class SlotProcess:
             poll.register(self._ends.done, select.POLLIN)
             poll.register(self._ends.status, select.POLLIN)
         self._full_poll.register(self._ends.output, select.POLLIN)
+
+    def memory(self) -> int:
+        return memory_of_tree(self._pid)
 
     def begin(self, raw: bytes, attempts: int, clock_offset: float) -> None:
         """Hand a job over. Raises BrokenPipeError if the process has died."""

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import BinaryIO, NoReturn
 
-from dagdispatch.model.states import SUCCESS
+from dagdispatch.model.states import SUCCESS, Detail
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, Site, decode_payload
@@ -29,6 +29,7 @@ from dagdispatch.worker.interpreter import Interpreter
 from dagdispatch.worker.job import RunningJob, Setup
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.site import SlotFolder
+from dagdispatch.worker.usage import Meter
 
 _RESUME = "import pickle, sys; file = open({}, 'rb'); sys.path += pickle.load(file); " + (
     "import dagdispatch.worker.runner as runner; runner.resume(file)"
@@ -52,6 +53,7 @@ class Attempts:
         self.site: Site | None = None
         self.shipped: SlotFolder | None = None
         self._revision = 0
+        self._meter = Meter()
         self.reads: wire.Reads | None = None
         """Of the last attempt."""
 
@@ -107,6 +109,8 @@ class Attempts:
         task, interpreter, self.reads = decode_task(attempt.row), self.interpreter, None
         if (task.call is None) != (interpreter is None):
             return None
+        if not job.is_tiny:
+            self._meter.start(own_peak=bool(interpreter))
         try:
             if job.has_references:
                 task = job.expanded(task)
@@ -127,11 +131,15 @@ class Attempts:
             ending = raised(error)
         current.running = None
         self.spent = interpreter.spent if interpreter else leftovers.has_children()
+        if job.devices and interpreter:  # Only an exit frees all that a library holds of a device.
+            self.spent = True
+        if ending and not job.is_tiny:
+            return ending[0], (ending[1] or Detail())._replace(usage=self._meter.read())
         return ending
 
     @cached_property
     def _commands(self) -> Commands:
-        return Commands(*self._files)
+        return Commands(*self._files, self._meter)
 
 
 def start(setup: Setup, deadlines: Deadlines, index: int, ends: wire.Ends) -> NoReturn:

@@ -21,10 +21,12 @@ from dagdispatch.worker.endings import HANDED_BACK, NOT_STARTED
 from dagdispatch.worker.files import SlotFiles
 from dagdispatch.worker.fork_server import ForkServer
 from dagdispatch.worker.health import Health
+from dagdispatch.worker.holdings import Holdings
 from dagdispatch.worker.job import Setup
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.monitor import JobMonitor
 from dagdispatch.worker.processes import SlotProcesses
+from dagdispatch.worker.usage import MemoryKills
 
 T = TypeVar("T")
 
@@ -43,6 +45,10 @@ class SlotContext:
     health: Health
     depot: Depot
     setup: Setup
+    holdings: Holdings
+    memory_kills: MemoryKills = field(default_factory=MemoryKills)
+    last_job: float = field(default_factory=monotonic)
+    """When a job last ended."""
     draining: threading.Event = field(default_factory=threading.Event)
     """Claim nothing more."""
     halting: threading.Event = field(default_factory=threading.Event)
@@ -185,8 +191,12 @@ class Slot:
         self._monitored = job.token, watch
         if shared.halting.is_set() or shared.health.trouble:
             watch.stop(STOPPED)
-        report, outputs = watch.run(raw, self._files.for_job(job, raw, watch))
-        self._monitored = None
+        files = self._files.for_job(job, raw, watch)
+        if job.devices is None:
+            report, outputs = watch.run(raw, files)
+        else:
+            report, outputs = watch.run_placed(raw, files, shared.holdings)
+        shared.last_job, self._monitored = monotonic(), None
         ending = report.outcomes[-1].ending if report.outcomes else None
         if ending == HANDED_BACK:
             report.outcomes.pop()
@@ -196,4 +206,5 @@ class Slot:
                 report.outcomes.append(last._replace(ending=FAILED))
         elif ending == FAILED:
             shared.health.glance()
+            report.outcomes[-1] = shared.memory_kills.explain(report.outcomes[-1], clock_offset)
         return report, outputs

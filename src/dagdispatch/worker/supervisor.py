@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 from time import monotonic, sleep
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.machine import usable_cpus
 from dagdispatch.model.states import STOPPED, Detail
+from dagdispatch.phrases import duration
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.server import Server
 from dagdispatch.state.worker_link import WorkerLink
@@ -25,6 +27,7 @@ from dagdispatch.worker.endings import WorkerError
 from dagdispatch.worker.folders import RunFolders
 from dagdispatch.worker.fork_server import ForkServer
 from dagdispatch.worker.health import Health
+from dagdispatch.worker.holdings import Holdings
 from dagdispatch.worker.job import Setup
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.processes import processes_per_slot
@@ -49,6 +52,7 @@ class Supervisor:
         shared_dir: str | os.PathLike[str] | None,
         imports: Sequence[str] = (),
         import_path: Sequence[str] = (),
+        device_locks: Path | None = None,
     ) -> None:
         self.callbacks: queue.SimpleQueue[Callback] = queue.SimpleQueue()
         """Safe to fill from a signal handler."""
@@ -82,6 +86,7 @@ class Supervisor:
             self.health,
             self.depot,
             setup,
+            Holdings(link.offer, device_locks),
         )
         self._warm = bool(imports)
         self._size = size
@@ -147,6 +152,16 @@ class Supervisor:
         for slot in self._slots:
             slot.stop(slot.token, ending, detail)
 
+    def drain_when_idle(self, seconds: float) -> None:
+        while True:
+            busy = any(slot.token for slot in self._slots)
+            left = seconds if busy else self._context.last_job + seconds - monotonic()
+            if left <= 0:
+                log.info("nothing to do for %s", duration(seconds))
+                self.callbacks.put(self.drain)
+            if left <= 0 or self.closed.wait(left):
+                return
+
     def sweep(self) -> None:
         """From any thread: remove the folders of runs that are gone."""
         server = self._context.link.server
@@ -165,6 +180,7 @@ class Supervisor:
             trouble = self.health.trouble
             slots = 0 if trouble or shared.draining.is_set() else self._size
             pulse = shared.link.heartbeat(slots, trouble)
+        shared.memory_kills.look()
         tokens = [slot.token for slot in self._slots]
         revoked = {index for index, token in enumerate(tokens) if token in pulse.stop}
         shared.deadlines.renew(sent + shared.clocks.cutoff, revoked)

@@ -9,12 +9,14 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
+from pathlib import Path
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import UsageError
-from dagdispatch.machine import usable_cpus
+from dagdispatch.machine import offer_with, usable_cpus
+from dagdispatch.model.offers import size_of, told
 from dagdispatch.state.server import OutdatedError, Server
 from dagdispatch.state.worker_link import WorkerLink
 from dagdispatch.worker.endings import WorkerError
@@ -67,7 +69,14 @@ class Worker:
         shared_dir: str | os.PathLike[str] | None = None,
         name: str | None = None,
         import_path: Sequence[str] = (),
+        *,
+        offer: Mapping[str, object] | None = None,
+        idle_exit: float | None = None,
+        device_locks: Path | None = None,
     ) -> None:
+        self._offer = offer_with(offer or {})
+        self._idle_exit = idle_exit
+        self._device_locks = device_locks
         self.slots = usable_cpus() if slots is None else slots
         self.queues = list(dict.fromkeys(queues))
         # A lease goes by name, so a worker that restarts must not take its forerunner's.
@@ -94,6 +103,7 @@ class Worker:
         if self._imports:
             _try_imports(self._imports)
         link = WorkerLink(self._server, self.name, self.queues, clocks)
+        link.offer = self._offer
         supervisor = self._supervisor = Supervisor(
             self._server,
             link,
@@ -103,6 +113,7 @@ class Worker:
             self._shared_dir,
             self._imports,
             self._import_path,
+            self._device_locks,
         )
         previous = {
             number: signal.signal(
@@ -147,6 +158,9 @@ class Worker:
         queues = ", ".join(self.queues)
         log.info("worker %s: %d slots for %s on %s", self.name, self.slots, queues, self._server)
         supervisor.start(self._keep_sweeping, supervisor)
+        log.info("it offers %s", told((name, size_of(each)) for name, each in self._offer.items()))
+        if self._idle_exit:
+            supervisor.start(supervisor.drain_when_idle, self._idle_exit)
         if self._drain_asked:
             supervisor.drain()
 

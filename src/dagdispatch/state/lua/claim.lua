@@ -1,11 +1,12 @@
 -- Give a slot the next job of its queues, or the one job that a stock worker has popped.
 -- Jobs of other RQ applications are not in `offers`, so they stay where they are.
--- KEYS: meta, inbox, held, RQ's suspension flag, jobs, then for each queue: offers, RQ queue, wake
+-- KEYS: meta, inbox, held, RQ's suspension flag, jobs, the offers of the jobs placed on this worker,
+--   then for each queue: offers, RQ queue, wake
 -- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or '',
 --   and 1 if the worker cannot reach storage, so that it leaves the jobs of shipped runs
 -- Returns the payload, from the field `assignment`; nil if there is none; 0 if it may not claim now.
 -- Emits `claimed` unless the job is quick, and `returned` for a job of a paused or stopping run.
-local meta, inbox, held, suspended, jobs = unpack(KEYS, 1, 5)
+local meta, inbox, held, suspended, jobs, placed = unpack(KEYS, 1, 6)
 local worker, slot, turn, server, job_keys, id_prefix, wanted, no_storage = unpack(ARGV)
 
 local function take(id, popped)
@@ -37,7 +38,7 @@ end
 
 local left_some = false
 local function next_offer(offers)
-  if no_storage ~= '1' then return call('LPOP', offers) end
+  if no_storage ~= '1' then return call('LPOP', offers) or nil end
   for _, id in ipairs(call('LRANGE', offers, 0, 199)) do
     if call('HEXISTS', job_keys .. id, 'shipped') == 0 then
       call('LREM', offers, 1, id)
@@ -49,7 +50,7 @@ end
 
 -- The wake-up that this call used was for a job that it leaves to others.
 local function pass_on_wake_up()
-  for at = 6, #KEYS, 3 do
+  for at = 7, #KEYS, 3 do
     if call('LLEN', KEYS[at + 2]) < call('LLEN', KEYS[at]) then call('RPUSH', KEYS[at + 2], '') end
   end
 end
@@ -62,12 +63,19 @@ if call('HGET', held, slot) ~= turn .. ':' then
 end
 
 if wanted ~= '' then
-  if call('LREM', KEYS[6], 1, id_prefix .. wanted) == 1 then call('LPOP', KEYS[8]) end
+  if call('LREM', KEYS[7], 1, id_prefix .. wanted) == 1 then call('LPOP', KEYS[9]) end
   return take(id_prefix .. wanted, true)
 end
 
 if call('EXISTS', suspended) == 1 then return 0 end
-for at = 6, #KEYS, 3 do
+for id in function() return next_offer(placed) end do
+  local payload = take(id, false)
+  if payload then
+    pass_on_wake_up()
+    return payload
+  end
+end
+for at = 7, #KEYS, 3 do
   for _ = 1, 100 do
     local id = next_offer(KEYS[at])
     if not id then break end
@@ -76,7 +84,7 @@ for at = 6, #KEYS, 3 do
     local gone = call('LREM', KEYS[at + 1], -1, id) == 0
     local payload = take(id, gone and call('HEXISTS', job_keys .. id, 'data') == 1)
     if payload then
-      if #KEYS > 8 then pass_on_wake_up() end
+      if #KEYS > 9 then pass_on_wake_up() end
       return payload
     end
   end

@@ -1,12 +1,12 @@
 -- End a worker's lease: at its own wish, or because the leader finds that it has run out.
 -- The inbox then orders this against the worker's reports, so a report that came first counts.
--- KEYS: meta, inbox, held, leases, workers, nudge, RQ's worker hash, RQ's set of workers, the
---   RQ job that stands for its tasks, then
+-- KEYS: meta, inbox, held, leases, workers, nudge, its own wake,
+--   RQ's worker hash, RQ's set of workers, the RQ job that stands for its tasks, then
 --   for each queue: RQ's set of its workers, RQ's set of what it executes
 -- ARGV: worker, the leader's epoch or '' for the worker itself, the length of its lease or 0,
 --   the id of that RQ job
 -- Returns 1 if the lease was ended. Emits `returned` for each job that it held, and `fleet`.
-local meta, inbox, held, leases, workers, nudge, rq_worker = unpack(KEYS, 1, 7)
+local meta, inbox, held, leases, workers, nudge, wake, rq_worker = unpack(KEYS, 1, 8)
 local worker, epoch = ARGV[1], ARGV[2]
 
 even_if_full(meta)
@@ -21,9 +21,9 @@ if epoch ~= '' then
 end
 call('ZREM', leases, worker)
 call('HDEL', workers, worker)
-call('DEL', nudge, rq_worker, KEYS[9])
-call('SREM', KEYS[8], rq_worker)
-for at = 10, #KEYS, 2 do
+call('DEL', nudge, wake, rq_worker, KEYS[10])
+call('SREM', KEYS[9], rq_worker)
+for at = 11, #KEYS, 2 do
   call('SREM', KEYS[at], rq_worker)
   for _, slot in ipairs(call('HKEYS', held)) do call('ZREM', KEYS[at + 1], ARGV[4] .. ':' .. slot) end
 end

@@ -1,0 +1,81 @@
+"""How much memory and processor time an attempt used, and whether it was killed for memory."""
+
+import resource
+import signal
+import sys
+from contextlib import suppress
+from time import monotonic
+from typing import Final
+
+import psutil
+
+from dagdispatch.machine import kills_for_memory
+from dagdispatch.model.states import Outcome
+from dagdispatch.phrases import amount_of_bytes
+
+_PER_MAXRSS: Final = 1 if sys.platform == "darwin" else 1024
+
+
+class Meter:
+    """In a slot's process."""
+
+    def __init__(self) -> None:
+        self.largest_child = 0
+        self._seconds = 0.0
+
+    def start(self, *, own_peak: bool) -> None:
+        self.largest_child, self._seconds = 0, _cpu_seconds()
+        if own_peak:
+            with suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
+                file.write(b"5")  # It starts the peak anew.
+
+    def note_child(self, usage: resource.struct_rusage) -> None:
+        self.largest_child = max(self.largest_child, usage.ru_maxrss * _PER_MAXRSS)
+
+    def read(self) -> tuple[int, float]:
+        return self.largest_child or _own_peak(), round(_cpu_seconds() - self._seconds, 3)
+
+
+def _cpu_seconds() -> float:
+    both = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(each.ru_utime + each.ru_stime for each in both)
+
+
+def _own_peak() -> int:
+    with suppress(OSError, IndexError), open("/proc/self/status", "rb", buffering=0) as file:
+        return int(file.read(4096).split(b"VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PER_MAXRSS
+
+
+def memory_of_tree(pid: int) -> int:
+    """What a process and its descendants have now, without the files that they share."""
+    total = 0
+    with suppress(psutil.Error):
+        for each in ((top := psutil.Process(pid)), *top.children(recursive=True)):
+            with suppress(psutil.Error):
+                found = each.memory_info()
+                total += found.rss - getattr(found, "shared", 0)
+    return total
+
+
+class MemoryKills:
+    """The kernel only counts them, for the whole machine. So each heartbeat looks."""
+
+    def __init__(self) -> None:
+        self._count = kills_for_memory()
+        self._last = 0.0
+
+    def look(self) -> None:
+        if (count := kills_for_memory()) != self._count:
+            self._last, self._count = monotonic(), count
+
+    def explain(self, outcome: Outcome, clock_offset: float) -> Outcome:
+        detail = outcome.detail
+        if not detail or detail.exit_code != 128 + signal.SIGKILL:
+            return outcome
+        self.look()
+        if self._last < outcome.started - clock_offset:
+            return outcome
+        peak = f", having used {amount_of_bytes(detail.usage[0])}" if detail.usage else ""
+        error = f"out of memory: the kernel killed it{peak} ({detail.error})"
+        return outcome._replace(detail=detail._replace(error=error))
