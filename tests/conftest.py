@@ -4,9 +4,20 @@ from pathlib import Path
 import pytest
 
 from dagdispatch import load
+from tests.support.environment import inherited
 from tests.support.fleet import Fleet
 from tests.support.islands import Islands
 from tests.support.laptop import Laptop
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_settings():
+    """The tests may be a task of a fleet, or be run by someone who has one."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ.keys() - inherited().keys():
+            if not name.startswith("DAGDISPATCH_TEST_"):
+                patch.delenv(name)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from dagdispatch import Client
-from tests.support.islands import Islands, files_in
+from tests.support.islands import Islands, files_in, write
 from tests.support.laptop import Laptop
 from tests.support.projects import Project
 
@@ -342,3 +342,106 @@ def test_a_large_folders_matches_follow_its_changes(tmp_path):
     assert matches() == ["a.h", "b.h"]
     (tmp_path / "a.h").unlink()
     assert matches() == ["b.h"]
+
+
+def test_a_task_may_have_no_inputs(project):
+    project.write("tasks: {a: {run: 'true', inputs: [], cache: true}}")
+    assert (project.build(), project.build()) == (["a"], [])
+
+
+def test_a_hit_keeps_an_edit_of_an_input_that_the_task_once_made(project):
+    make = "test -f config/own || cp config/default config/own; cat config/own"
+    task = {"run": make, "cache": {"inputs": ["config"], "outputs": ["config/own"]}}
+    project.write(json.dumps({"tasks": {"a": task}}), **{"config/default": "default"})
+    project.build()
+    project.write(**{"config/own": "mine"})
+    assert (project.build(), project.run.logs("a")) == (["a"], b"mine")
+
+
+def test_a_retry_restores_what_another_run_has_replaced(local):
+    link = "{dependsOn: a, run: 'test -f ok; cp out app', outputs: [app], cache: true}"
+    local.write(f"tasks: {{a: {COPY}, link: {link}}}", **{"in": "1"})
+    local.build("failed")
+    first = local.run
+    local.edit("in", "2")
+    local.build("failed")
+    local.write(**{"in": "1", "ok": ""})
+    local.run = first
+    assert (local.again(), local.read("app")) == (["link"], "1")
+
+
+def test_a_resumed_run_formats_again_and_follows_its_variables(local, monkeypatch):
+    graph = """
+        tasks:
+          format: {run: sed -i s/a/A/g src/x, cache: {inputs: [src], outputs: [src]}}
+          cc: {run: echo $((LEVEL + 0)) > o, outputs: [o], cache: true}
+          pack: {dependsOn: [format, cc], run: 'grep -q ok src/x; cat src/x o > app'}
+    """
+    local.write(graph, **{"src/x": "a"})
+    local.build("failed")
+    local.write(**{"src/x": "a ok"})
+    monkeypatch.setenv("LEVEL", "2")
+    local.build(resume=local.run.id)
+    assert local.read("app") == "A ok2\n"
+
+
+def test_a_hit_leaves_no_stale_file_of_the_snapshot_among_its_outputs(shipped):
+    graph = """
+        tasks:
+          gen: {run: 'rm -rf gen; mkdir gen; touch gen/a', inputs: [], outputs: [gen], cache: true}
+          pack: {dependsOn: gen, run: ls gen}
+    """
+    shipped.write(graph)
+    shipped.build()
+    shipped.write(**{"gen/b": ""})
+    shipped.build()
+    assert shipped.run.logs("pack") == b"a\n"
+
+
+def test_tasks_that_share_an_output_folder_put_back_no_old_file_of_each_other(local):
+    wait = "until cmp -s b out/b; do sleep 0.01; done"
+    tasks = {
+        name: {
+            "run": f"mkdir -p out; {first}; cp {name} out",
+            "cache": {"inputs": [name], "outputs": ["out"]},
+        }
+        for name, first in (("a", wait), ("b", "sleep 0.1"))
+    }
+    for a, b in ("11", "22", "12"):
+        local.write(json.dumps({"tasks": tasks}), a=a, b=b)
+        local.build(slots=2)
+        assert local.read("out/a") + local.read("out/b") == a + b
+
+
+def test_a_hit_keeps_a_link_that_has_taken_an_output_folders_place(local):
+    local.write("tasks: {a: {run: 'mkdir -p out; touch out/x', outputs: [out], cache: true}}")
+    local.build()
+    (local.folder / "out").rename(local.folder / "scratch")
+    (local.folder / "out").symlink_to("scratch")
+    local.build()
+    assert (local.folder / "out").is_symlink()
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        (
+            "python -m p.s.cli",
+            {"p/s/cli.py": "from ..util import V", "p/util.py": "", "p/__init__.py": ""},
+        ),
+        ("python -c 'import os; import one'", {"one.py": "import p.a", "p/__init__.py": ""}),
+        ("PYTHONPATH=lib python s.py", {"s.py": "from app.core import V", "lib/app/core.py": ""}),
+        (
+            ["python", "tools/s.py"],
+            {"tools/s.py": "import app", "src/app.py": "'FAST' in os.environ"},
+        ),
+    ],
+)
+def test_a_commands_code_is_found_through_its_imports(tmp_path, command, files):
+    from dagdispatch.caching.digests import Digests
+    from dagdispatch.caching.disks import Files
+    from dagdispatch.caching.scripts import started_by
+
+    found, variables = started_by(command, Files(str(write(tmp_path, files)), Digests()), "")
+    assert {path for path, each in found.items() if each} == {*files}
+    assert variables == ({"FAST"} if "src/app.py" in files else set())

@@ -131,7 +131,7 @@ def test_only_the_last_attempt_counts_whatever_its_outcome(far, tmp_path):
     graph = """
         tasks:
           flaky: {run: 'ls; touch report$DAGDISPATCH_ATTEMPT; false', retries: 1, retryDelay: 0}
-          slow: {run: 'touch partial; sleep 60', timeout: 1}
+          slow: {run: 'touch partial; sleep 60', timeout: 2}
           after: {dependsOn: [flaky, slow], trigger: all_done, run: ls}
     """
     run = far.finish(tmp_path, graph, state="failed")
@@ -214,7 +214,7 @@ def test_every_slot_has_one_path_where_mounts_are_allowed(far, tmp_path):
     assert run.wait(60).state == "success"
     seen = {text(run, f"t[{n}]") for n in range(4)}
     assert len(seen) == 1 if far.mounts else len(seen) >= 2
-    assert all(re.fullmatch(r"/tmp/dagdispatch-work/\d+/work\n1000\n", each) for each in seen)
+    assert all(re.fullmatch(r"/tmp/dagdispatch-work[-\d]*/\d+/work\n1000\n", each) for each in seen)
 
 
 def test_a_warm_process_never_keeps_what_the_folder_has_lost(far, tmp_path):

@@ -130,8 +130,13 @@ def test_patterns_find_files_through_links_and_end_at_a_circle(tmp_path, written
 def test_a_key_is_known_by_its_content_and_an_env_file_by_its_name(tmp_path):
     key = "-----BEGIN OPENSSH PRIVATE KEY-----\nabc"
     secret = {"deploy_key": key, "project-1a2b.json": f'{{"private_key": "{key}"}}'}
-    secret |= dict.fromkeys(("prod.env", ".env-prod", ".env_local"), "A=1")
-    public = {"README": f"Begin it with\n{key}", "example.env": "", ".env.sample": "", "a.json": ""}
+    secret |= dict.fromkeys(("prod.env", ".env-prod", ".env_local"), "API_KEY=1")
+    public = {
+        "README": f"Begin it with\n{key}",
+        "pool.env": "SLOTS=2",
+        ".env.sample": "",
+        "a.json": "",
+    }
     for name, text in (secret | public).items():
         (tmp_path / name).write_text(text)
     found = select(str(tmp_path), True)

@@ -17,6 +17,7 @@ from typing import Any, Final
 from zlib import crc32
 
 from dagdispatch.caching.disks import A_FOLDER, Files, View, is_a_file
+from dagdispatch.caching.project import NO_REMOTE
 from dagdispatch.caching.scripts import LONGEST, started_by, variables_in
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.model.references import (
@@ -101,7 +102,7 @@ class Key:
         if task.run:
             plain = isinstance(task.run, str)
             command = task.run if plain else [*map(as_text, expand(task.run, around.lookup))]
-            self.tried, named = started_by(command, files)
+            self.tried, named = started_by(command, files, task.env.get("PYTHONPATH", ""))
         self.scripts = {
             path: each
             for path, each in self.tried.items()
@@ -186,6 +187,8 @@ class Key:
             parts["key requirements"] = shipment.requirements, shipment.builds
         if shipment.snapshot:
             parts["key ship"] = True
+        elif self.only_latest and around.context.project.endswith(NO_REMOTE):
+            parts[PLACE] = self.files.real(".")  # A name alone may be another project's too.
         return parts
 
     def _read_inputs(self) -> tuple[dict[str, str], dict[str, str]]:

@@ -9,24 +9,24 @@ from contextlib import suppress
 
 from dagdispatch.caching.digests import Stamp, stamp_of
 from dagdispatch.caching.disks import Files, described
-from dagdispatch.caching.keys import Key
 from dagdispatch.storage.blobs import Storage
+from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.trees import FILE, FOLDER, GONE, LINK, Entry, kind_of, write_files
 
 _RESOLUTION = 1000
 """Nanoseconds between two restored times that differed."""
 
 
-def present(key: Key) -> dict[str, os.stat_result]:
-    """What its outputs match now."""
-    found, files = {}, key.files
-    for pattern in key.outputs.wanted:
+def present(outputs: Patterns, files: Files) -> dict[str, os.stat_result]:
+    """What they match now."""
+    found = {}
+    for pattern in outputs.wanted:
         with suppress(FileNotFoundError, NotADirectoryError):
             facts = os.lstat(files.place(pattern.literal))
             if stat.S_ISREG(facts.st_mode):
                 found[pattern.literal] = facts
                 continue
-        for path, _ in key.outputs.find(pattern, files):
+        for path, _ in outputs.find(pattern, files):
             with suppress(FileNotFoundError):
                 found[path] = os.lstat(files.place(path))
     return {path: facts for path, facts in found.items() if kind_of(facts.st_mode) and path != "."}

@@ -7,13 +7,15 @@ from contextlib import suppress
 
 from dagdispatch.model.graph import Settings
 
+NO_REMOTE = "(no remote)"
+
 
 def project_of(settings: Settings) -> str:
     folder = os.path.realpath(os.path.dirname(settings.path or "") or ".")
     if not settings.named:
         return folder
     remote, within = _remote(folder), _git(folder, "rev-parse", "--show-prefix")
-    return f"{settings.name} {remote} {within}"
+    return f"{settings.name} {within} {remote or NO_REMOTE}"
 
 
 def _remote(folder: str, depth: int = 0) -> str:

@@ -28,20 +28,24 @@ _A_SCRIPT: Final = re.compile(
 )
 _SIGNS: Final = re.compile(r"/|\.(?:sh|bash|py|js|mjs|cjs|rb|pl|R|awk)\b|" + _INTERPRETER)
 _IMPORT: Final = re.compile(
-    r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+\(?\s*([\w., \t]+)"
+    r"(?:^|[;:\"'])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+\(?\s*([\w., \t]+)"
     r"|\bpython[\d.]* +-m +([\w.]+)",
     re.MULTILINE,
 )
 _ENTERED: Final = re.compile(rf"\b(?:cd|pushd)[ \t]+({_PATH})")
 _VARIABLE: Final = re.compile(
     r"""\$\{?[#!]?([A-Za-z_]\w*)|(?:\benviron(?:\.get)?|\b[gG]etenv|\bENV|\bprocess\.env|\bprintenv)"""
-    r"""[\[({.\s]+["']?([A-Za-z_]\w*)"""
+    r"""[\[({.\s]+["']?([A-Za-z_]\w*)|["'](\w+)["'] +(?:not +)?in +(?:os\.)?environ"""
+    r"|\[ +(?:! +)?-v +(\w+)"
 )
+_ARITHMETIC: Final = re.compile(r"\(\(([^()\n]*)")
+_IMPORT_PATH: Final = re.compile(r"""\bPYTHONPATH=["']?([^\s"']+)""")
 
 
 @lru_cache(1024)
 def variables_in(text: str) -> frozenset[str]:
-    return frozenset(name for pair in _VARIABLE.findall(text) for name in pair if name)
+    counted = re.findall(r"\b[A-Z_][A-Z_0-9]*\b", " ".join(_ARITHMETIC.findall(text)))
+    return frozenset((*counted, *(n for names in _VARIABLE.findall(text) for n in names if n)))
 
 
 def _unquoted(words: Iterable[str]) -> Iterator[str]:
@@ -50,7 +54,7 @@ def _unquoted(words: Iterable[str]) -> Iterator[str]:
 
 @lru_cache(1024)
 def _named(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The paths that may be scripts, and the folders that it enters."""
+    """The paths that may be scripts, and the folders in which they may start."""
     if not _SIGNS.search(text) and "import" not in text:
         return (), ()
     paths = [*_unquoted(word for pair in _STARTED.findall(text) for word in pair)]
@@ -58,13 +62,18 @@ def _named(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     for package, names, main in _IMPORT.findall(text) if "import" in text or "-m" in text else ():
         inner = (f"{package}.{name.split()[0]}" for name in names.split(",") if name.strip())
         for module in filter(None, (package, main, *inner)):
-            path = module.strip(".").replace(".", "/")
-            paths += f"{path}.py", f"{path}/__init__.py", f"{path}/__main__.py"
-    return (*dict.fromkeys(paths),), (*_unquoted(_ENTERED.findall(text)),)
+            path = "../" * max(len(package) - len(package.lstrip(".")) - 1, 0)
+            for name in filter(None, module.split(".")):
+                paths += f"{path}{name}.py", f"{path}{name}/__init__.py"
+                path += f"{name}/"
+            paths += [f"{path}__main__.py"] * (module == main)
+    folders = [*_unquoted(_ENTERED.findall(text))] + ["src"] * any(p.endswith(".py") for p in paths)
+    folders += (each for listed in _IMPORT_PATH.findall(text) for each in listed.split(":"))
+    return (*dict.fromkeys(paths),), (*folders,)
 
 
 def started_by(
-    command: str | Sequence[str], files: Files
+    command: str | Sequence[str], files: Files, import_path: str
 ) -> tuple[dict[str, str | None], set[str]]:
     """The descriptions of the paths that may be a command's scripts, and the variables they name.
 
@@ -77,10 +86,12 @@ def started_by(
             + "\n".join(command[1:])
         )
     scripts, variables, texts = dict[str, str | None](), set[str](), [(command, "")]
+    folders = dict.fromkeys(import_path.split(":"))
     for text, folder in texts:
         variables |= variables_in(text)
         named, entered = _named(text)
-        bases = dict.fromkeys(("", folder, *entered))
+        folders |= dict.fromkeys(entered)
+        bases = dict.fromkeys(("", folder, *folders))
         for path in (normpath(join(base, each.lstrip("/"))) for each in named for base in bases):
             if path in scripts or len(texts) > _MOST_SCRIPTS or len(path) > 1000:
                 continue

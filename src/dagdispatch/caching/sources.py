@@ -7,8 +7,13 @@ from typing import NamedTuple, Self
 
 from dagdispatch.caching.disks import A_FOLDER, Files
 from dagdispatch.caching.keys import digest
+from dagdispatch.caching.outputs import on_disk, present
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.views import through_links
+
+
+def digest_of_outputs(descriptions: Mapping[str, str | None]) -> str:
+    return digest(descriptions)[:16]
 
 
 class Sources(NamedTuple):
@@ -18,7 +23,11 @@ class Sources(NamedTuple):
     inputs: Sequence[str] | None
     outputs: Sequence[str]
     code: Sequence[str]
+    variables: Mapping[str, str | None]
+    """The digests of those that it names."""
     digest: str = ""
+    made: str = ""
+    """The digest of its outputs."""
 
     @classmethod
     def read(cls, text: str) -> Self:
@@ -49,6 +58,18 @@ class Sources(NamedTuple):
                 return False
             found |= matched
         return self.digest_of(found, {p: files.describe(p) for p in self.code}) != self.digest
+
+    def outputs_now(self, files: Files) -> str | None:
+        """None if one is missing."""
+        patterns = Patterns(self.outputs)
+        if patterns.lacking(files.root):
+            return None
+        return digest_of_outputs(
+            {p: on_disk(files, p, f) for p, f in present(patterns, files).items()}
+        )
+
+    def differ_in(self, environment: Mapping[str, str]) -> bool:
+        return any(digest(environment.get(name)) != each for name, each in self.variables.items())
 
     def include(self, paths: Collection[str], links: Mapping[str, str]) -> bool:
         """Whether one of these paths of a view is among them, or is a link on the way to one."""

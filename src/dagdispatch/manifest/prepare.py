@@ -4,22 +4,20 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from dagdispatch.errors import UsageError
 from dagdispatch.manifest import actions, values
+from dagdispatch.manifest.cache_marks import with_cache_marks
 from dagdispatch.manifest.checker import check, unshippable
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
 from dagdispatch.manifest.nodes import Bare
 from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
 from dagdispatch.manifest.values import BadValueError, expected
-from dagdispatch.model.edges import reachable
 from dagdispatch.model.errors import ExpansionError, UnknownTaskError
 from dagdispatch.model.expansion import bind_names
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.references import OPENING
-from dagdispatch.model.task import Task
 from dagdispatch.model.values import NUMBER, read_json
 from dagdispatch.phrases import quoted
 
@@ -110,48 +108,13 @@ def prepare(
         graph = _with_names(graph, bound, report)
     if ship or graph.settings.ship:
         graph = _shipped(graph, report)
-    graph = _with_cache_marks(graph)
+    graph = with_cache_marks(graph)
     notes = [note for note in graph.settings.notes if note != ONLY_WALKS]
     if len(graph) and not any(task.has_action for task in graph.tasks.values()):
         notes.append(ONLY_WALKS)
     return graph.with_settings(
         replace(graph.settings, params=bound, notes=tuple(notes), without_exec=())
     )
-
-
-def _with_cache_marks(graph: Graph) -> Graph:
-    """Each task that a cached one depends on gets `feeds_cache`, in child graphs too."""
-    children = graph.settings.children
-
-    @cache
-    def has_cached(key: str) -> bool:
-        return any(map(is_cached, children[key].tasks.values()))
-
-    def is_cached(task: Task) -> bool:
-        return task.cache is not None or bool(task.graph and has_cached(task.graph))
-
-    def marked(one: Graph) -> Graph:
-        tasks = [*one.tasks.values()]
-        if not (
-            cached := [at for at, task in enumerate(tasks) if task.depends_on and is_cached(task)]
-        ):
-            return one
-        needs = one.edges.dependencies
-        for at in reachable(needs, {need for each in cached for need in needs[each]}):
-            tasks[at] = tasks[at].with_keys(feeds_cache=True)
-        return Graph.of(tasks, one.settings, checked=True)
-
-    if not uses_cache(graph):
-        return graph
-    graph = marked(graph)
-    return graph.with_settings(
-        replace(graph.settings, children={k: marked(c) for k, c in children.items()})
-    )
-
-
-def uses_cache(graph: Graph) -> bool:
-    graphs = (graph, *graph.settings.children.values())
-    return any("cache" in task.__dict__ for each in graphs for task in each.tasks.values())
 
 
 def _shipped(graph: Graph, report: ProblemReport) -> Graph:

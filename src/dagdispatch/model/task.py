@@ -151,6 +151,8 @@ class Task:
     feeds_cache: Annotated[bool, Key(
         "boolean", "A cached task lies after it, so it needs a fingerprint.", "nothing", True,
         written=False)] = False
+    shares_outputs: Annotated[bool, Key(
+        "boolean", "Another task's outputs lie among its own.", "nothing", written=False)] = False
 
     matrix: Annotated[Mapping[str, Any], Key(
         "matrix", "One task per combination, or per row.", "work",

@@ -169,9 +169,12 @@ def _fingerprint(info: RunInfo, graph: Graph) -> str:
     return digest.hexdigest()
 
 
+_ADDED: Final = ("feeds_cache", "shares_outputs")
+
+
 def _compared(task: Task) -> dict[str, Any]:
     """Its keys as format 1 has them, whose fingerprints are stored."""
-    keys = {key: value for key, value in vars(task).items() if key != "feeds_cache"}
+    keys = {key: value for key, value in vars(task).items() if key not in _ADDED}
     if task.cache is not None:
         keys["cache"] = {"inputs": [], "outputs": [], **task.cache}
     return keys

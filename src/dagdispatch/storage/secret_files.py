@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Final
 
 _BY_NAME: Final = re.compile(
-    r"(.*/)?((?![^/]*(example|sample|template|dist))(\.env(rc)?([-_.][^/]*)?|[^/]*\.env)"
+    r"(.*/)?((?![^/]*(example|sample|template|dist))\.env(rc)?([-_.][^/]*)?"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|\.(netrc|pypirc|pgpass|git-credentials)|[^/]*\.(p12|pfx)"
     r"|\.aws/credentials|\.docker/config\.json|\.kube/config)",
     re.DOTALL,
@@ -15,6 +15,10 @@ _BY_CONTENT: Final = (
     (
         r"[^/]*\.(pem|key|p8)|\.npmrc|\.ssh/[^/]*",
         _KEY + rb"|_(auth|authToken|password)\s*=\s*[^$\s]",
+    ),
+    (
+        r"[^/]*\.env",
+        rb"(?i)(key|token|secret|pass(word|wd)?|credentials?)\s*=[ \t]*[^$\s]|:[^/\s]+@",
     ),
     (r"[^/]*\.json", rb'"' + _KEY),
     (r"\.?[^/.]*", rb"\A\s*" + _KEY),

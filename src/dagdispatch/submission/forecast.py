@@ -127,7 +127,7 @@ class _Forecaster(Rehearsal):
         )
         (found,) = self._entries.find([key])
         if found.success:
-            present = {} if self._snapshot else outputs.present(key)
+            present = {} if self._snapshot else outputs.present(key.outputs, key.files)
             why = obstacle(key, found, present, self._entries)[0]
             return (None, why) if why else (found.success, "")
         before = self._entries.last_parts(key)

@@ -1,7 +1,7 @@
 """Which cached successes of a run cannot be kept, since their files have changed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from dagdispatch.caching.digests import Digests
@@ -33,16 +33,28 @@ def stale_successes(
         edited = edited_since(session, old, shipment.snapshot or old, records)
         return [id for id, sources in noted.items() if sources.include(*edited)]
     digests, disks = Digests(), dict[str, Files]()
-    stale, unseen = [], []
+    stale, unseen, altered = list[str](), list[str](), list[str]()
     for id, sources in noted.items():
         if not (sources.are_here and os.path.isdir(sources.folder)):
             unseen.append(id)
             continue
         files = disks.setdefault(sources.folder, Files(sources.folder, digests))
         with suppress(OSError):
-            if sources.have_changed(files):
+            if sources.have_changed(files) or (session.on_demand and sources.differ_in(os.environ)):
                 stale.append(id)
-    return stale + _harmless_to_redo(unseen, rows, records)
+            elif (made := sources.outputs_now(files)) != sources.made:
+                (altered if made else unseen).append(id)
+    if not (unseen or altered):
+        return stale
+    # A worker finds these in the cache if all is well. That costs nothing, unless a success that
+    # is not cached would have to be redone after them.
+    needs = joined(dict(sorted(rows.items(), key=lambda each: each[1].position)))
+    done = {id for id, record in records.items() if record.state == SUCCESS and id in rows}
+    acting = (id for id in done if rows[id].task.has_action and not rows[id].task.expands)
+    costly = _with_ancestors([id for id in acting if id not in noted], needs)
+    needed = _with_ancestors([*rows.keys() - done], needs)
+    stale += (id for id in altered if id in needed or id not in costly)
+    return stale + [id for id in unseen if id not in costly]
 
 
 def edited_since(
@@ -67,25 +79,10 @@ def edited_since(
     return [*edited], {path: entry.content for path, entry in entries if entry.kind == LINK}
 
 
-def _harmless_to_redo(
-    tasks: list[str], rows: Mapping[str, Row], records: Mapping[str, Record]
-) -> list[str]:
-    """Their files cannot be seen from here, but a worker finds them in the cache if all is well.
-
-    That costs nothing, unless a success that is not cached would have to be redone after them.
-    """
-    if not tasks:
-        return []
-    needs = joined(dict(sorted(rows.items(), key=lambda each: each[1].position)))
-    reached = [
-        id
-        for id, record in records.items()
-        if id in rows and record.state == SUCCESS and not record.notes.sources
-        if rows[id].task.has_action and not rows[id].task.expands
-    ]
-    seen = set(reached)
-    for id in reached:
+def _with_ancestors(tasks: list[str], needs: Mapping[str, Sequence[str]]) -> set[str]:
+    seen = set(tasks)
+    for id in tasks:
         new = set(needs[id]) - seen
         seen |= new
-        reached += new
-    return [id for id in tasks if id not in seen]
+        tasks += new
+    return seen

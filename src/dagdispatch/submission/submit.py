@@ -11,7 +11,8 @@ from typing import Any, Final
 from dagdispatch.caching.project import project_of
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import ServerError, UsageError
-from dagdispatch.manifest.prepare import prepare, uses_cache
+from dagdispatch.manifest.cache_marks import uses_cache
+from dagdispatch.manifest.prepare import prepare
 from dagdispatch.model.demand import TINY
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.plugins import load_plugins

@@ -55,10 +55,11 @@ class Context:
         self._attempt = attempt
         self._task = task
         self.used: set[str] = set()
-        """Which of `task_id`, `inputs` and `run_dir` the task has read."""
+        """Which of `run_id`, `task_id`, `inputs` and `run_dir` the task has read."""
 
     @property
     def run_id(self) -> str:
+        self.used.add("run_id")
         return self.job.run
 
     @property

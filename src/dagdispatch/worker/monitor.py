@@ -1,6 +1,7 @@
 """Following one job through a slot's processes, and gathering what is to be reported."""
 
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
@@ -182,6 +183,9 @@ class JobMonitor:
             if last and last.ending != SUCCESS:  # How it failed matters more.
                 self.say(f"{unkept}{error}")
                 ending, detail = last.ending, last.detail
+        except Exception as error:  # A job that ended its worker would go on to end all others.
+            self.say(traceback.format_exc())
+            ending, detail = FAILED, Detail(error=f"its worker met a fault of its own: {error!r}")
         finally:
             files.rest()
         if ending:

@@ -24,7 +24,9 @@ from dagdispatch.caching.keys import (
     PLACE,
     RESULTS,
     RUN_FOLDER,
+    RUN_ID,
     TASK_ID,
+    VARIABLE,
     Key,
     Surroundings,
     digest,
@@ -33,7 +35,7 @@ from dagdispatch.caching.keys import (
 )
 from dagdispatch.caching.matching import obstacle
 from dagdispatch.caching.shortcuts import Shortcut, shortcut_for
-from dagdispatch.caching.sources import Sources
+from dagdispatch.caching.sources import Sources, digest_of_outputs
 from dagdispatch.errors import DagDispatchError, ServerError, StorageAwayError, StorageError
 from dagdispatch.model.states import FAILED, FATAL, SUCCESS, Detail, Outcome
 from dagdispatch.model.task import Task
@@ -59,7 +61,7 @@ _USE_NOTED_EVERY: Final = 3600
 _UNKNOWN: Final = "unknown"
 _MOST_DEPENDENCIES: Final = 200
 """Of more, a miss does not say which one changed."""
-_CHECK_FOR: Final = {"run_dir": RUN_FOLDER, "task_id": TASK_ID, "inputs": RESULTS}
+_CHECK_FOR: Final = {"run_dir": RUN_FOLDER, "task_id": TASK_ID, "inputs": RESULTS, "run_id": RUN_ID}
 
 
 class _Before(NamedTuple):
@@ -173,7 +175,7 @@ class Reuse:
                 self._entries.forget(key, None)
             stamps = {path: key.files.stamps.get(path, ()) for path in (*key.inputs, *key.scripts)}
             on_disk = found and not self._shipped
-            made = outputs.stamps(outputs.present(key)) if on_disk else {}
+            made = outputs.stamps(outputs.present(key.outputs, key.files)) if on_disk else {}
             self._before = _Before(
                 key, found, note, stamps, made, self._run_stamps() if on_disk else {}
             )
@@ -233,8 +235,8 @@ class Reuse:
     def _disk(self, task: Task) -> Files:
         """Tasks that are ready together share it, and so what it has found."""
         files = self._files
-        where = (task.cwd, task.inputs and task.id, self._job.views.get(task.id))
-        where = where if self._shipped else (task.cwd, None, None)
+        view = self._shipped and (task.inputs is not None and task.id, self._job.views.get(task.id))
+        where = task.cwd, view
         if where not in self._disks:
             disk = Files(files.folder_of(task), files.digests, files.meanwhile)
             if self._shipped:
@@ -252,7 +254,7 @@ class Reuse:
             return "the run was submitted with --no-cache"
         if not (success := found.success):
             return ""
-        present = {} if self._shipped else outputs.present(key)
+        present = {} if self._shipped else outputs.present(key.outputs, key.files)
         why, surplus = obstacle(key, found, present, self._entries)
         if why:
             return why
@@ -262,7 +264,9 @@ class Reuse:
                 outputs.restore(self._entries.storage, key.files, success.outputs, present, surplus)
         except (StorageError, StorageAwayError, OSError) as error:
             return f"its stored success could not be restored: {error}"
-        sources = self._sources(key, success.modules)._replace(digest=success.sources).text
+        made = digest_of_outputs({path: described(each) for path, each in success.outputs.items()})
+        noted = self._sources(key, success.modules, found.checks)
+        sources = noted._replace(digest=success.sources, made=made).text
         return _hit(success, changes, sources)
 
     def _bring(self, shipped: Task | None, success: Success) -> str | None:
@@ -289,15 +293,17 @@ class Reuse:
             for path, stamp in (reads or Reads()).files.items()
         }
         names = key.checks | key.checks_for_modules([p for p in modules if not key.makes(p)])
-        names |= {_CHECK_FOR[each] for each in (reads or Reads()).context}
+        # A call that only logs its run's id can be reused. What it made is searched for that.
+        names |= {_CHECK_FOR[each] for each in (reads or Reads()).context} - {RUN_ID}
         if self._shipped:
             names.discard(RUN_FOLDER)
             made = self._files.last_changes if detail.changes else {}
             known = {path: described(entry) for path, entry in made.items()}
+            names |= {RUN_ID} if made and reads and "run_id" in reads.context else set()
             if key.written_outputs is not None:
                 known = self._declared(key, made)
         else:
-            present = outputs.present(key)
+            present = outputs.present(key.outputs, key.files)
             known = {path: files.describe(path) or "" for path in present}
         checks = {name: key.check(name) for name in names}
         told = key.written_outputs is not None and not key.outputs.only_excludes
@@ -306,11 +312,14 @@ class Reuse:
         )
         if not (before.found and ending == SUCCESS):
             return detail, None
-        problem, sources = self._doubt(before, files, modules, detail), self._sources(key, modules)
+        problem = self._doubt(before, files, modules, detail)
+        sources = self._sources(key, modules, checks)
         if not self._shipped:
             # A module that has changed since it was loaded is to count as changed.
             code = {p: _if_as_loaded(files, p, stamp) for p, stamp in modules.items()}
-            sources = sources._replace(digest=sources.digest_of(key.inputs, key.scripts | code))
+            left = {path: outputs.on_disk(files, path, facts) for path, facts in present.items()}
+            read = sources.digest_of(key.inputs, key.scripts | code)
+            sources = sources._replace(digest=read, made=digest_of_outputs(left))
         detail = detail._replace(sources=sources.text)
         if problem:
             return detail, problem
@@ -375,12 +384,14 @@ class Reuse:
             if (description := files.describe(path)) != A_FOLDER:
                 checks[OUTPUT + path] = description
         places = {self._files.folder_of(None), os.path.realpath(self._files.folder_of(None))}
-        made = store_files(writer, present, files.place, [*places])
+        made = store_files(writer, present, files.place, [*places, self._job.run])
+        if any(self._job.run in each.mentions for each in made.values()):
+            raise TaskError("an output names its run")
         if any(e.mentions for e in made.values()) or any(
             p in (detail.result or "") for p in places
         ):
             checks[PLACE] = before.key.check(PLACE)
-        if outputs.stamps(outputs.present(before.key)) != now:
+        if outputs.stamps(outputs.present(before.key.outputs, before.key.files)) != now:
             raise TaskError("an output changed after it had ended")
         return {path: entry._replace(mentions=()) for path, entry in made.items()}
 
@@ -412,10 +423,12 @@ class Reuse:
                 return f"{shown(MODULE + path)} changed while it ran"
         return None
 
-    def _sources(self, key: Key, modules: Iterable[str]) -> Sources:
+    def _sources(self, key: Key, modules: Iterable[str], checks: Mapping[str, Any]) -> Sources:
         files, code = key.files, [*key.scripts, *modules]
         where = ("", files.cwd) if isinstance(files, View) else (socket.gethostname(), files.root)
-        return Sources(*where, key.written_inputs, key.written_outputs or (), code)
+        named = [] if self._shipped else [*key.parts.items(), *checks.items()]
+        variables = {n.removeprefix(VARIABLE): each for n, each in named if n.startswith(VARIABLE)}
+        return Sources(*where, key.written_inputs, key.written_outputs or (), code, variables)
 
     def _from_its_folder(self, key: Key, path: str) -> str:
         """A module outside the project keeps its absolute path."""

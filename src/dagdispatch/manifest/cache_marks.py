@@ -1,0 +1,74 @@
+"""What the cache must know of a task that only the whole graph shows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from posixpath import dirname, join, normpath
+
+from dagdispatch.model.edges import reachable
+from dagdispatch.model.graph import Graph
+from dagdispatch.model.references import OPENING
+from dagdispatch.model.task import Task
+
+
+def with_cache_marks(graph: Graph) -> Graph:
+    """With `feeds_cache` and `shares_outputs`, in child graphs too."""
+    if not uses_cache(graph):
+        return graph
+    children = graph.settings.children
+
+    @cache
+    def has_cached(key: str) -> bool:
+        return any(map(is_cached, children[key].tasks.values()))
+
+    def is_cached(task: Task) -> bool:
+        return task.cache is not None or bool(task.graph and has_cached(task.graph))
+
+    def marked(one: Graph) -> Graph:
+        tasks = [*one.tasks.values()]
+        cached = [at for at, task in enumerate(tasks) if task.depends_on and is_cached(task)]
+        if not (sharing := _sharing_outputs(tasks)) and not cached:
+            return one
+        needs = one.edges.dependencies
+        for at in reachable(needs, {need for each in cached for need in needs[each]}):
+            tasks[at] = tasks[at].with_keys(feeds_cache=True)
+        for at in sharing:
+            tasks[at] = tasks[at].with_keys(shares_outputs=True)
+        return Graph.of(tasks, one.settings, checked=True)
+
+    graph = marked(graph)
+    inner = {key: marked(child) for key, child in children.items()}
+    return graph.with_settings(replace(graph.settings, children=inner))
+
+
+def uses_cache(graph: Graph) -> bool:
+    graphs = (graph, *graph.settings.children.values())
+    return any("cache" in task.__dict__ for each in graphs for task in each.tasks.values())
+
+
+def _sharing_outputs(tasks: Sequence[Task]) -> list[int]:
+    """Those with an output that another has too, or has one in. Items count as several tasks."""
+    paths = [{*_outputs(task)} for task in tasks]
+    users = Counter[str]()
+    for task, own in zip(tasks, paths, strict=True):
+        for path in {above for each in own for above in _and_folders(each)}:
+            users[path] += 1 if task.for_each is None else 2
+    return [
+        at
+        for at, own in enumerate(paths)
+        if any(users[path] > 1 and OPENING not in path for path in own)
+    ]
+
+
+def _outputs(task: Task) -> Iterator[str]:
+    written = (*(task.outputs or ()), *(task.cache or {}).get("outputs", ()))
+    for each in (each.removesuffix("/**").removesuffix("/*") for each in written):
+        if not each.startswith("!"):
+            yield normpath(join(task.cwd or "", each)) if task.cwd or "/" in each else each
+
+
+def _and_folders(path: str) -> Iterator[str]:
+    while path.strip("/"):
+        yield path
+        path = dirname(path) if "/" in path else ""
