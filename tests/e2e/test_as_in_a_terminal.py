@@ -15,6 +15,7 @@ from random import Random
 
 import pytest
 
+from tests.support.environment import seeds
 from tests.support.one_slot import OneSlot, is_alive, pids_in, result_of
 from tests.support.waiting import wait_until
 
@@ -96,7 +97,7 @@ def in_terms_of_a_process(outcome, output):
 
 
 @on_linux
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds())
 def test_unruly_tasks_in_any_order_each_give_what_they_give_alone(slot, tmp_path, seed):
     @functools.cache
     def expected(at):

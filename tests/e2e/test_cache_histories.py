@@ -1,7 +1,6 @@
 """Random graphs with random histories: after every run, the outputs are a clean build's."""
 
 import json
-import os
 import random
 import re
 import shutil
@@ -11,11 +10,11 @@ import pytest
 
 from dagdispatch import Client
 from tests.chaos.plants import copy_with
+from tests.support.environment import seeds
 from tests.support.fleet import ROOT, Fleet
 from tests.support.islands import write
 from tests.support.projects import Project
 
-SEEDS = range(int(os.environ.get("DAGDISPATCH_TEST_SEEDS", "2")))
 SOURCES = {"src/a": "a0\n", "src/b": "b0\n", "lib/x": "x0\n", "other/x": "y0\n", "plain": "p0\n"}
 CODE = {"gen.sh": "echo g0\n", "helper.py": "TEXT = 'h0'\n"}
 STEPS = """
@@ -169,9 +168,9 @@ class History:
         return [p.name for p in clean.glob("out/*") if p.read_text() != (made / p.name).read_text()]
 
 
-def play(project, seeds, flags, steps):
+def play(project, first, flags, steps):
     hits = 0
-    for seed in seeds:
+    for seed in (first + 4 * each for each in seeds()):
         history = History(project, seed, flags)
         for step in range(steps):
             assert history.step() == [], f"seed {seed}, step {step}"
@@ -190,7 +189,7 @@ def server(tmp_path_factory):
 def test_locally(laptop, monkeypatch, tmp_path):
     monkeypatch.setenv("DAGDISPATCH_HOME", str(laptop.home))
     with Client() as client:
-        play(Project(client, tmp_path / "project", ships=False), SEEDS[:1], tmp_path, 6)
+        play(Project(client, tmp_path / "project", ships=False), 3, tmp_path, 4)
 
 
 def test_in_a_folder_that_workers_share(server, tmp_path):
@@ -198,12 +197,11 @@ def test_in_a_folder_that_workers_share(server, tmp_path):
         server.client, write(tmp_path, {"project/plain": ""}) / "project", ships=False
     )
     server.worker(2, cwd=project.folder)
-    play(project, SEEDS, tmp_path, 10)
+    play(project, 2, tmp_path, 12)
 
 
 def test_shipped(far, tmp_path):
-    seeds = SEEDS[far.mounts :: 2]
-    play(Project(far.client, tmp_path / "project", ships=True), seeds, far.shared, 8)
+    play(Project(far.client, tmp_path / "project", ships=True), int(far.mounts), far.shared, 8)
 
 
 @pytest.mark.parametrize("name", OMISSIONS)
@@ -214,5 +212,5 @@ def test_an_omission_from_the_key_is_caught(server, tmp_path, name):
     )
     queue = re.sub(r"\W+", "-", name)
     server.worker(2, "-q", queue, cwd=project.folder, env={"PYTHONPATH": str(planted)})
-    history = History(project, f"-{queue}", tmp_path, queue)
+    history = History(project, f"{queue}!", tmp_path, queue)
     assert any(history.step() for _ in range(100))

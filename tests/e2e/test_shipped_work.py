@@ -14,6 +14,7 @@ import pytest
 
 from dagdispatch import Graph, load
 from tests.deploy.tools import tool
+from tests.support.environment import seeds
 from tests.support.fleet import ROOT
 from tests.support.islands import files_in, write
 
@@ -214,7 +215,7 @@ def test_the_projects_own_package_is_editable_or_a_copy_as_locally(far, laptop, 
     files = {"pyproject.toml": system, "backend.py": BACKEND, "src/own.py": "version = lambda: 1"}
     run = far.finish(laptop.folder / "project", graph, files)
     assert (run.result("call"), int(run.logs("command"))) == (version, version)
-    for expected in (version, 2) if far.mounts else ():  # The first run edits it in place.
+    for expected in (1, 2) if far.mounts and line == "." else ():  # The first edits it in place.
         laptop.cli("submit", "project/graph.yaml", TMPDIR=str(laptop.folder))
         assert int(laptop.cli("logs", "command").stdout) == expected
 
@@ -274,7 +275,7 @@ def random_graph(chance):
     return graph
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds())
 def test_random_graphs_leave_what_they_leave_in_one_folder(far, tmp_path, monkeypatch, seed):
     chance = random.Random(seed + 10 * far.mounts)
     for number in range(6):

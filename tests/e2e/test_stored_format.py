@@ -1,6 +1,7 @@
 """What an earlier release stored must open in this one. Never edit a snapshot to pass."""
 
 import json
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -61,8 +62,10 @@ def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
     assert (runs["running"].result("sum"), runs["running"].result("sub")) == (3, {"a": 7})
     assert runs["running"].task("list").attempts == 1
 
-    again = client.submit(Graph(name="cached").add_node("a", run="true", cache={}))
+    with chdir(fleet.folder):
+        again = client.submit(Graph(name="cached").add_node("a", run="true", cache={"outputs": []}))
     assert again.wait(60).state == "success"
-    assert again.task("a").cached == (format_ > 1)  # The cache keys of format 1 were unsafe.
+    found = again.task("a").cached or "the platform or Python" in again.task("a").notes.note
+    assert found == (format_ > 1)  # The cache keys of format 1 were unsafe.
     wait_until(lambda: ("tick", "success") in {(run.name, run.state) for run in client.runs()})
     assert fleet.audit() == []

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from dagdispatch import DagDispatchError, context
+from dagdispatch.model.states import Detail
 from dagdispatch.worker.capture import HEAD, TAIL
 from dagdispatch.worker.folders import RunFolders
 from tests.support.one_slot import OneSlot, call, is_alive, pids_in, wait_until_gone
@@ -36,10 +37,10 @@ def test_a_return_value_is_kept_exactly(slot, function):
     assert slot.result(call(function, "${{ params.x }}"), params={"x": AWKWARD}) == AWKWARD
 
 
-def test_a_plain_success_has_no_detail(slot):
+def test_a_plain_success_has_no_detail_but_its_usage(slot):
     for task in (call("nothing"), {"run": ["true"]}, {"run": 'echo null > "$DAGDISPATCH_OUTPUT"'}):
         outcome, output = slot.run(task)
-        assert (outcome.ending, outcome.detail, output) == ("success", None, b"")
+        assert (outcome.ending, outcome.detail[:-1], output) == ("success", Detail()[:-1], b"")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_a_bad_ending_is_named_and_the_slot_goes_on(slot, task, ending, words, e
     outcome, _ = slot.run(task)
     assert (outcome.ending, outcome.detail.exit_code) == (ending, exit_code)
     assert words in (outcome.detail.error or outcome.detail.note)
-    assert slot.run({"run": ["true"]})[0][1::3] == ("success", None)
+    assert slot.run({"run": ["true"]})[0].ending == "success"
 
 
 def test_a_traceback_shows_only_the_tasks_frames(slot):

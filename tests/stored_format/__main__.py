@@ -8,6 +8,7 @@ import re
 import socket
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
 from dagdispatch import Graph, load
@@ -69,7 +70,10 @@ def _fill(fleet):
     client.set_cap("db", 1)
     submit("succeeded").wait(60)
     submit("failed").wait(60)
-    client.submit(Graph(name="cached").add_node("a", run="true", cache={})).wait(60)
+    with chdir(fleet.folder):  # In a repository, its remote would be part of the key.
+        client.submit(Graph(name="cached").add_node("a", run="true", cache={"outputs": []})).wait(
+            60
+        )
     running = submit("running")
     wait_until(lambda: client.locks() and running.logs("each[0]"))
     submit("paused").pause()

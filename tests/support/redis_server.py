@@ -39,7 +39,9 @@ class RedisServer:
         self.process.wait()
 
     def checkpoint(self):
-        """How long the append-only file is now."""
+        """How long the append-only file is now. Redis puts off writing it while a sync is slow."""
+        client = self.client()
+        wait_until(lambda: not client.info("persistence")["aof_buffer_length"])
         return self._file().stat().st_size
 
     def roll_back(self, checkpoint):

@@ -145,6 +145,7 @@ ACTS_ON = {
     "timeout: 1": WORK,
     "onLost: fail": WORK,
     "queue: q": WORKER,
+    "requests: {cpu: 1}": WORKER,
     "env: {A: b}": WORKER,
     "cwd: d": WORKER,
     "cache: {inputs: []}": WORKER,

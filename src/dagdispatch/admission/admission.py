@@ -172,13 +172,13 @@ class Admission(Generic[T]):
 
     def is_stranded(self, allocation: Allocation[T]) -> bool:
         """Whether it was placed on a worker that now has no slot for it."""
-        fit, placement = allocation.ready.fit, allocation.placement
+        fit, placement = _fit_of(allocation.ready), allocation.placement
         return bool(fit and placement and not self.hosts.can_take(fit, placement.worker))
 
     def release(self, allocation: Allocation[T]) -> None:
         ready = allocation.ready
         if allocation.placement:
-            self.hosts.count(allocation.placement, ready.fit.amounts if ready.fit else {}, -1)
+            self.hosts.count(allocation.placement, _amounts(ready), -1)
         ready.in_flight -= 1
         ready.run.in_flight -= 1
         ready.backlog.in_flight -= 1
@@ -340,8 +340,8 @@ class Admission(Generic[T]):
                     break
                 allocation.items.append(heappop(items)[2])
         ready.version = 0
-        if ready.fit:
-            allocation.placement = self.hosts.place(ready.fit, ready)
+        if ready.demand.requests and (fit := _fit_of(ready)):
+            allocation.placement = self.hosts.place(fit, ready)
         self._take(allocation, rates=True)
         for limit, _ in ready.needs:
             if limit.turns:
@@ -371,7 +371,7 @@ class Admission(Generic[T]):
         ready.backlog.in_flight += 1
         ready.backlog.queue.used += 1
         if allocation.placement:
-            self.hosts.count(allocation.placement, ready.fit.amounts if ready.fit else {}, +1)
+            self.hosts.count(allocation.placement, _amounts(ready), +1)
         for limit, amount in ready.needs:
             if limit.kind != RATE:
                 limit.used += amount
@@ -399,7 +399,6 @@ class Admission(Generic[T]):
         ready = run.ready_queues[demand] = ReadyQueue(
             run, demand, run.backlogs[demand.queue], needs
         )
-        ready.fit = fit
         for limit, _ in needs:
             limit.ready_queues += 1
             if size := declared_size(run.settings, limit.kind, limit.name):
@@ -427,6 +426,15 @@ class Admission(Generic[T]):
             self._budgets.pop(limit, None)
             if isinstance(limit, Fit):
                 self.hosts.drop(limit)
+
+
+def _fit_of(ready: ReadyQueue[T]) -> Fit[T] | None:
+    """That of its needs which stands for its `requests`."""
+    return last if ready.needs and isinstance(last := ready.needs[-1][0], Fit) else None
+
+
+def _amounts(ready: ReadyQueue[T]) -> Mapping[str, int]:
+    return fit.amounts if (fit := _fit_of(ready)) else {}
 
 
 def _kept_out(budgets: Iterable[Limit[T]], only: str | None) -> ReadyQueue[T] | None:

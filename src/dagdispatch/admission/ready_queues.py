@@ -12,7 +12,6 @@ from dagdispatch.model.graph import Limits, Rate
 
 if TYPE_CHECKING:
     from dagdispatch.admission.limits import Limit
-    from dagdispatch.admission.placement import Fit
     from dagdispatch.admission.wait_lists import WaitList
 
 T = TypeVar("T")
@@ -52,7 +51,6 @@ class ReadyQueue(Generic[T]):
         "backlog",
         "declared_sizes",
         "demand",
-        "fit",
         "in_flight",
         "items",
         "lacked",
@@ -76,8 +74,6 @@ class ReadyQueue(Generic[T]):
         self.demand = demand
         self.backlog = backlog
         self.needs = needs
-        self.fit: Fit[T] | None = None
-        """That of its needs which stands for its `requests`."""
         self.declared_sizes: list[tuple[Limit[T], Rate]] = []
         """The limits that its run sets on what it needs."""
         self.items: list[tuple[int, float, T]] = []

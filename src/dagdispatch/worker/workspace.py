@@ -53,7 +53,7 @@ class Workspace:
         self._stamps: dict[str, Stamp] = {}
         self._identity: list[int] = []
         self._redate: set[str] = set()
-        """Folders whose times may be off."""
+        """Folders whose times or modes may be off."""
 
     def place(self, path: str) -> str:
         return f"{self.root}/{path}"
@@ -97,8 +97,9 @@ class Workspace:
                     if stamps.get(path) != _stamp(found):
                         changed[path] = found
                     if stat.S_ISDIR(found.st_mode):
-                        if ~found.st_mode & _TO_LIST:  # The next scan finds that, and resets it.
+                        if ~found.st_mode & _TO_LIST:
                             os.chmod(each.path, found.st_mode | _TO_LIST)
+                            self._redate.add(path)
                         folders.append(path)
                         self.watch.add(each.path)
                         if path in self.has and found.st_mtime_ns != self.has[path].time:
