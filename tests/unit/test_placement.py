@@ -9,6 +9,7 @@ from dagdispatch import InvalidGraphError, UsageError, machine
 from dagdispatch.manifest.prepare import prepare
 from dagdispatch.model.offers import Room, size_of
 from dagdispatch.planning.plan import make_plan
+from dagdispatch.worker.holdings import Holdings
 from tests.support.placing import Pool, gpus, share_of_devices_busy
 
 
@@ -109,6 +110,7 @@ def test_a_request_that_no_worker_can_meet_holds_nothing():
         ("{cpu: 4Gi}", "no amount of cpu"),
         ("{cpu: }", "no amount of cpu"),
         ("{disk: .inf}", "no amount of disk"),
+        ("{tape: 0.0000000001}", "less than the least"),
         ("{gpu: 0.5}", "whole number"),
         ("{gpu: true}", "no amount of gpu"),
         ("{gpus: 1}", "is called gpu"),
@@ -189,3 +191,17 @@ def test_a_plan_uses_an_offer(read):
         2,
     )
     assert make_plan(graph, 2, {"cpu": 1}).deadlock["a[0]"] == "2 of gpu, and the offer is 0"
+
+
+def test_a_worker_lets_a_task_have_its_whole_offer_and_a_device_once(tmp_path):
+    offer, devices = {"disk": 10**12 + 3, "gpu": ["x/" * 200]}, {"gpu": ["x/" * 200]}
+
+    def waiting():
+        raise TimeoutError
+
+    with Holdings(offer, tmp_path).held({"disk": 10**12 + 3, "gpu": 1}, devices, waiting):
+        other = Holdings(offer, tmp_path)
+        with pytest.raises(TimeoutError), other.held({"gpu": 1}, devices, waiting):
+            pass
+    with other.held({"gpu": 1}, devices, waiting):
+        pass

@@ -95,6 +95,8 @@ def read_amount(name: str, given: object) -> float:
         raise ValueError(
             f"{quoted(text)} of memory is only {amount:g} bytes; write it like {example}"
         )
+    if 0 < amount < 1e-6:
+        raise ValueError(f"{quoted(text)} of {name} is less than the least amount, 0.000001")
     if name == GPU and amount != int(amount):
         raise ValueError(f"a gpu has one holder, so {quoted(text)} must be a whole number")
     return int(amount) if amount == int(amount) else amount

@@ -60,6 +60,9 @@ class Offers:
         ]
         has = f"The most on any is {told(most)}" if offers else "A bare `rq worker` offers nothing"
         text = f"No worker{where} offers {told(demand.requests)}. {has}. See --offer"
+        rooms = ((name, room) for name, room in self._rooms.items() if demand.queue in room.queues)
+        if large := [name for name, room in rooms if not lacking(room.offer, demand.requests)]:
+            text = f"Only workers that take no jobs now are large enough: {some(large)}"
         return Reason("offer", text, name=demand.queue)
 
     def shortages(self, demand: Demand, run: str, task: str) -> list[Reason]:

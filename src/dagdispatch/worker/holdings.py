@@ -8,11 +8,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from hashlib import sha256
 from math import floor
 from pathlib import Path
 from time import sleep
 from typing import Final
-from urllib.parse import quote
 
 from dagdispatch.disk import try_lock
 from dagdispatch.model.offers import CPU, GPU, Offer, size_of
@@ -23,14 +23,14 @@ _UNIT: Final = 10**6
 Devices = Mapping[str, list[str]]
 
 
-def variables(requests: Mapping[str, float | str], devices: Devices) -> dict[str, str]:
+def variables(requests: Mapping[str, float], devices: Devices) -> dict[str, str]:
     """Those that tell a task what it was given."""
     given = {n: ",".join(devices[n]) if n in devices else str(a) for n, a in requests.items()}
     found = {f"DAGDISPATCH_RESOURCE_{name.upper()}": text for name, text in given.items()}
     if GPU in requests:
         found["CUDA_VISIBLE_DEVICES"] = ",".join(devices.get(GPU, ()))
     if CPU in requests:
-        found["OMP_NUM_THREADS"] = str(max(1, floor(float(requests[CPU]))))
+        found["OMP_NUM_THREADS"] = str(max(1, floor(requests[CPU])))
     return found
 
 
@@ -45,11 +45,11 @@ class Holdings:
 
     @contextmanager
     def held(
-        self, requests: Mapping[str, float | str], devices: Devices, waiting: Callable[[], None]
+        self, requests: Mapping[str, float], devices: Devices, waiting: Callable[[], None]
     ) -> Iterator[None]:
         """`waiting` is called again and again until all is free, and may raise."""
-        amounts = {name: round(float(amount) * _UNIT) for name, amount in requests.items()}
-        ids = {f"{name}={quote(id, safe='')}" for name in devices for id in devices[name]}
+        amounts = {name: round(amount * _UNIT) for name, amount in requests.items()}
+        ids = {f"{name}={id}" for name in devices for id in devices[name]}
         while True:
             with ExitStack() as undo:
                 if self._take(amounts, ids, undo) and self._lock_all(ids, undo):
@@ -74,7 +74,8 @@ class Holdings:
 
     def _lock_all(self, ids: set[str], undo: ExitStack) -> bool:
         for id in sorted(ids) if self._locks else ():
-            descriptor = os.open(f"{self._locks}/device-{id}"[:4000], os.O_RDWR | os.O_CREAT, 0o600)
+            place = f"{self._locks}/device-{sha256(id.encode()).hexdigest()[:16]}"
+            descriptor = os.open(place, os.O_RDWR | os.O_CREAT, 0o600)
             undo.callback(os.close, descriptor)
             if not try_lock(descriptor):
                 return False
