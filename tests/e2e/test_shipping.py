@@ -462,3 +462,10 @@ def test_a_snapshot_has_an_edit_that_kept_the_time_and_nothing_of_a_file_left_ou
     islands.client.delete_runs(0)
     wait_until(lambda: not islands.client.session.storage.ledger.count())
     assert sent(load(folder / "graph.yaml"))[0] == "32"
+
+
+def test_a_run_finds_no_bytecode_folder_of_an_earlier_one(islands, tmp_path):
+    islands.dispatcher()
+    islands.island(1)
+    islands.finish(tmp_path / "one", "tasks: {a: {run: mkdir __pycache__}}")
+    assert text(islands.finish(tmp_path / "two", "tasks: {a: {run: ls}}"), "a") == "graph.yaml\n"

@@ -356,6 +356,9 @@ class JobFiles:
         try:
             workspace = slot.open()
             found = self._found = self._resolve(view, inputs)[0]
+            if workspace.run != self._job.run:
+                workspace.run = self._job.run
+                workspace.forget_stray_bytecode()
             if slot.holds is found and workspace.watch.is_quiet():
                 return
             slot.holds = None

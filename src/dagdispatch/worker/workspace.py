@@ -48,6 +48,8 @@ class Workspace:
         self.watch = Watch()
         self.watch.add(self.root)
         self.revision = 0
+        self.run = ""
+        """The last one that it was used for."""
         self.has: dict[str, Entry] = {}
         """What is on disk, as of the last scan."""
         self._stamps: dict[str, Stamp] = {}
@@ -144,6 +146,15 @@ class Workspace:
         """It holds the path at which it was compiled."""
         folders = (path for path, entry in self.has.items() if entry.kind == FOLDER)
         self._forget_bytecode(f"{folder}/.py" for folder in folders)
+
+    def forget_stray_bytecode(self) -> None:
+        """That of folders with no source, which another run's task may have left."""
+        with_source = {parent(path) for path in self.has if path.endswith(".py")}
+        folders = [p for p, e in self.has.items() if e.kind == FOLDER and p not in with_source]
+        stray = [
+            folder for folder in folders if os.path.lexists(self.place(f"{folder}/{BYTECODE}"))
+        ]
+        self._forget_bytecode(f"{folder}/.py" for folder in stray)
 
     def _fits(self, path: str, wanted: Entry) -> bool:
         """Whether what is there needs only its mode and time set."""
