@@ -74,7 +74,8 @@ class Network:
         """A process that keeps new namespaces alive until its input is closed."""
         holder = subprocess.Popen([*command, *_HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._holders.append(holder)
-        assert holder.stdout.readline() == b"ready\n"
+        if holder.stdout.readline() != b"ready\n":
+            lacking("this machine allows no network and mount namespaces")
         return holder
 
     def _set_up(self, holder, script):
