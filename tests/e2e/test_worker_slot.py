@@ -14,6 +14,7 @@ from dagdispatch.model.states import Detail
 from dagdispatch.worker.capture import HEAD, TAIL
 from dagdispatch.worker.folders import RunFolders
 from tests.support.one_slot import OneSlot, call, is_alive, pids_in, wait_until_gone
+from tests.support.waiting import wait_until
 
 AWKWARD = [10**40, [], {}, "naïve \u2028 \0 $(x)", 1.5, None]
 TREE = "sleep 600 & echo $$ $! > pids; wait"
@@ -26,6 +27,12 @@ def slot(tmp_path, monkeypatch):
     slot = OneSlot(tmp_path)
     yield slot
     slot.close()
+
+
+@pytest.fixture
+def whole_batches(monkeypatch):
+    """However slow the machine is, no batch is cut short for taking long."""
+    monkeypatch.setattr("dagdispatch.worker.monitor.PATIENCE", 60)
 
 
 def endings(report):
@@ -176,7 +183,7 @@ def test_a_command_can_wait_for_its_orphan_to_vanish(slot):
     assert slot.run({"run": script, "timeout": 30})[0].ending == "success"
 
 
-def test_a_batch_keeps_each_tasks_output_apart(slot):
+def test_a_batch_keeps_each_tasks_output_apart(slot, whole_batches):
     report, outputs = slot.begin(call("say", "a"), call("nothing"), call("say", "c")).result()
     heads = {task: output.head for task, _, output in outputs}
     assert heads == {"t0": b"a", "t2": b"c"}
@@ -184,7 +191,7 @@ def test_a_batch_keeps_each_tasks_output_apart(slot):
 
 
 @pytest.mark.parametrize("how", ["raise", "segfault"])
-def test_a_batch_ends_at_a_failure_and_keeps_what_finished(slot, how):
+def test_a_batch_ends_at_a_failure_and_keeps_what_finished(slot, whole_batches, how):
     report, _ = slot.begin(call("nothing"), call("misbehave", how), call("nothing")).result()
     assert endings(report) == [("t0", "success"), ("t1", "failed")]
 
@@ -192,7 +199,15 @@ def test_a_batch_ends_at_a_failure_and_keeps_what_finished(slot, how):
 def test_a_long_task_in_a_batch_flushes_what_is_before_and_frees_what_is_behind(slot, tmp_path):
     record = slot.post
     slot.post = lambda *news: (tmp_path / "go").touch() or record(*news)
-    report, _ = slot.begin(call("nothing"), call("wait_for", "go"), call("nothing")).result()
+
+    def reached_the_long_task():
+        """On a slow machine the time can be over during the first."""
+        (tmp_path / "go").unlink(missing_ok=True)
+        slot.posts.clear()
+        report, _ = slot.begin(call("nothing"), call("wait_for", "go"), call("nothing")).result()
+        return len(report.outcomes) > 1 and slot.posts and slot.posts[0][0].outcomes and report
+
+    report = wait_until(reached_the_long_task)
     interim, _ = slot.posts[0]
     assert (endings(interim), interim.running) == ([("t0", "success")], "t1")
     assert (endings(report), report.running) == ([("t0", "success"), ("t1", "success")], None)
