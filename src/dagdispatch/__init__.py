@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dagdispatch.errors import StorageError as StorageError
     from dagdispatch.errors import UsageError as UsageError
     from dagdispatch.errors import WaitTimeoutError as WaitTimeoutError
-    from dagdispatch.manifest.checker import load as load
+    from dagdispatch.manifest.loading import load as load
     from dagdispatch.model.errors import CycleError as CycleError
     from dagdispatch.model.errors import DuplicateTaskError as DuplicateTaskError
     from dagdispatch.model.errors import ExpansionError as ExpansionError
@@ -58,7 +58,7 @@ _HOMES = {
     "model.errors": "CycleError DuplicateTaskError ExpansionError GraphError"
     " InvalidGraphError UnknownDependencyError UnknownTaskError",
     "model.task": "Task",
-    "manifest.checker": "load",
+    "manifest.loading": "load",
     "planning.ready": "get_ready what_blocks",
     "planning.state": "State",
     "planning.traversal": "Traversal",

@@ -26,6 +26,7 @@ COMMANDS: dict[str, str] = {
     "logs": "logs",
     "events": "logs",
     "pull": "pull",
+    "debug": "debug",
     "cancel": "steer",
     "delete": "steer",
     "pause": "steer",
@@ -48,7 +49,7 @@ COMMANDS: dict[str, str] = {
 }
 _GROUPS = {
     "Run a graph": "submit wait",
-    "Look at a run": "status why logs pull events runs report dashboard",
+    "Look at a run": "status why logs debug pull events runs report dashboard",
     "Steer a run": "retry cancel pause resume mark claim delete",
     "Check a file, with no server": "validate plan graph schema",
     "Operate a fleet": "dispatcher worker workers locks cap doctor schedule",

@@ -69,7 +69,7 @@ def add(
       dagdispatch schedule add nightly.yaml --cron "30 2 * * mon-fri" -p region=eu
     """
     from dagdispatch.client.client import Client
-    from dagdispatch.manifest.checker import load
+    from dagdispatch.manifest.loading import load
     from dagdispatch.manifest.prepare import parse_params
 
     graph = load(file)

@@ -93,7 +93,7 @@ def submit(
         start_ahead(namespace)
     from dagdispatch.cli.progress import see_through
     from dagdispatch.client.client import Client
-    from dagdispatch.manifest.checker import load
+    from dagdispatch.manifest.loading import load
     from dagdispatch.manifest.prepare import parse_params, prepare
     from dagdispatch.queries.following import Events
     from dagdispatch.submission.shipping import folder_of

@@ -31,13 +31,9 @@ from dagdispatch.model.graph import Graph, Settings
 from dagdispatch.model.task import Task, spelling
 from dagdispatch.phrases import quoted
 
-
-def load(path: str | os.PathLike[str]) -> Graph:
-    """The checked graph in a YAML or JSON file; `-` is standard input.
-
-    Raises `InvalidGraphError`, whose `problems` are all the faults that the file has.
-    """
-    return check(os.fspath(path))
+_ONLY_AT_THE_TOP = (
+    "max_parallel", "webhook", "deadline", "sorter", "filters", "ship", "requirements",
+)  # fmt: skip
 
 
 def check(source: str | Graph) -> Graph:
@@ -158,7 +154,7 @@ class _Family:
     def _add_child(self, key: str, source: str | Graph, place: _Place) -> None:
         draft = Draft(ProblemReport(_label(source), self._report))
         offset = os.path.relpath(self._check(draft, source, place) or ".", self._folder)
-        for field in ("max_parallel", "webhook", "sorter", "filters", "ship", "requirements"):
+        for field in _ONLY_AT_THE_TOP:
             if draft.top.get(field):
                 message = f"a child graph cannot set {spelling(field)}"
                 line = field_line(draft.top_source, field, TOP)
@@ -192,6 +188,7 @@ def _settings(draft: Draft, name: str) -> Settings:
         sorter=top.get("sorter"),
         filters=tuple(top.get("filters") or ()),
         webhook=top.get("webhook"),
+        deadline=top.get("deadline"),
         ship=top.get("ship") or False,
         requirements=top.get("requirements") or (),
         attrs=top.get("attrs", {}),

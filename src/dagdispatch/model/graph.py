@@ -38,6 +38,7 @@ class Settings:
     sorter: str | None = None
     filters: Sequence[str] = ()
     webhook: str | None = None
+    deadline: float | None = None
     ship: bool | Sequence[str] = False
     """Whether the graph's folder is sent to the workers, or the patterns of what is."""
     requirements: str | Sequence[str] = ()
