@@ -38,11 +38,11 @@ class Settings:
     sorter: str | None = None
     filters: Sequence[str] = ()
     webhook: str | None = None
-    deadline: float | None = None
     ship: bool | Sequence[str] = False
     """Whether the graph's folder is sent to the workers, or the patterns of what is."""
     requirements: str | Sequence[str] = ()
     """The path of a requirements file, or its lines."""
+    deadline: float | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
     matrices: Mapping[str, Sequence[str]] = field(default_factory=dict)
