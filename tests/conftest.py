@@ -1,9 +1,10 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from dagdispatch import load
+from dagdispatch import RefusedError, load
 from tests.support.environment import inherited
 from tests.support.fleet import Fleet
 from tests.support.islands import Islands
@@ -80,3 +81,24 @@ def s3(tmp_path_factory):
     server = S3Server(tmp_path_factory.mktemp("s3"))
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def common_fleet(tmp_path_factory):
+    fleet = Fleet(tmp_path_factory.mktemp("common")).start(4)
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+def started(common_fleet):
+    """A dispatcher and four slots that other tests use too, for a test that harms neither."""
+    common_fleet.marks.path.write_text("")
+    yield common_fleet
+    session = common_fleet.client.session
+    for id in session.channel.one("SMEMBERS", session.keys.active):
+        with suppress(RefusedError):
+            common_fleet.client.run(id.decode()).cancel(force=True)
+        common_fleet.client.run(id.decode()).wait(60)
+    for gate in common_fleet.folder.glob("marks.*"):
+        gate.unlink()

@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from concurrent.futures import Future
+from subprocess import PIPE, STDOUT
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from dagdispatch import DagDispatchError, context
 from dagdispatch.model.states import Detail
 from dagdispatch.worker.capture import HEAD, TAIL
 from dagdispatch.worker.folders import RunFolders
+from tests.support.islands import write
 from tests.support.one_slot import OneSlot, call, is_alive, pids_in, wait_until_gone
 from tests.support.waiting import wait_until
 
@@ -276,3 +279,49 @@ def test_a_sweep_removes_only_this_namespaces_folders_of_deleted_runs(tmp_path):
     assert left == {"kept", "old", "unknown", "other", "photos"}
     assert next(tmp_path.glob(".dagdispatch/*/old")).stat().st_mtime > 1
     RunFolders(tmp_path, "ours").sweep(lambda run: pytest.fail("no sweep is due yet"))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        """./tool a  'b c' "d 'e" --f=g,h%@ '' x"y"'z'\n""",
+        "./tool *.sh ~ {a,b} $HOME # no more",
+        "./tool a\\ b\n./tool again",
+        "X=1 ./tool",
+        "./plain.sh has no first line",
+        "./missing",
+        "missing",
+        "./data.sh",
+        "./folder",
+        "echo -e 'a\\tb'",
+        "time -p",
+        "printenv PWD",
+    ],
+)
+@pytest.mark.parametrize("env", [{}, {"PWD": "/"}, {"BASH_ENV": "start.sh"}])
+def test_a_script_does_what_bash_would_even_if_it_needs_none(common_slot, script, env):
+    slot, folder = common_slot
+    outcome, output = slot.run({"run": script, "env": env})
+    words = ["bash", "-eo", "pipefail", "-c", script]
+    shell = subprocess.run(words, cwd=folder, env=os.environ | env, stdout=PIPE, stderr=STDOUT)
+    assert (outcome.detail.exit_code or 0, output) == (shell.returncode, shell.stdout)
+
+
+def test_a_plain_command_is_started_without_a_shell(common_slot):
+    slot, folder = common_slot
+    (folder / "bin").mkdir()
+    (folder / "bin" / "tool").symlink_to(folder / "tool")
+    assert slot.run({"run": "tool 'a b'", "env": {"PATH": "bin"}})[1] == b"[a b]\n"
+
+
+@pytest.fixture(scope="module")
+def common_slot(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slot").resolve()
+    tool = """#!/bin/sh\nfor each; do echo "[$each]$X"; done\n"""
+    write(folder, {"tool": tool, "plain.sh": 'echo "$@"', "data.sh": "", "folder/x": ""})
+    write(folder, {"start.sh": "export X=started"})
+    for name in ("tool", "plain.sh"):
+        (folder / name).chmod(0o755)
+    slot = OneSlot(folder)
+    yield slot, folder
+    slot.close()

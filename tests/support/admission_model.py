@@ -52,7 +52,8 @@ class Ledger:
             assert self.fits(offer) or self._runs_alone(offer)
             if grant.quick or len(grant.items) > 1:
                 assert all(item.tiny for item in grant.items)
-                assert all(self.limit(*need[:2]) == inf for need in offer.demand.amounts())
+                assert all(item.demand == offer.demand for item in grant.items)
+                assert self.limit(RATE, offer.demand.category) == inf
             rated = self.limit(RATE, offer.demand.category) < inf
             assert bool(grant.period) == rated
             if rated:

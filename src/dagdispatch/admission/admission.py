@@ -286,7 +286,8 @@ class Admission(Generic[T]):
                 ready = queue.best()
             elif self._batch and queue.used < queue.slots * AHEAD:
                 ready = queue.best()
-                if ready and not self._batch_size(ready):
+                # A job that waits for a slot must not keep a limit from tasks that have one.
+                if ready and not (self._batch_size(ready) and _is_uncontended(ready)):
                     continue
             else:
                 continue
@@ -322,8 +323,9 @@ class Admission(Generic[T]):
         return True
 
     def _batch_size(self, ready: ReadyQueue[T]) -> int:
+        """A batch holds its limits once, since its tasks run in turn. A rate counts each start."""
         for limit, _ in ready.needs:
-            if limit.size < inf:
+            if limit.size < inf and limit.kind in (RATE, REQUESTS):
                 return 0
         return self._batch(ready.items[0][2]) if self._batch else 0
 
@@ -334,7 +336,7 @@ class Admission(Generic[T]):
         allocation = Allocation(ready, [item], most > 0)
         if batch and most > 1 and items:
             # An even share for each slot, but not so few that the job costs more than its tasks.
-            even = max(ceil((len(items) + 1) / backlog.queue.slots), most // 12)
+            even = max(ceil((len(items) + 1) / _most_at_once(ready)), most // 12)
             for _ in range(min(most, BATCH_TASKS, even, len(items) + 1) - 1):
                 if items[0][1] != weight or not batch(items[0][2]):
                     break
@@ -426,6 +428,19 @@ class Admission(Generic[T]):
             self._budgets.pop(limit, None)
             if isinstance(limit, Fit):
                 self.hosts.drop(limit)
+
+
+def _most_at_once(ready: ReadyQueue[T]) -> float:
+    room = (limit.size / amount for limit, amount in ready.needs if amount)
+    return max(1, min(ready.backlog.queue.slots, *room, inf))
+
+
+def _is_uncontended(ready: ReadyQueue[T]) -> bool:
+    """Whether it fits, and no other demand or run needs any of its limits."""
+    return all(
+        limit.size == inf or (limit.ready_queues == 1 and limit.fits(ready, amount))
+        for limit, amount in ready.needs
+    )
 
 
 def _fit_of(ready: ReadyQueue[T]) -> Fit[T] | None:

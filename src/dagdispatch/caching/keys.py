@@ -39,17 +39,20 @@ RUN_FOLDER: Final = "the files in its run's folder"
 RUN_ID: Final = "its run's id"
 TASK_ID: Final = "its task's id"
 RESULTS: Final = "its dependencies' results"
+DESCRIPTION: Final = "its title or attributes"
 PLACE: Final = "its folder's path"
 UPSTREAM: Final = "a task before it"
 MACHINE: Final = "the platform or Python"
 
 _DEFINITION: Final = sorted(keys_with(affects="work") - {"matrix"} | {"cache"})
 _CHECK_FOR: Final = {
-    "DAGDISPATCH_RUN_DIR": RUN_FOLDER,
-    "DAGDISPATCH_ROOT_DIR": RUN_FOLDER,
-    "DAGDISPATCH_RUN_ID": RUN_ID,
-    "DAGDISPATCH_TASK_ID": TASK_ID,
-    "DAGDISPATCH_INPUTS": RESULTS,
+    "DAGDISPATCH_RUN_DIR": [RUN_FOLDER],
+    "DAGDISPATCH_ROOT_DIR": [RUN_FOLDER],
+    "DAGDISPATCH_RUN_ID": [RUN_ID],
+    "DAGDISPATCH_TASK_ID": [TASK_ID],
+    "DAGDISPATCH_INPUTS": [RESULTS],
+    "DAGDISPATCH_TASK_TITLE": [DESCRIPTION],
+    "DAGDISPATCH_TASK": [DESCRIPTION, TASK_ID, RESULTS],
 }
 _OF_THE_MOMENT: Final = ("PWD", "OLDPWD", "_")
 _ITS_PLACE: Final = re.compile(r"\[[0-9]+\](?=/|$)")
@@ -139,7 +142,7 @@ class Key:
 
     def checks_for(self, variables: Iterable[str]) -> set[str]:
         """A task's own variables are in its definition, and most of ours in other parts."""
-        checks = {_CHECK_FOR[name] for name in variables if name in _CHECK_FOR}
+        checks = {check for name in variables for check in _CHECK_FOR.get(name, ())}
         return checks | {
             VARIABLE + name
             for name in variables
@@ -163,6 +166,8 @@ class Key:
             return self.files.describe(name.partition(" ")[2])
         if name in (RESULTS, RUN_FOLDER):
             return digest((around.results if name == RESULTS else around.run_folder)())
+        if name == DESCRIPTION:
+            return digest([self.task.title, dict(self.task.attrs)])
         return {RUN_ID: around.run, TASK_ID: self.task.id}.get(name) or self.files.real(".")
 
     def variant(self, checks: Mapping[str, str | None]) -> str:
@@ -255,7 +260,7 @@ def differences(before: Mapping[str, str], now: Mapping[str, str], but: Sequence
 
 
 def shown(name: str) -> str:
-    if name in (RUN_FOLDER, RUN_ID, TASK_ID, RESULTS, PLACE, UPSTREAM, MACHINE):
+    if name in (RUN_FOLDER, RUN_ID, TASK_ID, RESULTS, DESCRIPTION, PLACE, UPSTREAM, MACHINE):
         return name
     kind = "matrix value" if name.startswith("matrix value ") else name.partition(" ")[0]
     return f"{kind} {json.dumps(name[len(kind) + 1 :], ensure_ascii=False)}"

@@ -109,6 +109,10 @@ class Inbox:
                 engine.obey(run, commands.mark, *details, force=command.force)
             case "claim":
                 return Reply(claims=engine.claim(run, command.most, command.claimer, command.lease))
+            case "renew":
+                return Reply(
+                    claims=[engine.obey(run, commands.renew, command.token or "", command.lease)]
+                )
         return Reply()
 
     def _answer_for_ended_run(self, command: Command, commit: Commit) -> bool:

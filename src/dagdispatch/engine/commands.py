@@ -64,11 +64,26 @@ def claim(run: Run, most: int, claimer: str, lease: float | None) -> list[Claim]
     context, claims = run.context, []
     admitted = context.admission.admit_from(run.queues, EXTERNAL)
     for allocation in islice(admitted, max(0, min(most, len(run.nodes)))):
-        live = jobs.open_job(run, allocation, context.now + lease if lease else None)
+        live = jobs.open_job(run, allocation, lease)
         jobs.claim_job(run, live, claimer, context.now)
         job, node = live.job, allocation.items[0]
         claims.append(Claim(node.id, job.token, node.attempts, job.fence, job.expires))
     return claims
+
+
+def renew(run: Run, token: str, lease: float | None) -> Claim:
+    """Let a claim last for `lease` from now, or else for as long as it was first given."""
+    context = run.context
+    live = context.jobs.get(token)
+    if not (live and live.job.run == run.id and live.job.demand.queue == EXTERNAL and live.tasks):
+        raise RefusedError(f"Run {run.id} has no such claim: it has ended, or it lapsed.")
+    node = run.nodes_of(live)[0]
+    if live.stopping:
+        raise RefusedError(f"That claim on {quoted(node.id)} has ended; the task is being stopped.")
+    if lease := lease or live.job.lease:
+        jobs.amend(run, live, live.job._replace(expires=context.now + lease, lease=lease))
+        context.timers.set(("lapse", token), context.now + lease)
+    return Claim(node.id, token, node.attempts, live.job.fence, live.job.expires)
 
 
 def mark(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
-from dagdispatch.engine.nodes import MOVE_BYTES, RANK_SHIFT, Group, Node, with_rank
+from dagdispatch.engine.nodes import ANY, MOVE_BYTES, RANK_SHIFT, Group, Node, with_rank
 from dagdispatch.engine.run import PAGE, Run, Slices, pages
 from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.model.errors import ExpansionError, UnknownResultError
@@ -37,7 +37,7 @@ def consider(run: Run, node: Node) -> None:
     elif (verdict := verdict_on(node)) == RUN:
         node.decided = True
         if node.unfinished:
-            node.plain_inputs = False
+            node.inputs = ANY
         if (node.unfinished or task.finally_) and notes.ready_at is None:
             run.annotate(node, notes._replace(ready_at=run.context.now))
         if notes.retry_at > run.context.now:

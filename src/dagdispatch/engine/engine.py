@@ -15,6 +15,7 @@ from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, TypeVar
 from dagdispatch.engine import commands, deciding, fingerprints, jobs
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
+from dagdispatch.engine.nodes import PLAIN, SMALL
 from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
 from dagdispatch.errors import UsageError
 from dagdispatch.model.offers import Room
@@ -189,7 +190,7 @@ class Engine:
     def count_start(self, job: ForgottenJob) -> None:
         """Of a forgotten job, whether or not it was adopted."""
         context = self._context
-        context.fence = max(context.fence, job.fence)
+        context.fence = max(context.fence, job.fence + len(job.attempts) - 1)
         if job.rate and ("cool", (job.token, job.rate[0])) not in context.timers:
             start = job.token, job.rate[0], job.started + job.rate[1]
             context.changes.cooling.append(start)
@@ -507,9 +508,10 @@ class Engine:
                     node.id,
                     node.attempts + 1,
                     node.policy.task.timeout,
-                    node.plain_inputs,
+                    node.inputs == PLAIN,
                     node.row,
                     node.whole_basis(),
+                    node.inputs == SMALL,
                 )
                 for node in nodes
             ]

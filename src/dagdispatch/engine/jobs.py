@@ -1,6 +1,7 @@
 """A job from its opening to its close, and what the end of an attempt means for its task."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Final
 
 from dagdispatch.admission.admission import Allocation
@@ -28,17 +29,23 @@ from dagdispatch.model.states import (
 LOST_RERUNS: Final = 3
 _new: Final = tuple.__new__
 """Makes a named tuple in a third of the time."""
+_ONLY_A_RESULT: Final = Detail()[1:]
+_only_lacked: Final = cache(lambda kind: Notes(lacked=kind))
+_with_result: Final = cache(lambda kind: Notes(has_result=True, lacked=kind))
+"""The notes of most tasks that have any. Comparing or hashing others takes long."""
 
 
-def open_job(run: Run, allocation: Allocation[Node], expires: float | None = None) -> LiveJob:
+def open_job(run: Run, allocation: Allocation[Node], lease: float | None = None) -> LiveJob:
     """Queue the tasks that admission has let through."""
     context, ids = run.context, [node.id for node in allocation.items]
     fence = context.fence = max(context.fence + 1, int(context.now * 1_000_000))
+    context.fence += len(ids) - 1  # Each task of a batch has its own.
     token, demand = f"{context.random.getrandbits(64):016x}", allocation.demand
+    expires = context.now + lease if lease else None
     timing = context.now, allocation.quick, allocation.period, expires, allocation.placement
     if expires:
         context.timers.set(("lapse", token), expires)
-    return _open(run, Job(token, run.id, demand, ids, fence, *timing), allocation)
+    return _open(run, Job(token, run.id, demand, ids, fence, *timing, lease), allocation)
 
 
 def adopt(run: Run, job: ForgottenJob) -> bool:
@@ -75,7 +82,9 @@ def _open(run: Run, job: Job, allocation: Allocation[Node]) -> LiveJob:
     live = context.jobs[job.token] = context.opened[job.token] = LiveJob(job, allocation)
     record = None  # The tasks of a batch mostly share one, which is then encoded once.
     for node in nodes:
-        notes = amended(node.notes, lacked=lacked) if lacked else node.notes
+        notes = node.notes
+        if lacked:
+            notes = _only_lacked(lacked) if notes is NO_NOTES else amended(notes, lacked=lacked)
         if run.views.used:
             notes = amended(notes, view=run.views.for_attempt(node, run.header.dropped))
         if record is None or notes is not record.notes or node.attempts != record.attempts:
@@ -109,7 +118,7 @@ def report(
             node.policy.pace.observe(max(now - since, 0.05), 1)
             _start(run, live, node, worker, now)
     if len(live.tasks) < len(live.job.tasks):
-        _amend(run, live, live.job._replace(tasks=[*live.tasks]))
+        amend(run, live, live.job._replace(tasks=[*live.tasks]))
     run.stir()
 
 
@@ -183,12 +192,12 @@ def _start_rate(run: Run, live: LiveJob, when: float) -> None:
     """Begin the period for which a rate counts this job."""
     job = live.job
     category, until = job.demand.category or "", when + job.period
-    _amend(run, live, job._replace(period=0.0))
+    amend(run, live, job._replace(period=0.0))
     run.context.changes.cooling.append((job.token, category, until))
     run.context.timers.set(("cool", (job.token, category)), until)
 
 
-def _amend(run: Run, live: LiveJob, job: Job) -> None:
+def amend(run: Run, live: LiveJob, job: Job) -> None:
     live.job = job
     if job.token not in run.context.opened:
         run.context.changes.amended[job.token] = job
@@ -197,11 +206,8 @@ def _amend(run: Run, live: LiveJob, job: Job) -> None:
 def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -> None:
     """Take the outcomes of tasks that are still this job's; any other is late or a repeat."""
     context, tasks, issued = run.context, live.tasks, live.job.issued
-    events, waited, ran = (
-        context.changes_of(run.id).events,
-        context.changes.waited,
-        context.changes.ran,
-    )
+    changes, waited, ran = context.changes_of(run.id), context.changes.waited, context.changes.ran
+    events = changes.events
     seconds, accepted, stamp, now = 0.0, 0, 0, context.now
     # A worker reads the server's clock a little late. No attempt may seem to start before its job
     # was opened, or to end after its report was read.
@@ -219,9 +225,16 @@ def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -
         if node.state == QUEUED:
             attempts += 1
             events.append((started, task, RUNNING, attempts, None))
-        record = _new(Record, (SUCCESS, attempts, issued, started, ended, worker, NO_NOTES))
-        plain = detail is None and node.notes is NO_NOTES and not node.policy.fingerprinted
-        if ending == SUCCESS and plain:
+        notes = node.notes
+        plain = ending == SUCCESS and not node.policy.fingerprinted
+        if plain and notes is not NO_NOTES:
+            plain = notes.lacked is not None and notes is _only_lacked(notes.lacked)
+        if plain and detail:
+            plain = detail.result is not None and detail[1:] == _ONLY_A_RESULT
+            if plain:
+                changes.results[task], notes = detail.result, _with_result(notes.lacked)
+        record = _new(Record, (SUCCESS, attempts, issued, started, ended, worker, notes))
+        if plain:
             node.stamp = stamp = stamp or stamp_of(record, node.policy.task)
             run.move(node, record)
             run.propagate(node)

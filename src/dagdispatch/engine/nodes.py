@@ -9,7 +9,7 @@ from typing import Any, Final
 from dagdispatch.errors import UsageError
 from dagdispatch.model import plugins
 from dagdispatch.model.demand import TINY, Demand
-from dagdispatch.model.records import NO_NOTES, STAMPS
+from dagdispatch.model.records import NO_NOTES, STAMPS, RunSpec
 from dagdispatch.model.references import references
 from dagdispatch.model.rules import Rule, Tally, counts_as
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, SKIPPED, SUCCESS
@@ -26,6 +26,9 @@ BATCH_SECONDS: Final = 0.024
 MOVE_BYTES: Final = 4096
 """Storing so many bytes counts as one transition, in the bound on a step."""
 _HEAVIEST_IN_A_BATCH: Final = 16
+PLAIN, SMALL, ANY = range(3)
+"""What a task's inputs are known to be: successes with no result, or with small ones."""
+SMALL_RESULT: Final = 1024
 
 
 def member_order(weight: float, path: int, position: int) -> int:
@@ -66,6 +69,7 @@ class Policy:
     acts: bool
     """A worker, or someone outside, has to do something."""
     expands: bool
+    has_items: bool
     pace: Pace
     batchable: bool
     heft: int
@@ -82,8 +86,8 @@ _SHAPE_A_POLICY: Final = _SCHEDULING | {"estimate", "for_each", "graph", "cache"
 class Policies:
     """The policies of one run."""
 
-    def __init__(self, pool: str | None, registries: plugins.Registries) -> None:
-        self._pool = pool
+    def __init__(self, spec: RunSpec, registries: plugins.Registries) -> None:
+        self._spec = spec
         self.plugins = registries
         self.problem: str | None = None
         """Why the run cannot go on, such as a plugin that is missing or faulty."""
@@ -95,7 +99,7 @@ class Policies:
         signature: tuple[Any, ...] = (task.call, not task.run, heft)
         if not _SHAPE_A_POLICY.isdisjoint(keys):
             signature += (repr(self._shared(task)), self._slow(task), task.expands, task.has_action)
-            signature += self._for_the_cache(task)
+            signature += (*self._for_the_cache(task), task.for_each is None)
         policy = self._known.get(signature)
         if policy is None:
             policy = self._known[signature] = self._make(task, heft)
@@ -104,12 +108,15 @@ class Policies:
     def _make(self, task: Task, heft: int) -> Policy:
         fingerprinted, source = self._for_the_cache(task)
         alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
+        # Its view has what the last holder of its mutex saw, so it is made when that has ended.
+        alone = alone or bool(task.mutex and self._spec.shipped)
         return Policy(
             task=Task.of(self._shared(task) | {"id": ""}),
-            demand=Demand.of(task, self._pool),
+            demand=Demand.of(task, self._spec.pool),
             rule=self._rule(task.trigger),
             acts=task.has_action,
             expands=task.expands,
+            has_items=task.for_each is not None,
             pace=self._paces.setdefault((task.call, task.category), Pace()),
             batchable=not alone and heft <= _HEAVIEST_IN_A_BATCH,
             heft=heft,
@@ -152,7 +159,7 @@ class Upstream:
 class Node:
     __slots__ = (
         "attempts", "basis", "cause", "decided", "dependencies", "dependents", "group", "id",
-        "members", "notes", "order", "others", "plain_inputs", "policy", "ready", "row", "stamp",
+        "inputs", "members", "notes", "order", "others", "policy", "ready", "row", "stamp",
         "state", "unfinished", "upstream", "views",
     )  # fmt: skip
 
@@ -175,7 +182,7 @@ class Node:
         """How the dependencies that did not succeed ended."""
         self.cause: str | None = None
         """The first root failure upstream."""
-        self.plain_inputs = True
+        self.inputs = PLAIN
         self.stamp = 0
         """See `stamp_of`."""
         self.basis = 0

@@ -8,7 +8,18 @@ from typing import Any, Final, Protocol, TypeVar, cast
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.engine import fingerprints
 from dagdispatch.engine.context import Context, LiveJob
-from dagdispatch.engine.nodes import RANK_SHIFT, Group, Node, Policies, member_order, with_rank
+from dagdispatch.engine.nodes import (
+    ANY,
+    PLAIN,
+    RANK_SHIFT,
+    SMALL,
+    SMALL_RESULT,
+    Group,
+    Node,
+    Policies,
+    member_order,
+    with_rank,
+)
 from dagdispatch.engine.views import Views
 from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.model.demand import EXTERNAL
@@ -119,7 +130,7 @@ class Run:
         self.failures: dict[str, None] = {}
         self.blocked: dict[str, tuple[int, list[str]]] = {}
         """For each root failure: how many tasks it blocked first, and a few of them."""
-        self.policies = Policies(spec.pool, plugins)
+        self.policies = Policies(spec, plugins)
         self.answers: dict[object, Any] = {}
         """What long work has found for `now_or_later`."""
 
@@ -353,17 +364,22 @@ class Run:
     def _propagate_unusual(self, node: Node, stamp: int) -> None:
         notes, ending = node.notes, node.counts_as
         cause = (notes.cause or node.id) if ending in (FAILED, BLOCKED) else None
-        gives = notes.has_result or notes.members is not None
-        plain = node.state == SUCCESS and not gives
+        gives = PLAIN if node.state == SUCCESS and notes.members is None else ANY
+        if gives == PLAIN and notes.has_result:
+            result = self.context.changes_of(self.id).results.get(node.id)
+            gives = SMALL if result and len(result) <= SMALL_RESULT else ANY
         for consumer in node.dependents:
             consumer.unfinished -= 1
             consumer.basis += stamp
-            consumer.plain_inputs &= plain
+            if gives > consumer.inputs:
+                consumer.inputs = gives
             if ending != SUCCESS:
                 others = consumer.others or Tally()
                 consumer.others = others._replace(**{ending: getattr(others, ending) + 1})
                 consumer.cause = consumer.cause or cause
-        self.agenda.extend(node.dependents)
+            elif consumer.unfinished and consumer.policy.task.trigger == "all_success":
+                continue
+            self.agenda.append(consumer)
         if notes.fingerprint:
             fingerprints.pass_on(node)
         if notes.view:
@@ -417,7 +433,7 @@ class Run:
         node.others = node.cause = node.views = node.upstream = None
         node.decided = False
         owner = node.group.owner
-        node.plain_inputs = owner is None
+        node.inputs = ANY if owner and owner.policy.has_items else PLAIN
         if owner:
             node.order = with_rank(node.order, owner.order >> RANK_SHIFT)
             node.attempts = node.attempts or owner.attempts

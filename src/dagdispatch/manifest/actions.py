@@ -221,9 +221,17 @@ def matrix(value: Any) -> dict[str, list[Any]] | list[dict[str, Any]]:
     raise BadValueError("has no combination", "Give each name at least one value.")
 
 
-def items(value: Any) -> str | list[Any]:
+def items(value: Any) -> str | list[Any] | dict[str, Any]:
     if isinstance(value, str):
         return values.text(value)
+    if isinstance(value, Mapping):
+        hint = 'Write {glob: "raw/*.csv"} or {lines: FILE}.'
+        if [*value] not in (["glob"], ["lines"]):
+            raise BadValueError(f"has the keys {quoted([*value])}", hint)
+        ((kind, given),) = value.items()
+        if not (found := patterns(given) if kind == "glob" else given and path(given)):
+            raise BadValueError(f"has an empty {kind}", hint)
+        return {str(kind): found}
     if not isinstance(value, list | tuple | range):
         raise expected("a list, a dependency's id or a reference", value, "Write [a, b].")
     if len(value) > MAX_ITEMS:

@@ -90,7 +90,7 @@ KINDS: Final[Mapping[str, Kind]] = {
         },
     ),
     "matrix": Kind(actions.matrix, _one_or_more({"type": "object"})),
-    "items": Kind(actions.items, {"type": [*_SCALAR["type"], "array"]}),
+    "items": Kind(actions.items, {"type": [*_SCALAR["type"], "array", "object"]}),
     "task": Kind(lambda value: value, {"$ref": "#/$defs/task"}),
     "tasks": Kind(lambda value: value, {"$ref": "#/$defs/tasks"}),
 }

@@ -11,6 +11,7 @@ from dagdispatch.manifest import actions, values
 from dagdispatch.manifest.cache_marks import with_cache_marks
 from dagdispatch.manifest.checker import check, unshippable
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
+from dagdispatch.manifest.listers import with_listers
 from dagdispatch.manifest.nodes import Bare
 from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
 from dagdispatch.manifest.values import BadValueError, expected
@@ -108,7 +109,7 @@ def prepare(
         graph = _with_names(graph, bound, report)
     if ship or graph.settings.ship:
         graph = _shipped(graph, report)
-    graph = with_cache_marks(graph)
+    graph = with_cache_marks(with_listers(graph, report))
     notes = [note for note in graph.settings.notes if note != ONLY_WALKS]
     if len(graph) and not any(task.has_action for task in graph.tasks.values()):
         notes.append(ONLY_WALKS)

@@ -178,6 +178,8 @@ def _items(task: Task, items: Sequence[Any]) -> Iterator[Task]:
     shared = {key: value for key, value in vars(task).items() if key not in _DECIDED_FOR_THE_GROUP}
     if when_is_per_item(task):
         shared["when"] = task.when
+    if task.items_depend_on is not None:
+        shared["depends_on"] = task.items_depend_on
     return (
         Task.of({**shared, "id": f"{task.id}[{at}]", "scope": {**task.scope, "item": item}})
         for at, item in enumerate(items)
@@ -201,4 +203,6 @@ def _child_tasks(task: Task, child: Child, given: Mapping[str, Any]) -> Iterator
             keys["feeds_cache"] = True
         if inner.depends_on:
             keys["depends_on"] = [prefix + id for id in inner.depends_on]
+        if inner.items_depend_on:
+            keys["items_depend_on"] = [prefix + id for id in inner.items_depend_on]
         yield bind_names(Task.of(keys), params), path_ms

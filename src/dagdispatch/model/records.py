@@ -194,6 +194,8 @@ class Job(NamedTuple):
     expires: float | None = None
     """When a claim on an external task lapses."""
     placement: Placement | None = None
+    lease: float | None = None
+    """For how long such a claim was last given."""
 
     @property
     def queue(self) -> str:

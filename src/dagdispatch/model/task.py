@@ -8,8 +8,8 @@ from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 ACTIONS: Final = ("run", "call", "graph", "external")
 SET_FOR_EACH_TASK: Final = re.compile(
-    "DAGDISPATCH_(PARAM_.*|MATRIX_.*|RESOURCE_.*|ITEM|RUN_ID|TASK_ID|ATTEMPT|FENCE|INPUTS|OUTPUT"
-    "|(RUN|ROOT)_DIR)"
+    "DAGDISPATCH_(PARAM_.*|MATRIX_.*|RESOURCE_.*|ITEM|RUN_ID|TASK(_ID|_TITLE)?|ATTEMPT|FENCE"
+    "|INPUTS|OUTPUT|(RUN|ROOT)_DIR)"
 )
 _ON_A_WORKER: Final = ("run", "call")
 _AT_WORK: Final = ("run", "call", "external")
@@ -158,9 +158,12 @@ class Task:
         "matrix", "One task per combination, or per row.", "work",
         references="text")] = field(default_factory=dict)
     """Once checked, the values of this one instance."""
-    for_each: Annotated[str | Sequence[Any] | None, Key(
-        "items", "One task per item of a list, of a dependency's result or of a reference.",
+    for_each: Annotated[str | Sequence[Any] | Mapping[str, Any] | None, Key(
+        "items", "One task per item of a list or a result, per file of a glob, or per line.",
         "flow", references="dispatcher", per_group=True)] = None
+    items_depend_on: Annotated[Sequence[str] | None, Key(
+        "texts", "Whose inputs its items get, if a task that lists them stands in between.",
+        "flow", references="text", per_group=True, written=False)] = None
     scope: Annotated[Mapping[str, Any], Key(
         "data", "What a member's references mean: see `model.expansion`.", "flow",
         references="text", written=False)] = field(default_factory=dict)

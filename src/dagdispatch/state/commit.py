@@ -189,11 +189,10 @@ class Commit:
                 last, text = record, encode_record(record)
             words += task, text
         self._write_paged("HSET", keys.records, words)
-        for task, result in changes.results.items():
-            if result is None:
-                self.write("HDEL", keys.results, task)
-            else:
-                self.write("HSET", keys.results, task, result)
+        if results := changes.results.items():
+            self._write_paged("HDEL", keys.results, [t for t, text in results if text is None])
+            given = [word for t, text in results if text is not None for word in (t, text)]
+            self._write_paged("HSET", keys.results, given)
         for key in (keys.rows, keys.records, keys.results) if changes.dropped else ():
             self._write_paged("HDEL", key, changes.dropped)
         if changes.events:
@@ -234,8 +233,8 @@ class Commit:
         # The fields of `Attempt` and `JobPayload`, as tuples because those are quicker to make.
         whole, queue = codec.values.whole if codec.values else bytes, job.queue
         attempts = [
-            (task, n, timeout, plain, Raw(whole(row)), basis)
-            for task, n, timeout, plain, row, basis in new.attempts
+            (task, n, timeout, plain, Raw(whole(row)), basis, small, place)
+            for place, (task, n, timeout, plain, row, basis, small) in enumerate(new.attempts)
         ]
         rate = (job.demand.category, job.period) if job.period else None
         head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context

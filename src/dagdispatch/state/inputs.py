@@ -92,6 +92,13 @@ class Reader:
             inputs[task] = Input(record.state, results.get(task), notes.error)
         return inputs
 
+    def texts(self, run: str, tasks: Sequence[str]) -> dict[str, bytes]:
+        """The stored results of tasks that are known to have succeeded by themselves."""
+        stored = self.channel.fields(self._keys.run(run).results, tasks)
+        return {
+            task: self.rewrite(text or b"null") for task, text in zip(tasks, stored, strict=True)
+        }
+
     def result(self, run: str, task: str) -> Any:
         """A task's result; for a matrix, the list of its instances' results."""
         return _finish(self.result_in_pages(run, task))

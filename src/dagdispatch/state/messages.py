@@ -56,6 +56,10 @@ class Attempt(Struct, array_like=True, gc=False):
     row: Raw
     basis: int = 0
     """See `stamp_of`."""
+    small_inputs: bool = False
+    """Every dependency succeeded with a small result or none, so a batch fetches them at once."""
+    place: int = 0
+    """In its job. Its fence is higher than the job's by so much."""
 
 
 class JobPayload(Struct, array_like=True, gc=False):
@@ -133,7 +137,7 @@ class Declared(Struct, array_like=True, tag="declaration"):
     """Further pages follow."""
 
 
-Action = Literal["cancel", "pause", "resume", "retry", "mark", "claim"]
+Action = Literal["cancel", "pause", "resume", "retry", "mark", "claim", "renew"]
 
 
 class Command(Struct, tag="command", array_like=True):

@@ -1,4 +1,4 @@
-"""The patterns of `ship`, `inputs` and `outputs`."""
+"""The patterns of `ship`, `inputs`, `outputs` and a `forEach`."""
 
 import os
 import re
@@ -32,19 +32,24 @@ class Pattern(NamedTuple):
         return bool(self.wild and self.wild.match(path))
 
 
+def _flags() -> int:
+    from wcmatch import glob  # It takes long to load.
+
+    return glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.FORCEUNIX
+
+
 @lru_cache(4096)
 def _read(written: str, base: str) -> Pattern:
     literal = normpath(join(base, written))
     if not _SPECIAL.search(written):
         return Pattern(written, literal, literal, None, 0)
-    from wcmatch import glob  # It takes long to load.
+    from wcmatch import glob
 
-    flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.FORCEUNIX
     first = written.rfind("/", 0, next(_SPECIAL.finditer(written)).start()) + 1
     stem, rest = normpath(join(base, written[:first])), written[first:].rstrip("/")
     whole = rest if stem == "." else join(glob.escape(stem, unix=True), rest)
     try:
-        wild = re.compile("|".join(glob.translate([whole, f"{whole}/**"], flags=flags)[0]))
+        wild = re.compile("|".join(glob.translate([whole, f"{whole}/**"], flags=_flags())[0]))
     except Exception as error:  # wcmatch's errors share no root.
         raise UsageError(f"The pattern {quoted(written)} cannot be used: {error}") from None
     return Pattern(written, literal, stem, wild, inf if "**" in rest else rest.count("/") + 1)
@@ -148,6 +153,18 @@ class Patterns:
                         yield path, is_folder
                     if is_folder:
                         stack.append((path, depth - 1, (*above, real)))
+
+    def outright(self) -> Iterator[str]:
+        """The paths that they match, from the current folder, without what lies in a folder."""
+        from wcmatch import glob
+
+        seen = set[str]()
+        for each in self.wanted:
+            found = glob.iglob(each.written, flags=_flags()) if each.wild else ()
+            for path in [each.literal] if os.path.lexists(each.literal) else map(normpath, found):
+                if not (path in seen or self.excludes(path) or _BYTECODE in path.split("/")):
+                    seen.add(path)
+                    yield path
 
     def lacking(self, root: str) -> list[str]:
         """Those, as they were written, that match nothing under `root`."""

@@ -8,14 +8,15 @@ import shlex
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from dagdispatch.errors import UsageError
 from dagdispatch.model.references import as_text
-from dagdispatch.model.results import MAX_RESULT, Packed, needs_storage
+from dagdispatch.model.results import MAX_RESULT
 from dagdispatch.model.task import Task
 from dagdispatch.worker import leftovers, process_tree
+from dagdispatch.worker.command_files import CommandFiles, ReusedFile
 from dagdispatch.worker.current import Context
 from dagdispatch.worker.endings import (
     PLAIN_SUCCESS,
@@ -24,33 +25,16 @@ from dagdispatch.worker.endings import (
     TaskError,
     exited,
 )
-from dagdispatch.worker.folders import make_private
 from dagdispatch.worker.fork_server import ENDING_SIGNALS
-from dagdispatch.worker.on_demand_file import OnDemandFile
+from dagdispatch.worker.plain_commands import without_shell
 from dagdispatch.worker.results import too_large
 from dagdispatch.worker.usage import Meter
-from dagdispatch.worker.wire import write_all
 
 _SHELLS = {"bash": ["bash", "-eo", "pipefail"], "sh": ["sh", "-e"]}
 _LONGEST_ARGUMENT = 30_000
 """In characters: Linux takes 128 KiB for one argument."""
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE)
 _DEFAULT_SIGNALS = (*ENDING_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
-
-
-def _overwrite(path: str, data: bytes) -> None:
-    # Truncating to nothing first would make ext4 write the file to disk on close.
-    try:
-        descriptor = os.open(path, os.O_RDWR)
-    except FileNotFoundError:
-        make_private(os.path.dirname(path))
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o700)
-    try:
-        if os.pread(descriptor, len(data) + 1, 0) != data:
-            write_all(descriptor, data)
-            os.ftruncate(descriptor, len(data))
-    finally:
-        os.close(descriptor)
 
 
 class Commands:
@@ -60,52 +44,40 @@ class Commands:
         self._meter = meter
         self._lifeline = lifeline
         os.set_inheritable(lifeline, True)  # It must stay open when the slot's process is killed.
-        self._inputs = f"{prefix}-inputs.json"
+        self._files = CommandFiles(prefix)
         self._output = f"{prefix}-output.json"
-        self._script = f"{prefix}-script"
+        self._script = ReusedFile(f"{prefix}-script")
         self._take_output()
-        with suppress(OSError):  # A process that was killed may have left a pipe there.
-            os.unlink(self._inputs)
 
     def run(self, task: Task, context: Context) -> Ending:
-        if not (action := task.run):
+        if not task.run:
             return PLAIN_SUCCESS
-        job, given, on_demand = context.job, context.given, None
+        with ExitStack() as files:
+            try:
+                # Going through os.environ would cost more than starting the process.
+                env = vars(os.environ)["_data"] | self._variables(task, context)
+                files.enter_context(self._files.written(context))
+                pid = self._start(task.run, task.shell or "bash", env)
+            except (OSError, UsageError) as error:
+                raise NotStartedError(f"its files could not be prepared: {error}") from None
+            try:
+                code = _wait(pid, self._lifeline, self._meter)
+            finally:
+                output = self._take_output()
+        return context.job.success(_parsed(output)) if output and not code else exited(code)
 
-        def load(packed: Packed) -> Any:
-            return job.load(packed, unpickle=False) if packed.has_json else None
-
-        def inputs() -> bytes:
-            return json.dumps({name: each.as_json(load) for name, each in given.items()}).encode()
-
-        try:
-            if isinstance(action, str):
-                arguments = self._shell_line(action, task.shell or "bash")
-            else:
-                arguments = [as_text(argument) for argument in action]
-            # Going through os.environ would cost more than starting the process.
-            env = vars(os.environ)["_data"] | self._variables(task, context)
-            if any(needs_storage(each.result) for each in given.values()):
-                on_demand = OnDemandFile(self._inputs, inputs)
-            else:
-                _overwrite(self._inputs, inputs())
-        except (OSError, UsageError) as error:
-            raise NotStartedError(f"its files could not be prepared: {error}") from None
-        try:
-            code = _spawn(arguments, env, self._lifeline, self._meter)
-        finally:
-            output = self._take_output()
-            if on_demand:
-                on_demand.close()
-        return job.success(_parsed(output)) if output and not code else exited(code)
-
-    def _shell_line(self, script: str, shell: str) -> list[str]:
-        if shell in _SHELLS and len(script) <= _LONGEST_ARGUMENT:
-            return [*_SHELLS[shell], "-c", script]
-        _overwrite(self._script, os.fsencode(script))
+    def _start(self, action: str | Sequence[str], shell: str, env: Mapping[bytes, bytes]) -> int:
+        if not isinstance(action, str):
+            return _spawn([as_text(argument) for argument in action], env)
+        if shell in _SHELLS and (direct := without_shell(action, env)):
+            with suppress(TaskError):  # The shell may know better, or says what is wrong.
+                return _spawn(*direct)
+        if shell in _SHELLS and len(action) <= _LONGEST_ARGUMENT:
+            return _spawn([*_SHELLS[shell], "-c", action], env)
+        self._script.write(os.fsencode(action))
         words = _SHELLS.get(shell) or shlex.split(shell)
         words = words if "{0}" in shell else [*words, "{0}"]
-        return [word.replace("{0}", self._script) for word in words]
+        return _spawn([word.replace("{0}", self._script.path) for word in words], env)
 
     def _variables(self, task: Task, context: Context) -> dict[bytes, bytes]:
         run_dir = context.job.run_dir(task)
@@ -114,7 +86,9 @@ class Commands:
             "TASK_ID": context.task_id,
             "ATTEMPT": str(context.attempt),
             "FENCE": str(context.fence),
-            "INPUTS": self._inputs,
+            "TASK_TITLE": task.title or "",
+            "TASK": self._files.task.path,
+            "INPUTS": self._files.inputs.path,
             "OUTPUT": self._output,
             "RUN_DIR": run_dir,
             "ROOT_DIR": context.job.root_dir() if "instances" in task.scope else run_dir,
@@ -146,11 +120,9 @@ def _parsed(output: bytes) -> Any:
         raise TaskError(f"what it wrote to $DAGDISPATCH_OUTPUT is not JSON: {error}") from None
 
 
-def _spawn(
-    arguments: Sequence[str], env: Mapping[bytes, bytes], lifeline: int, meter: Meter
-) -> int:
+def _spawn(arguments: Sequence[str], env: Mapping[bytes, bytes]) -> int:
     try:
-        pid = os.posix_spawnp(
+        return os.posix_spawnp(
             arguments[0],
             list(arguments),
             env,
@@ -166,6 +138,9 @@ def _spawn(
         raise (NotStartedError if short else TaskError)(
             f"cannot run {arguments[0]!r}: {reason}"
         ) from None
+
+
+def _wait(pid: int, lifeline: int, meter: Meter) -> int:
     process_tree.tie(lifeline, pid)
     while (ended := os.wait3(0))[0] != pid:  # The others are orphans that came to this process.
         pass

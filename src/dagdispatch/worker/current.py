@@ -53,7 +53,7 @@ class Context:
     def __init__(self, job: RunningJob, attempt: Attempt, task: Task) -> None:
         self.job = job
         self._attempt = attempt
-        self._task = task
+        self.task = task
         self.used: set[str] = set()
         """Which of `run_id`, `task_id`, `inputs` and `run_dir` the task has read."""
 
@@ -64,7 +64,7 @@ class Context:
 
     @property
     def task_id(self) -> str:
-        if self._task.scope:  # Only an item's id says more than its key does.
+        if self.task.scope:  # Only an item's id says more than its key does.
             self.used.add("task_id")
         return self._attempt.task
 
@@ -75,21 +75,26 @@ class Context:
 
     @property
     def fence(self) -> int:
-        """Rises with each job that holds a mutex."""
-        return self.job.fence
+        """Rises with each attempt that holds a mutex."""
+        return self.job.fence + self._attempt.place
+
+    @property
+    def basis(self) -> int:
+        return self._attempt.basis
 
     @cached_property
     def params(self) -> Mapping[str, Any]:
-        return self.job.lookup(self._task).params
+        params: Mapping[str, Any] = self.task.scope.get("params", self.job.context.params)
+        return params
 
     @property
     def matrix(self) -> Mapping[str, Any]:
-        return self._task.matrix
+        return self.task.matrix
 
     @property
     def item(self) -> Any:
         """The task's item of a `forEach`, or None."""
-        return self._task.scope.get("item")
+        return self.task.scope.get("item")
 
     @cached_property
     def inputs(self) -> dict[str, Mapping[str, Any]]:
@@ -104,13 +109,13 @@ class Context:
     @cached_property
     def given(self) -> dict[str, Input]:
         """`inputs`, with results that have yet to be loaded."""
-        return self.job.inputs(self._attempt, self._task)
+        return self.job.inputs(self._attempt, self.task)
 
     @property
     def run_dir(self) -> Path:
         """A folder for the run's files. Each item or instance of a child graph has its own."""
         self.used.add("run_dir")
-        return Path(self.job.run_dir(self._task))
+        return Path(self.job.run_dir(self.task))
 
     @property
     def root_dir(self) -> Path:

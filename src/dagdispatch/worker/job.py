@@ -9,9 +9,10 @@ from dagdispatch.clocks import Clocks
 from dagdispatch.errors import MissingBlobError, ServerError, StorageError
 from dagdispatch.model.expansion import lookup_for
 from dagdispatch.model.references import OPENING, Lookup, as_text, expand
-from dagdispatch.model.results import Packed
+from dagdispatch.model.results import Packed, read_result
 from dagdispatch.model.states import SUCCESS
 from dagdispatch.model.task import Task
+from dagdispatch.state.codec import decode_task
 from dagdispatch.state.inputs import Input, Reader
 from dagdispatch.state.messages import Attempt, JobPayload, RunContext, decode_context
 from dagdispatch.state.server import Server
@@ -24,6 +25,7 @@ from dagdispatch.worker.results import Results
 
 T = TypeVar("T")
 _OPENING = OPENING.encode()
+_MOST_FETCHED_AHEAD = 100
 _PLAIN_INPUT = Input(SUCCESS, None, None)
 
 
@@ -142,6 +144,9 @@ class RunningJob:
         """The task's dependencies, by the ids that its own graph gives them."""
         if attempt.plain_inputs or not task.depends_on:
             found = dict.fromkeys(task.depends_on, _PLAIN_INPUT)
+        elif attempt.small_inputs and len(task.depends_on) <= _MOST_FETCHED_AHEAD:
+            small = self._small_results
+            found = {id: Input(SUCCESS, read_result(small[id]), None) for id in task.depends_on}
         else:
             self.reader.rewrite = self.results.localized
             found = self.ask(self.reader.inputs, self.run, task.depends_on)
@@ -156,6 +161,16 @@ class RunningJob:
     def run_dir(self, task: Task) -> str:
         return instance_folder(self.root_dir(), task.scope.get("instances", ()))
 
+    @cached_property
+    def _small_results(self) -> dict[str, bytes]:
+        """Those of all its attempts' dependencies, in one round trip."""
+        needs = (decode_task(each.row).depends_on for each in self.attempts if each.small_inputs)
+        tasks = [*{id for each in needs if len(each) <= _MOST_FETCHED_AHEAD for id in each}]
+        self.reader.rewrite = self.results.localized
+        return self.ask(self.reader.texts, self.run, tasks) if tasks else {}
+
     def _result(self, task_id: str) -> Any:
+        if text := self._small_results.get(task_id):
+            return read_result(text)
         self.reader.rewrite = self.results.localized
         return self.ask(self.reader.result, self.run, task_id)

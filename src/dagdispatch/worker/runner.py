@@ -228,8 +228,6 @@ class Runner:
 
     def _run(self, job: RunningJob, clock_offset: float) -> bytes:
         """Give the record of the last attempt that ran, or say that none did."""
-        if job.guarded and not self._deadlines.guard(self._index):
-            return wire.NOT_STARTED
         attempts, ends, record = self._attempts, self._ends, b""
         watch = attempts.shipped and attempts.shipped.watch
         for attempt in job.attempts:
@@ -239,6 +237,8 @@ class Runner:
                     os.read(ends.permits, 1)
                 except BlockingIOError:
                     break
+            if job.guarded and not self._deadlines.guard(self._index):
+                return wire.NOT_STARTED
             self._deadlines.excused[self._index] = 0
             started = monotonic() + clock_offset
             ended = attempts.run(job, attempt)

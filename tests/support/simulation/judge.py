@@ -105,11 +105,16 @@ class Judge:
             if record.state in IN_FLIGHT
         )
         assert with_job == in_flight, "the jobs are not those of the tasks in flight"
-        tasks = [store.runs[run].tasks[task] for run, task in in_flight]
+        # The tasks of a batch run in turn, so any one stands for all.
+        tasks = []
+        for job in filter(lambda job: job.tasks, jobs):
+            own = [store.runs[job.run].tasks[task] for task in job.tasks]
+            assert len({repr((t.mutex, t.category, t.resources)) for t in own}) == 1
+            tasks.append(own[0])
         assert sorted(m for t in tasks for m in t.mutex) == sorted(store.locks), "wrong locks"
         assert sum(task.category == "capped" for task in tasks) <= CAP, "a cap is exceeded"
         assert sum(task.resources.get("gb", 0) for task in tasks) <= BUDGET, "a budget is exceeded"
-        for name, flying in Counter(run for run, _ in in_flight).items():
+        for name, flying in Counter(job.run for job in jobs).items():
             assert flying <= (store.runs[name].spec.limits.max_parallel or flying), "maxParallel"
 
     @staticmethod

@@ -1,0 +1,111 @@
+"""What tells a command about its attempt: `$DAGDISPATCH_INPUTS` and `$DAGDISPATCH_TASK`."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Final
+
+from dagdispatch.model.results import Packed, needs_storage
+from dagdispatch.model.states import FINISHED
+from dagdispatch.state.codec import encode
+from dagdispatch.worker.current import Context
+from dagdispatch.worker.folders import make_private
+from dagdispatch.worker.on_demand_file import OnDemandFile
+from dagdispatch.worker.wire import write_all
+
+_LONG: Final = 16 << 10
+
+
+class ReusedFile:
+    """One path that is written for attempt after attempt. A task may change or remove it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._last: tuple[object, ...] = ()
+        with suppress(OSError):  # A process that was killed may have left a pipe there.
+            os.unlink(path)
+
+    def write(self, head: bytes, tail: bytes = b"") -> None:
+        """A long `head` is written only if it is not there yet."""
+        # Truncating to nothing first would make ext4 write the file to disk on close.
+        try:
+            descriptor = os.open(self.path, os.O_RDWR)
+        except FileNotFoundError:
+            make_private(os.path.dirname(self.path))
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o700)
+        try:
+            size, is_long = os.lseek(descriptor, 0, os.SEEK_END), len(head) > _LONG
+            kept = is_long and self._last == (head, *_version(descriptor))
+            os.lseek(descriptor, len(head) if kept else 0, os.SEEK_SET)
+            write_all(descriptor, tail if kept else head + tail)
+            if size > len(head) + len(tail):
+                os.ftruncate(descriptor, len(head) + len(tail))
+            self._last = (head, *_version(descriptor)) if is_long else ()
+        finally:
+            os.close(descriptor)
+
+
+def _version(descriptor: int) -> tuple[int, ...]:
+    found = os.fstat(descriptor)
+    return found.st_ino, found.st_size, found.st_ctime_ns
+
+
+class CommandFiles:
+    def __init__(self, prefix: str) -> None:
+        self.inputs = ReusedFile(f"{prefix}-inputs.json")
+        self.task = ReusedFile(f"{prefix}-task.json")
+        self._known: tuple[object, bytes, bytes] = None, b"", b""
+        """The last inputs that cannot change, which all the items of a `forEach` share."""
+
+    @contextmanager
+    def written(self, context: Context) -> Iterator[None]:
+        """Inputs that are in storage are fetched only if the command opens one of the files."""
+        job, task = context.job, context.task
+        tail = b", " + encode(_description(context))[1:]
+        version = job.run, context.basis, task.depends_on, task.scope.get("prefix")
+        if self._known[0] != version:
+            given = context.given
+
+            def load(packed: Packed) -> Any:
+                return job.load(packed, unpickle=False) if packed.has_json else None
+
+            def inputs() -> bytes:
+                return json.dumps({id: each.as_json(load) for id, each in given.items()}).encode()
+
+            if any(needs_storage(each.result) for each in given.values()):
+                with ExitStack() as pipes:
+                    _offer(pipes, self.inputs, inputs)
+                    _offer(pipes, self.task, lambda: _with_key(inputs()) + tail)
+                    yield
+                return
+            final = all(each.state in FINISHED for each in given.values())
+            self._known = version if final else None, (text := inputs()), _with_key(text)
+        self.inputs.write(self._known[1])
+        self.task.write(self._known[2], tail)
+        yield
+
+
+def _with_key(inputs: bytes) -> bytes:
+    return b'{"inputs": ' + inputs
+
+
+def _offer(pipes: ExitStack, file: ReusedFile, content: Callable[[], bytes]) -> None:
+    pipes.callback(OnDemandFile(file.path, content).close)
+
+
+def _description(context: Context) -> dict[str, Any]:
+    """What `claim` gives, but for its inputs. There is no claim here, and so no token."""
+    task = context.task
+    return {
+        "task": task.id,
+        "token": None,
+        "attempt": context.attempt,
+        "fence": context.fence,
+        "expires": None,
+        "title": task.title,
+        "attributes": task.attrs,
+        "params": context.params,
+        "matrix": task.matrix,
+        "item": context.item,
+    }
