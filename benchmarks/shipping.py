@@ -15,7 +15,7 @@ import psutil
 from benchmarks import peers, work
 from benchmarks.shapes import build, verify
 from benchmarks.stack import Row, graph_of, running, succeed
-from benchmarks.timing import seconds
+from benchmarks.timing import Case, seconds
 from benchmarks.work import edit_project, make_project
 from dagdispatch import Graph
 from tests.support.fleet import Fleet
@@ -47,7 +47,9 @@ def code() -> Iterator[Row]:
             tiny = graph_of(shape, log := fleet.folder / f"log{at}", ship=ship)
             rates[ship].append(5000 / seconds(lambda: succeed(fleet.client.submit(tiny))))  # noqa: B023
             verify(shape, log)
-    ours, theirs = median(times[1:]), peers.ray_working_dir(REPEATS)
+    with peers.ray(2) as ray:
+        of_ray = [ray(Case("working_dir", number)) for number in range(1 + REPEATS)]
+    ours, theirs = median(times[1:]), median(of_ray[1:])
     name = "ship 2,000 files of 10 kB, one changed, until the first result"
     cold = f"{ours:.2f} s; the first time {times[0]:.2f} s"
     yield Row(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import work
 from benchmarks.shapes import Shape
-from benchmarks.timing import Execute, seconds
+from benchmarks.timing import Case, Execute, seconds
 from dagdispatch import Client, Graph, RunHandle
 from tests.support.fleet import Fleet
 
@@ -26,6 +26,14 @@ class Row(NamedTuple):
     figure: str = ""
     target: str = ""
     met: bool | None = None
+
+
+def rates_row(work: str, case: Case, ours: float, peers: dict[str, float], target: float) -> Row:
+    """From each one's seconds. The ratio is to the fastest peer."""
+    ratio = min(peers.values()) / ours
+    beside = ", ".join(f"{name} {case.n / taken:,.0f}/s" for name, taken in peers.items())
+    figure = f"{ratio:.{1 if ratio > 2 else 2}f}x"
+    return Row(work, f"{case.n / ours:,.0f}/s", beside, figure, f"{target}x", ratio >= target)
 
 
 @contextmanager

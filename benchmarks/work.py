@@ -42,3 +42,12 @@ def make_project(folder: Path) -> Path:
 
 def edit_project(folder: Path, number: int) -> None:
     (folder / "edited.py").write_text(f"def value(): return {number}\n".ljust(10_000, "#"))
+
+
+def sum_of(name: str, log: str, sleep_ms: float, *results: int) -> int:
+    task(name, log, sleep_ms)
+    return (sum(results) + 1) % 1000
+
+
+async def awaited(name: str, log: str, sleep_ms: float) -> None:
+    task(name, log, sleep_ms)

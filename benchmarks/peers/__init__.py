@@ -1,39 +1,74 @@
-"""Ray, Dask and make on the same graphs. `uv` gives Ray and Dask environments of their own."""
+"""Other tools, and the release, on the same graphs. `uv` gives Ray and Dask environments."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from statistics import median
 
-from benchmarks.timing import Case
+from benchmarks.timing import Case, Timer
 
 RAY = "ray==2.61.0"
 DASK = "dask[distributed]==2026.11.0"
+RELEASED = "87c3ba7"
 _ROOT = Path(__file__).parents[2]
 
 
-def _ask(requirement: str, module: str, cases: list[Case], *words: object) -> list[float]:
-    python = ["--python", sys.executable, "--with", requirement, "python"]
-    command = [sys.executable, "-m", "uv", "run", "-q", "--no-project", "--isolated", *python]
-    command += ["-m", f"benchmarks.peers.{module}", json.dumps(cases), *map(str, words)]
-    done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{requirement} failed:\n{done.stderr}")
-    times: list[float] = json.loads(done.stdout.splitlines()[-1])
-    return times
+@contextmanager
+def _serving(
+    requirement: str | None, module: str, *words: object, env: Mapping[str, str] = {}
+) -> Iterator[Timer]:
+    """The peer stays warm, and idle while another contender has its turn."""
+    command = [sys.executable]
+    if requirement:
+        command += ["-m", "uv", "run", "-q", "--no-project", "--isolated"]
+        command += ["--python", sys.executable, "--with", requirement, "python"]
+    command += ["-m", f"benchmarks.peers.{module}", *map(str, words)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=_ROOT, env=os.environ | env, **pipes) as process:
+
+        def answer() -> float:
+            for line in process.stdout:
+                if line.startswith("answer "):
+                    return float(line.split()[1])
+            raise SystemExit(f"the peer {module} failed")
+
+        def time_one(case: Case) -> float:
+            print(json.dumps(case), file=process.stdin, flush=True)
+            return answer()
+
+        answer()
+        yield time_one
+        process.communicate()
 
 
-def ray(cases: list[Case], slots: int) -> list[float]:
-    return _ask(RAY, "on_ray", cases, slots)
+def ray(slots: int) -> AbstractContextManager[Timer]:
+    """The case `working_dir` is the time from an edit of a project until a task has run with it."""
+    return _serving(RAY, "on_ray", slots)
 
 
-def dask(cases: list[Case], slots: int) -> list[float]:
-    """For each case, the better of Dask with and without queuing in its scheduler."""
-    variants = [_ask(DASK, "on_dask", cases, slots, saturation) for saturation in ("1.1", "inf")]
-    return [min(times) for times in zip(*variants, strict=True)]
+@contextmanager
+def dask(slots: int) -> Iterator[Timer]:
+    """The better of Dask with and without queuing in its scheduler."""
+    with _serving(DASK, "on_dask", slots, "1.1") as a, _serving(DASK, "on_dask", slots, "inf") as b:
+        yield lambda case: min(a(case), b(case))
 
 
-def ray_working_dir(repeats: int) -> float:
-    """The median time from an edit of the project until a task has run with it."""
-    return median(_ask(RAY, "on_ray", [Case("working_dir", repeats)], 2))
+@contextmanager
+def source_of(released: bool) -> Iterator[dict[str, str]]:
+    """The variables with which Python imports the released dagdispatch, or this one."""
+    with tempfile.TemporaryDirectory(prefix="bench") as folder:
+        if released:
+            archive = subprocess.check_output(["git", "archive", RELEASED, "src"], cwd=_ROOT)
+            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+            subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        yield {"PYTHONPATH": f"{folder}/src{os.pathsep}{_ROOT}"}
+
+
+@contextmanager
+def capped_fleet(slots: int, *, released: bool) -> Iterator[Timer]:
+    with source_of(released) as env, _serving(None, "on_dagdispatch", slots, env=env) as time_one:
+        yield time_one

@@ -1,6 +1,5 @@
 """Dask distributed: a raw task graph given to `Client.get`, which fuses no tasks."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,10 +12,10 @@ from distributed import Client
 
 from benchmarks import work
 from benchmarks.shapes import Shape, sinks
-from benchmarks.timing import Case, time_cases
+from benchmarks.timing import serve, timer
 
 
-def main(cases: list[Case], slots: int, folder: Path, stack: ExitStack) -> list[float]:
+def main(slots: int, folder: Path, stack: ExitStack) -> None:
     meeting = str(folder / "scheduler.json")
 
     def start(*words: str) -> None:
@@ -41,12 +40,11 @@ def main(cases: list[Case], slots: int, folder: Path, stack: ExitStack) -> list[
             tasks[key[name]] = Task(key[name], work.task, name, str(log), sleep_ms, *upstream)
         client.get(tasks, [key[name] for name in sinks(shape)])
 
-    return time_cases(execute, cases, folder, slots)
+    serve(timer(execute, folder, slots))
 
 
 if __name__ == "__main__":
     os.environ["DASK_LOGGING__DISTRIBUTED"] = "error"
-    os.environ["DASK_DISTRIBUTED__SCHEDULER__WORKER_SATURATION"] = sys.argv[3]
+    os.environ["DASK_DISTRIBUTED__SCHEDULER__WORKER_SATURATION"] = sys.argv[2]
     with tempfile.TemporaryDirectory(prefix="bench") as scratch, ExitStack() as cleanup:
-        wanted = [Case(*case) for case in json.loads(sys.argv[1])]
-        print(json.dumps(main(wanted, int(sys.argv[2]), Path(scratch), cleanup)))
+        main(int(sys.argv[1]), Path(scratch), cleanup)

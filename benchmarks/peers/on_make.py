@@ -3,10 +3,9 @@
 import subprocess
 import tempfile
 from pathlib import Path
-from statistics import median
 
 from benchmarks.shapes import build, sinks, verify
-from benchmarks.timing import REPEATS, Case, seconds
+from benchmarks.timing import Case, seconds
 
 
 def make(case: Case, slots: int) -> float:
@@ -18,12 +17,8 @@ def make(case: Case, slots: int) -> float:
     ]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "Makefile").write_text("\n".join(lines) + "\n")
-
-        def once() -> float:
+        with Path(folder, "log").open("w") as log:
             command = ["make", "-rs", f"-j{slots}"]
-            with Path(folder, "log").open("w") as log:
-                taken = seconds(lambda: subprocess.run(command, cwd=folder, stdout=log, check=True))
-            verify(shape, Path(folder, "log"))
-            return taken
-
-        return median(once() for _ in range(REPEATS))
+            taken = seconds(lambda: subprocess.run(command, cwd=folder, stdout=log, check=True))
+        verify(shape, Path(folder, "log"))
+        return taken

@@ -5,7 +5,6 @@ namespace that has nothing else. That needs `unshare` and `ip`.
 """
 
 import importlib
-import json
 import os
 import socket
 import sys
@@ -16,7 +15,7 @@ from typing import Any
 
 from benchmarks import work
 from benchmarks.shapes import Shape, sinks
-from benchmarks.timing import Case, time_cases
+from benchmarks.timing import serve, timer
 
 
 def isolate() -> None:
@@ -31,7 +30,7 @@ def isolate() -> None:
     os.execvp("unshare", ["unshare", "-rn", "sh", "-c", setup, "sh", *again])
 
 
-def main(cases: list[Case], slots: int, folder: Path) -> list[float]:
+def main(slots: int, folder: Path) -> None:
     # Without this file Ray asks cloud metadata servers, even with usage statistics off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     os.environ.update(
@@ -63,9 +62,8 @@ def main(cases: list[Case], slots: int, folder: Path) -> list[float]:
         ray.get([made[name] for name in sinks(shape)], timeout=120)
 
     try:
-        if cases[0].shape == "working_dir":
-            return [_ship(ray, folder, number) for number in range(1 + cases[0].n)][1:]
-        return time_cases(execute, cases, folder, slots)
+        plain = timer(execute, folder, slots)
+        serve(lambda c: _ship(ray, folder, c.n) if c.shape == "working_dir" else plain(c))
     finally:
         ray.shutdown()
 
@@ -91,5 +89,4 @@ def _ship(ray: Any, folder: Path, number: int) -> float:
 if __name__ == "__main__":
     isolate()
     with tempfile.TemporaryDirectory(prefix="bench") as scratch:
-        wanted = [Case(*case) for case in json.loads(sys.argv[1])]
-        print(json.dumps(main(wanted, int(sys.argv[2]), Path(scratch))))
+        main(int(sys.argv[1]), Path(scratch))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Final
 
 from dagdispatch.errors import UsageError
@@ -83,6 +85,14 @@ _SCHEDULING: Final = keys_with(scheduling=True)
 _SHAPE_A_POLICY: Final = _SCHEDULING | {"estimate", "for_each", "graph", "cache"}
 
 
+@lru_cache(256)
+def _shaping(*keys: str) -> tuple[tuple[str, ...], Callable[[Any], Any], bool]:
+    """Those for scheduling, what reads their values, and whether nothing else shapes the policy."""
+    names = tuple(key for key in keys if key in _SCHEDULING)
+    is_simple = (_SHAPE_A_POLICY - _SCHEDULING).isdisjoint(keys)
+    return names, itemgetter(*names) if names else bool, is_simple
+
+
 class Policies:
     """The policies of one run."""
 
@@ -98,8 +108,11 @@ class Policies:
         keys, heft = vars(task), size > MOVE_BYTES and 1 << (size // MOVE_BYTES).bit_length()
         signature: tuple[Any, ...] = (task.call, not task.run, heft)
         if not _SHAPE_A_POLICY.isdisjoint(keys):
-            signature += (repr(self._shared(task)), self._slow(task), task.expands, task.has_action)
-            signature += (*self._for_the_cache(task), task.for_each is None)
+            names, values_of, is_simple = _shaping(*keys)
+            signature += names, repr(values_of(keys))
+            if not is_simple:
+                signature += (self._slow(task), task.expands, task.has_action)
+                signature += (*self._for_the_cache(task), task.for_each is None)
         policy = self._known.get(signature)
         if policy is None:
             policy = self._known[signature] = self._make(task, heft)

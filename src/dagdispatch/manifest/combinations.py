@@ -1,6 +1,7 @@
 """Which task keys go together, and so which `defaults` reach a task."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from dagdispatch.manifest.draft import PLAIN_FIELDS, Draft, field_line
@@ -15,6 +16,9 @@ FOR_WORK = frozenset(name for name, key in KEYS.items() if "run" in key.actions)
 """What means nothing on a task that does no work."""
 _ON_TROUBLE = ("one_failed", "all_failed", "all_skipped")
 
+_DEPEND_ON_VALUES = frozenset(
+    {"external", "trigger", "shell", "retry_max_delay", "retry_on_exit", "env", "finally_"}
+)
 _PLAIN_CALL = PLAIN_FIELDS | {"call", "args"}
 _PLAIN_RUN = PLAIN_FIELDS | {"run"}
 
@@ -51,6 +55,8 @@ def with_defaults(
 
 def check_combination(draft: Draft, task: Task) -> None:
     fields = vars(task)
+    if _always_go_together(*fields):
+        return
     actions = [each for each in ACTIONS if fields.get(each, False) is not False]
     if len(actions) > 1:
         hint = "A task has one action. Split it in two."
@@ -72,6 +78,15 @@ def check_combination(draft: Draft, task: Task) -> None:
         fields["ready_timeout"] = task.timeout
     if task.finally_:
         fields.setdefault("trigger", "all_done")
+
+
+@lru_cache(256)
+def _always_go_together(*keys: str) -> bool:
+    """Whether `check_combination` has nothing to say or do, whatever their values."""
+    actions = [key for key in keys if key in ACTIONS]
+    if len(actions) != 1 or not _DEPEND_ON_VALUES.isdisjoint(keys):
+        return False
+    return not any(_misfit(key, actions[0], dict.fromkeys(keys)) for key in keys)
 
 
 def idle_keys(draft: Draft) -> list[Problem]:

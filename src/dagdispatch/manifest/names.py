@@ -62,13 +62,15 @@ def _folded(name: str) -> str:
 def check_demands(draft: Draft, limits: Limits) -> None:
     for task in draft.special:
         for name, amount in task.resources.items():
+            if amount <= limits.budgets.get(name, -1):
+                continue
             needs = f"needs {amount:g} of {quoted(name)}"
             if name not in limits.budgets:
                 hint = did_you_mean(name, limits.budgets) or (
                     "Add it to `budgets` at the top. For a share of one worker, use `requests`."
                 )
                 draft.refuse(task, "resources", "demand", f"{needs}, which has no budget", hint)
-            elif amount > limits.budgets[name]:
+            else:
                 message = f"{needs}, but the whole budget is {limits.budgets[name]:g}"
                 hint = "It could never start. Raise the budget, or ask for less."
                 draft.refuse(task, "resources", "demand", message, hint)

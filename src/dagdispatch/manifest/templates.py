@@ -10,9 +10,11 @@ from dagdispatch.model.edges import Edges
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.expansion import NAME_KEYS, bind_names
 from dagdispatch.model.references import (
+    A_WHOLE_RESULT,
     DISPATCHER_KEYS,
     LITERAL_OPENING,
     OPENING,
+    WORKER_KEYS,
     Condition,
     Lookup,
     Reference,
@@ -28,6 +30,7 @@ from dagdispatch.phrases import printable, quoted
 
 _FIXED = keys_with(references="refused")
 _FIELDS = KEYS.keys() - keys_with(references="text")
+_MOST_SCANNED = 20
 _FORMS = (
     "Use params.NAME, matrix.NAME, item, results.ID or env.NAME."
     f" For the text itself write {LITERAL_OPENING}."
@@ -77,6 +80,9 @@ class _Checker:
                 self._draft.refuse(task, "matrix", "reference", f"is not valid: {error}", hint)
 
     def _text(self, task: Task, field: str, text: str) -> str:
+        usual = field in WORKER_KEYS and field != "run" and A_WHOLE_RESULT.fullmatch(text)
+        if usual and usual[1] in task.depends_on[:_MOST_SCANNED]:
+            return text
         if field in _FIXED:
             raise BadValueError("references do not work there", "Write the value itself.")
         if field == "run" and isinstance(task.run, str):

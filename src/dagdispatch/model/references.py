@@ -32,6 +32,9 @@ _STEP = rf"\.{_NAME}|\[(?:-?[0-9]{{1,18}}|{_TEXT})\]"
 _PATH = rf"(?:item(?:{_STEP})*+|(?:params|matrix|results|env)(?:{_STEP})++)"
 _REFERENCE = rf"\$\{{\{{\s*(?:({_PATH})|'\$\{{\{{')\s*\}}\}}"
 _TEST = rf"""(?:\s*(==|!=)\s*({_TEXT}|[^\s'"{{}}=&|]+|\{{\}}))?"""
+A_WHOLE_RESULT = re.compile(r"\$\{\{ results\.([\w-]+) \}\}")
+"""The usual reference, in its usual spelling. A large graph has a million that all differ."""
+_SCALARS = frozenset({int, float, bool, type(None)})
 _CONDITIONS = (
     rf"\$\{{\{{\s*({_PATH})\s*\}}\}}{_TEST}",
     rf"\$\{{\{{\s*({_PATH}){_TEST}\s*\}}\}}",
@@ -58,7 +61,7 @@ class Condition(NamedTuple):
         return " ".join(str(part) for part in self if part)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Lookup:
     """Where references get their values. `env` is None everywhere but on a worker."""
 
@@ -92,6 +95,8 @@ def expand(value: Any, lookup: Lookup) -> Any:
     """
 
     def fill(text: str) -> Any:
+        if lookup.result and (usual := A_WHOLE_RESULT.fullmatch(text)):
+            return loaded(lookup.result(usual[1]), lookup.load)
         parts = split(text)
         values = [part if isinstance(part, str) else lookup(part) for part in parts]
         return values[0] if len(values) == 1 else "".join(map(as_text, values))
@@ -109,9 +114,9 @@ def map_templates(value: Any, change: Callable[[str], Any]) -> Any:
     """A copy of JSON data, in which each text that holds `${{` has gone through `change`."""
     if isinstance(value, str):
         return change(value) if OPENING in value else value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [map_templates(each, change) for each in value]
-    if isinstance(value, Mapping):
+    if type(value) not in _SCALARS and isinstance(value, Mapping):
         return {key: map_templates(each, change) for key, each in value.items()}
     return value
 

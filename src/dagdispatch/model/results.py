@@ -58,8 +58,8 @@ Load = Callable[[Packed], Any]
 
 
 def read_result(text: str | bytes) -> Any:
-    packed = text[:1] in (PACKED, b"@")
-    return Packed(**json.loads(text[1:])) if packed else json.loads(text)
+    text = text if isinstance(text, str) else text.decode(errors="surrogatepass")
+    return Packed(**json.loads(text[1:])) if text[:1] == PACKED else json.loads(text)
 
 
 def needs_storage(value: Any) -> bool:

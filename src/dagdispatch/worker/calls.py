@@ -80,7 +80,9 @@ def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
     loop = _event_loop()
     main = loop.create_task(coroutine)
     try:
-        return loop.run_until_complete(main)
+        loop.stop()  # So it takes one turn, in which a call that never waits ends.
+        loop.run_forever()
+        return main.result() if main.done() else loop.run_until_complete(main)
     except Stopped:
         waiting: Any = coroutine
         frames = []
@@ -90,6 +92,8 @@ def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
         _show_stack(traceback.StackSummary.extract(frames))
         raise
     finally:
+        if main.done() and not main.cancelled():
+            main.exception()  # Or a `SystemExit` would be logged as never retrieved.
         while left := asyncio.all_tasks(loop):
             for task in left:
                 task.cancel()

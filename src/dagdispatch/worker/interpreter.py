@@ -82,7 +82,6 @@ class Interpreter:
         """An import changed its folder."""
         self._modules: list[str] = []
         self._files: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
-        self._has_opened_files = False
         self._futures: set[Future[Any]] = set()
         self._residents = set(threading.enumerate())
         self._set_on_import: dict[ContextVar[Any], Any] = {}
@@ -211,7 +210,7 @@ class Interpreter:
 
     def _flush(self) -> None:
         _flush_c_streams(None)
-        for file in [*self._files] if self._has_opened_files else ():
+        for file in [*self._files] if self._files else ():
             with suppress(OSError, ValueError):
                 file.flush()
         sys.stdout.flush()
@@ -273,7 +272,6 @@ class Interpreter:
         opened: IO[Any] = self._real_open(file, mode, *args, **keywords)
         if writes:
             self._files.add(opened)
-            self._has_opened_files = True
         return opened
 
     def _import(self, name: str, *args: Any) -> Any:

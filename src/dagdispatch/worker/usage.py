@@ -4,6 +4,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from io import FileIO
 from time import monotonic
 from typing import Final
 
@@ -26,7 +27,7 @@ class Meter:
     def start(self, *, own_peak: bool) -> None:
         self.largest_child, self._seconds = 0, _cpu_seconds()
         if own_peak:
-            with suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
+            with suppress(OSError), FileIO("/proc/self/clear_refs", "w") as file:
                 file.write(b"5")  # It starts the peak anew.
 
     def note_child(self, usage: resource.struct_rusage) -> None:
@@ -42,7 +43,7 @@ def _cpu_seconds() -> float:
 
 
 def _own_peak() -> int:
-    with suppress(OSError, IndexError), open("/proc/self/status", "rb", buffering=0) as file:
+    with suppress(OSError, IndexError), FileIO("/proc/self/status") as file:
         return int(file.read(4096).split(b"VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PER_MAXRSS
 
