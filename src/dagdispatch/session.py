@@ -84,7 +84,7 @@ class Session:
         return Storage(self.server, self.channel)
 
     def fleet(self) -> Fleet:
-        return read_fleet(self.channel, self.keys)
+        return read_fleet(self.channel, self.keys).living()
 
     def ping(self) -> None:
         self.channel.one("PING")

@@ -89,7 +89,7 @@ def test_slots_max_parallel_a_pause_and_a_filter_are_told_apart(fleet):
     reason(narrow, "a", "running")
     assert str(narrow.why("b")) == "maxParallel reached (1 of 1 in use, by a)"
     crowded = submit(fleet, "tasks: {c: {run: HOLD}}")
-    assert str(crowded.why("c")) == "All slots busy: 1 slot on queue default"
+    assert str(crowded.why("c")).startswith("All slots busy: 1 slot on queue default (held by ")
     crowded.pause()
     assert [each.kind for each in crowded.why("c").reasons] == ["paused"]
     filtered = submit(fleet, "filters: [never]\ntasks: {d: {run: HOLD, matrix: {n: [1]}}}")
@@ -112,7 +112,9 @@ def test_a_limit_that_a_task_can_never_meet_is_a_deadlock(fleet):
     assert fleet.cli("cap", "deploy", 0).returncode == 0
     run = submit(fleet, "tasks: {ship: {run: 'true', category: deploy}, then: {needs: ship}}")
     assert wait_until(lambda: run.overview().deadlock) == ["ship needs: 1 of cap deploy (limit 0)"]
-    assert str(run.why("ship")).startswith("Cap full: deploy (0 of 0 in use)\nDEADLOCK: No")
+    assert str(run.why("ship")).startswith(
+        "Cap full: deploy (0 of 0 in use). An operator set that limit, with `dagdispatch cap`\nDEADLOCK"
+    )
 
 
 def test_each_ending_is_explained_and_only_a_success_has_a_result(fleet):

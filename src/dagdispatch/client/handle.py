@@ -36,11 +36,15 @@ def _as_bytes(part: bytes | Gap) -> bytes:
 
 
 class RunHandle:
-    def __init__(self, session: Session, run: str, *, joined: bool = False) -> None:
+    def __init__(
+        self, session: Session, run: str, *, joined: bool = False, seen: str | None = None
+    ) -> None:
         self.session = session
         self.id = run
         self.joined = joined
         """`submit` started nothing, since this run had its key."""
+        self._seen = seen
+        """Its commands are refused once the run is no longer so. See `model.seen`."""
 
     def __repr__(self) -> str:
         return f"<run {self.id} on {self.session.server}>"
@@ -144,7 +148,7 @@ class RunHandle:
         Like `pause` and `resume`, it returns False if no dispatcher is there to answer. The
         request is then recorded, and the next dispatcher applies it.
         """
-        return tell(self.session, self.id, "cancel", force=bool(force))
+        return tell(self.session, self.id, "cancel", force=bool(force), seen=self._seen)
 
     def delete(self) -> None:
         """Remove a run that has ended, with its results, logs and folder."""
@@ -156,10 +160,10 @@ class RunHandle:
 
     def pause(self) -> bool:
         """Start nothing more until `resume`. What runs goes on."""
-        return tell(self.session, self.id, "pause")
+        return tell(self.session, self.id, "pause", seen=self._seen)
 
     def resume(self) -> bool:
-        return tell(self.session, self.id, "resume")
+        return tell(self.session, self.id, "resume", seen=self._seen)
 
     def retry(
         self,
@@ -190,7 +194,11 @@ class RunHandle:
             require_bytes(self.session, self.id)
         current_env = current_env or bool(status.ended and not due)
         with self.session.reopening(self.id, slots, detach=detach, current_env=current_env):
-            return ask(self.session, self.id, "retry", tasks=redo, stale=stale).reset if due else 0
+            if not due:
+                return 0
+            return ask(
+                self.session, self.id, "retry", tasks=redo, stale=stale, seen=self._seen
+            ).reset
 
     def mark(
         self,
@@ -223,6 +231,7 @@ class RunHandle:
                 result=text,
                 token=token,
                 force=bool(force),
+                seen=self._seen,
             )
 
     def claim(self, n: int = 1, lease: float | None = None, wait: float = 0) -> list[ClaimedTask]:

@@ -95,6 +95,8 @@ class Inbox:
 
     def _obey(self, command: Command) -> Reply:
         engine, run = self._engine, command.run
+        if command.seen is not None:
+            engine.check_seen(run, command.seen, command.tasks)
         match command.action:
             case "cancel":
                 engine.obey(run, commands.cancel, force=command.force)

@@ -12,6 +12,7 @@ from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.records import NO_NOTES, Claim, Header, Notes, Record, Reset, stamp_of
 from dagdispatch.model.rules import RUN
+from dagdispatch.model.seen import require_seen
 from dagdispatch.model.states import (
     BLOCKED,
     CANCELLED,
@@ -26,6 +27,10 @@ from dagdispatch.model.states import (
     Detail,
 )
 from dagdispatch.phrases import quoted
+
+
+def check_seen(run: Run, seen: str, tasks: Sequence[str]) -> None:
+    require_seen(seen, run.header, _find(run, tasks[0]).state if tasks else "")
 
 
 def cancel(run: Run, *, force: bool = False, reason: str = "the run was cancelled") -> None:
@@ -128,9 +133,8 @@ def _find(run: Run, task: str) -> Node:
 
 def _begun_again(run: Run, reset: Reset) -> Header:
     old = run.header
-    return Header(
-        reset=reset, started=run.context.now, forgotten=old.forgotten, dropped=old.dropped
-    )
+    fresh = Header(reset=reset, started=run.context.now, resets=old.resets + 1)
+    return fresh._replace(forgotten=old.forgotten, dropped=old.dropped)
 
 
 def _require_sound(run: Run) -> None:
@@ -183,7 +187,7 @@ def _was_ruled_out(node: Node) -> bool:
 def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None:
     """A cancel stands until `retry`, but a failure that was put right stops the run no longer."""
     before, now, reset = run.header, run.context.now, Reset([], after=[node.id])
-    header = before._replace(reset=reset, ended=None)
+    header = before._replace(reset=reset, ended=None, resets=before.resets + 1)
     if before.ended is None:
         _check_reset(run, reset)
     elif before.stopping == FAILED and node.state == FAILED != state:

@@ -164,6 +164,10 @@ class Engine:
             self._begin(found, commands.finish_reset(found))
         return answer
 
+    def check_seen(self, run: str, seen: str, tasks: Sequence[str]) -> None:
+        """Not through `obey`, which would drop the work that a repeated command waited for."""
+        commands.check_seen(self._runs[run], seen, tasks)
+
     def claim(self, run: str, most: int, claimer: str, lease: float | None) -> list[Claim]:
         """Raises `Later` while it is not yet known which tasks are ready."""
         if not self.is_settled(run):

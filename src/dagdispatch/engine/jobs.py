@@ -87,6 +87,9 @@ def _open(run: Run, job: Job, allocation: Allocation[Node]) -> LiveJob:
             notes = _only_lacked(lacked) if notes is NO_NOTES else amended(notes, lacked=lacked)
         if run.views.used:
             notes = amended(notes, view=run.views.for_attempt(node, run.header.dropped))
+        if job.placement and (devices := job.placement.devices):
+            listed = "; ".join(f"{name} {','.join(ids)}" for name, ids in devices.items())
+            notes = amended(notes, devices=listed)
         if record is None or notes is not record.notes or node.attempts != record.attempts:
             record = _new(Record, (QUEUED, node.attempts, issued, None, None, None, notes))
         run.move(node, record)

@@ -54,6 +54,8 @@ class Header(NamedTuple):
     """Attempts of `onLost: fail` tasks that began, and that the server then forgot."""
     dropped: str = ""
     """A view that is part of every other. It drops the changes of tasks that were reset."""
+    resets: int = 0
+    """How often it was retried, or a task that had ended was marked."""
 
 
 class Notes(NamedTuple):
@@ -101,6 +103,8 @@ class Notes(NamedTuple):
     """Higher than that of each task that held one of its mutexes before, if it has a view."""
     usage: tuple[int, float | None] | None = None
     """See `Detail`."""
+    devices: str | None = None
+    """Those of its latest attempt, for people: `gpu 0,1`."""
 
 
 NO_NOTES: Final = Notes()

@@ -10,7 +10,7 @@ from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, RATE, Demand,
 from dagdispatch.model.graph import Limits
 from dagdispatch.model.records import Job
 from dagdispatch.phrases import counted, duration, elapsed, some
-from dagdispatch.queries.offers import Offers
+from dagdispatch.queries.offers import Offers, named, tasks_of
 from dagdispatch.queries.views import Reason
 from dagdispatch.session import Session
 from dagdispatch.state.fleet import read_in_flight, read_memory
@@ -38,8 +38,22 @@ class Contention:
         return sorted(own, key=lambda job: job.issued)
 
     def host(self, worker: str | None) -> str | None:
-        known = self.fleet.workers.get(worker or "")
+        known = self.fleet.workers.get(worker or "") or self.fleet.lapsed.get(worker or "")
         return known.host if known else worker
+
+    def lost(self, worker: str | None) -> Reason | None:
+        """If its lease has run out, and no dispatcher has taken its tasks back yet."""
+        if worker is None or worker not in self.fleet.lapsed:
+            return None
+        since, host = elapsed(self.fleet.now - self.fleet.leases[worker]), self.host(worker)
+        text = f"Worker lost: the lease of {worker} on {host} ran out {since} ago"
+        return Reason("lost", f"{text}. A dispatcher will take its tasks back", host=host)
+
+    def lost_holders(self) -> list[str]:
+        """The lost workers that hold tasks of this run."""
+        tasks = [task for job in self.jobs for task in job.tasks[:1]] if self.fleet.lapsed else []
+        records = self._session.runs.reader.records(self._info.id, tasks)
+        return sorted(self.fleet.lapsed.keys() & {record.worker for record in records})
 
     def lacks(self, demand: Demand, task: str) -> list[Reason]:
         """The limits in a ready task's way."""
@@ -113,10 +127,13 @@ class Contention:
     def slot(self, queue: str) -> Reason:
         """For a ready task that lacks nothing else."""
         slots = self._slots[queue]
-        if sum(job.demand.queue == queue for job in self._in_flight.jobs.values()) < slots:
+        jobs = [job for job in self._in_flight.jobs.values() if job.demand.queue == queue]
+        if len(jobs) < slots:
             return Reason("ready", "Ready: waiting for its turn to start", name=queue)
         where = "" if queue == self._info.pool else f" on queue {queue}"
-        return Reason("slots", f"All slots busy: {counted(slots, 'slot')}{where}", name=queue)
+        text = f"All slots busy: {counted(slots, 'slot')}{where}"
+        text += f" (held by {named(jobs, self._info.id)})" if jobs else ""
+        return Reason("slots", text, name=queue, holders=tasks_of(jobs))
 
     @cached_property
     def _admission(self) -> Admission[None]:
@@ -168,27 +185,19 @@ class Contention:
         holders = self._holders(kind, name)
         if kind == MUTEX:
             return self._mutex(name, holders[0])
-        own = self._info.id
-        names = [
-            task if job.run == own else f"{task} of run {job.run}"
-            for job in holders
-            for task in job.tasks[:1]
-        ]
         what = {CAP: f"Cap full: {name}", BUDGET: f"Budget short: {name}"}.get(
             kind, "maxParallel reached"
         )
-        by = f", by {some(names)}" if names else ""
+        by = f", by {named(holders, self._info.id)}" if holders else ""
         text = f"{what} ({obstacle.used:g} of {obstacle.limit:g} in use{by})"
-        return Reason(kind, text, name=name or None)
+        if self.fleet.ceilings.get((kind, name)) == obstacle.limit:
+            text += ". An operator set that limit, with `dagdispatch cap`"
+        return Reason(kind, text, name=name or None, holders=tasks_of(holders))
 
     def _holders(self, kind: str, name: str) -> list[Job]:
         if not name:
             return self.jobs
-        return [
-            job
-            for job in self._in_flight.jobs.values()
-            if any(need[:2] == (kind, name) for need in job.demand.amounts())
-        ]
+        return self._in_flight.holding(kind, name)
 
     def _mutex(self, name: str, holder: Job) -> Reason:
         tasks = holder.tasks[:1]
@@ -196,7 +205,7 @@ class Contention:
         host = self.host(records[0].worker) if records else None
         where = f"in run {holder.run}" + (f" on {host}" if host else "")
         text = f"Mutex locked: {name} (held by {some(tasks)}) {where}"
-        return Reason(MUTEX, text, tuple(tasks), name, holder.run, host)
+        return Reason(MUTEX, text, tuple(tasks), name, holder.run, host, tasks_of([holder]))
 
     def _rate(self, obstacle: Obstacle) -> Reason:
         name = obstacle.name

@@ -59,10 +59,10 @@ def whole_output(
     session: Session, run: str, task: str, attempt: int | None
 ) -> Iterator[bytes | Gap]:
     output = session.runs.output(run, task, attempt_of(session, run, task, attempt))
-    return _read(session, run, output, 0)
+    return output_from(session, run, output, 0)
 
 
-def _read(session: Session, run: str, output: Output, offset: int) -> Iterator[bytes | Gap]:
+def output_from(session: Session, run: str, output: Output, offset: int) -> Iterator[bytes | Gap]:
     if output.chunks and session.storage.ledger.was_evicted(run):
         cause = "storage was over its budget, and dropped the oldest finished runs' bytes"
         output = output._replace(chunks=(), cause=cause)
@@ -81,7 +81,7 @@ def follow_output(session: Session, run: str, task: str, only: int | None) -> It
     while True:
         record, output = session.patiently(read)
         goes_on = record.state in IN_FLIGHT and record.attempts <= attempt
-        for part in _read(session, run, output, offset) if output.total > offset else ():
+        for part in output_from(session, run, output, offset) if output.total > offset else ():
             if isinstance(part, Gap) and goes_on and part.cause != output.cause:
                 break  # That part may yet come.
             yield part

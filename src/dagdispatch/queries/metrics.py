@@ -18,7 +18,7 @@ from dagdispatch.model.offers import size_of
 from dagdispatch.model.states import PAUSED, RUN_ENDED, RUNNING, TASK_STATES
 from dagdispatch.queries.offers import Offers, held_by
 from dagdispatch.session import Session
-from dagdispatch.state.fleet import Fleet, InFlight, read_in_flight
+from dagdispatch.state.fleet import Fleet, InFlight, read_in_flight, read_lost
 from dagdispatch.state.metrics import BUCKETS, Totals, read_totals
 from dagdispatch.state.runs import Summary
 
@@ -48,6 +48,8 @@ class StoreCollector(Collector):
         summaries = runs.summaries(list({*runs.active(), *runs.latest(RECENT_RUNS)}))
         yield _gauge("leader_present", "Whether a dispatcher leads.", fleet.leader is not None)
         yield _gauge("workers", "Workers that are up.", len(fleet.workers))
+        lost = read_lost(session.channel, session.keys, fleet)
+        yield _gauge("workers_lost", "Workers that were lost in the last hour.", len(lost))
         yield from _states(summaries)
         yield from _queues(summaries, fleet, flight, totals)
         yield from _limits(fleet, flight)

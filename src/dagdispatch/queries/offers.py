@@ -7,7 +7,7 @@ from typing import Final
 from dagdispatch.model.demand import REQUESTS, Demand
 from dagdispatch.model.offers import Offer, lacking, shown, size_of, told
 from dagdispatch.model.records import Job
-from dagdispatch.phrases import counted, some
+from dagdispatch.phrases import NAMED, counted, some
 from dagdispatch.queries.views import Reason
 from dagdispatch.state.fleet import Fleet, InFlight
 
@@ -89,11 +89,11 @@ class Offers:
         held = held_by(jobs)
         for name, amount in demand.requests:
             if amount > (free := size_of(offer.get(name, 0)) - held[name]) + 1e-9:
-                holders = _names([job for job in jobs if dict(job.demand.requests).get(name)], run)
+                holders = [job for job in jobs if dict(job.demand.requests).get(name)]
                 amounts = f"{shown(name, amount)} needed, {shown(name, max(free, 0))} free"
-                text = f"Short of {name} on {worker}: {amounts} (held by {some(holders)})"
+                text = f"Short of {name} on {worker}: {amounts} (held by {named(holders, run)})"
                 short = True
-                yield Reason(REQUESTS, text, name=name, host=worker)
+                yield Reason(REQUESTS, text, name=name, host=worker, holders=tasks_of(holders))
         if not short and len(jobs) + self._busy()[worker] >= self._rooms[worker].slots:
             yield Reason(
                 "slots", f"All slots busy on {worker}, which has what it requests", host=worker
@@ -107,5 +107,11 @@ class Offers:
             yield Reason("reservation", text, (reserver[1],), worker, reserver[0])
 
 
-def _names(jobs: Sequence[Job], run: str) -> list[str]:
-    return [t if job.run == run else f"{t} of run {job.run}" for job in jobs for t in job.tasks[:1]]
+def tasks_of(jobs: Sequence[Job]) -> tuple[tuple[str, str], ...]:
+    """The run and first task of the first few."""
+    return tuple((job.run, task) for job in jobs[:NAMED] for task in job.tasks[:1])
+
+
+def named(jobs: Sequence[Job], own: str) -> str:
+    """Their tasks, for someone who asks about the run `own`."""
+    return some([t if run == own else f"{t} of run {run}" for run, t in tasks_of(jobs)], len(jobs))

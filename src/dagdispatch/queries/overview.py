@@ -60,6 +60,7 @@ def _missing(explainer: Explainer) -> list[Reason]:
     if not (queues or contention.fleet.leader or contention.fleet.workers):
         queues = {summary.info.pool or "default"}
     reasons = [contention.no_dispatcher(), *map(contention.no_worker, sorted(queues)[:LISTED])]
+    reasons += map(contention.lost, contention.lost_holders()[:LISTED])
     reasons += (contention.no_offer(each.demand) for each in summary.digest.waiting[:LISTED])
     return list(dict.fromkeys(filter(None, reasons)))
 
@@ -71,7 +72,7 @@ def _running(explainer: Explainer) -> list[Running]:
     return [
         Running(task, each.attempts, max(0, now - each.started), contention.host(each.worker))
         for task, each in zip(ids, records, strict=True)
-        if each.state == RUNNING and each.started
+        if each.state == RUNNING and each.started and not contention.lost(each.worker)
     ][:LISTED]
 
 

@@ -120,6 +120,7 @@ class TaskView:
             "worker": record.worker,
             "peak_memory": self.peak_memory,
             "cpu_seconds": self.cpu_seconds,
+            "devices": notes.devices,
         }
 
 
@@ -136,6 +137,8 @@ class Reason:
     run: str | None = None
     """The run of `tasks`, where that can be another."""
     host: str | None = None
+    holders: tuple[tuple[str, str], ...] = ()
+    """The run and id of some of the tasks that hold what it lacks."""
 
 
 @dataclass(frozen=True)

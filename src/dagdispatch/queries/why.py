@@ -173,6 +173,8 @@ class Explainer:
             queue = Demand.of(view.task, self.summary.info.pool).queue
             taken = Reason(QUEUED, "Queued: it has all that it needs, and a worker takes it next")
             return contention.no_worker(queue) or taken
+        if lost := contention.lost(record.worker):
+            return lost
         host = contention.host(record.worker)
         seconds = elapsed(contention.fleet.now - (record.started or 0))
         if view.task.external:

@@ -1,7 +1,7 @@
 """Who is there: the leader, our workers and bare RQ workers, and what they hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from msgspec import DecodeError, json
@@ -21,6 +21,9 @@ from dagdispatch.state.stored import (
 
 UNFIT_SECONDS: Final = 60
 """After so long, a bare worker that could not run a job gets another chance."""
+LOST_SECONDS: Final = 3600
+"""For so long a lost worker stays listed."""
+_decode_lost: Final = json.Decoder(tuple[str, WorkerInfo]).decode
 
 
 class Fleet(NamedTuple):
@@ -32,6 +35,14 @@ class Fleet(NamedTuple):
     ceilings: dict[tuple[str, str], float]
     """The operator's limits, by kind and name."""
     suspended: bool
+    lapsed: Mapping[str, WorkerInfo] = {}
+    """Those that `living` has left out."""
+
+    def living(self) -> "Fleet":
+        """Without the workers whose leases have run out, though no leader has dismissed them."""
+        lapsed = {n: w for n, w in self.workers.items() if self.leases.get(n, self.now) < self.now}
+        workers = {name: each for name, each in self.workers.items() if name not in lapsed}
+        return self._replace(workers=workers, lapsed=lapsed)
 
     def slots(self) -> Counter[str]:
         """For each queue that a worker listens on, the slots that can take its jobs."""
@@ -85,6 +96,10 @@ class InFlight(NamedTuple):
     damaged: Sequence[str] = ()
     """The tokens of jobs that cannot be read."""
 
+    def holding(self, kind: str, name: str) -> list[Job]:
+        jobs = self.jobs.values()
+        return [job for job in jobs if any(n[:2] == (kind, name) for n in job.demand.amounts())]
+
     def tasks_by_queue(self) -> Counter[str]:
         tasks: Counter[str] = Counter()
         for job in self.jobs.values():
@@ -122,6 +137,16 @@ def read_fleet(channel: Channel, keys: Keys) -> Fleet:
         {_kind_and_name(name.decode()): float(limit) for name, limit in pairs(ceilings)},
         bool(suspended),
     )
+
+
+def read_lost(channel: Channel, keys: Keys, fleet: Fleet) -> dict[str, tuple[WorkerInfo, float]]:
+    """The workers that were lately lost and have not come back, with the ends of their leases."""
+    dismissed = channel.one(
+        "ZRANGEBYSCORE", keys.lost, fleet.now - LOST_SECONDS, "+inf", "WITHSCORES"
+    )
+    found = [(*_decode_lost(text), float(ends)) for text, ends in pairs(dismissed)]
+    found += [(name, each, fleet.leases[name]) for name, each in fleet.lapsed.items()]
+    return {name: (w, ends) for name, w, ends in found if w.queues and name not in fleet.workers}
 
 
 def _with_troubles(

@@ -60,6 +60,7 @@ class Keys:
         self.ceilings = base + "ceilings"
         self.workers = base + "workers"
         self.leases = base + "leases"
+        self.lost = base + "lost"
         self.schedules = base + "schedules"
         self.schedules_due = base + "schedules:due"
         self.webhooks = base + "webhooks"

@@ -155,6 +155,8 @@ class Command(Struct, tag="command", array_like=True):
     claimer: str = ""
     lease: float | None = None
     stale: list[str] = []
+    seen: str | None = None
+    """It is refused if the run, or the first of `tasks`, is no longer as this says."""
 
 
 class Reply(Struct, omit_defaults=True):

@@ -41,7 +41,7 @@ def dismiss_call(
     ours = [keys.meta, keys.inbox, keys.held(worker), keys.leases, keys.workers, keys.nudge(worker)]
     stand_in = keys.rq.stand_in(worker)
     theirs = [keys.rq.worker(worker), keys.rq.workers, keys.rq.jobs + stand_in]
-    ours.append(keys.wake(own_queue(worker)))
+    ours += keys.wake(own_queue(worker)), keys.lost
     theirs += [key for queue in queues for key in keys.rq.listings(queue)]
     return script("dismiss", ours + theirs, worker, epoch, lease, stand_in)
 
