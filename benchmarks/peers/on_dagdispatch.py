@@ -21,12 +21,14 @@ def main(slots: int, folder: Path, stack: ExitStack) -> None:
     stack.callback(redis.kill)
     workers = [("worker", "-j", str(SLOTS_A_WORKER))] * (slots // SLOTS_A_WORKER)
     for words in (("dispatcher",), *workers):
-        command = [sys.executable, "-m", "dagdispatch", *words, "--url", redis.url]
+        command = [sys.executable, "-m", "dagdispatch", *words, "--redis-url", redis.url]
         process = subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
         stack.enter_context(process)
         stack.callback(process.kill)
     client = Client(redis.url)
     while redis.client().info()["blocked_clients"] < slots + len(workers):
+        if process.poll() is not None:
+            raise SystemExit("a worker has exited")
         time.sleep(0.1)
 
     def execute(shape: Shape, log: Path, sleep_ms: float) -> None:

@@ -173,6 +173,7 @@ class Leader:
             self._digests.publish_limits(commit)
         if not self._recovery:
             self._leases.check(fleet, engine.jobs, asked, commit)
+            self._leases.check_ties(engine, fleet, asked, commit)
             upkeep.recall_stale(
                 engine.unclaimed(self._clocks.heartbeat), engine.now, self._clocks, commit
             )

@@ -18,6 +18,7 @@ from dagdispatch.state.stored import RunInfo, WorkerInfo
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
+_FORGOTTEN_TIE: Final = 86400
 GRACE_BEATS: Final = 3
 STRAY_BEATS: Final = 10
 """After this long, a job that is neither on its queue nor claimed was popped by a dead worker."""
@@ -92,6 +93,18 @@ class Leases:
                     claims[holder].append(job.token)
             for worker, tokens in claims.items():
                 commit.confirm(worker, tokens)
+
+    def check_ties(self, engine: Engine, fleet: Fleet, now: float, commit: Commit) -> None:
+        """Cancel each run that ends with its submitter, once that has been silent for a lease."""
+        lease = self._clocks.lease
+        for run, heard in fleet.ties.items() if now - self._in_contact_since >= lease else ():
+            if fleet.now - heard < lease or engine.is_busy(run):
+                continue
+            header = engine.header(run)  # Without one it has ended, or has yet to be loaded.
+            if header and not (header.stopping or header.ended or header.started > heard):
+                engine.obey(run, commands.cancel, reason="its submitter is gone")
+            if header or fleet.now - heard > _FORGOTTEN_TIE:
+                commit.untie(run)
 
 
 class Holds:

@@ -56,8 +56,10 @@ class Settings:
     """What is wrong with the graph unless `--exec` gives its milestones a command."""
     named: bool = False
     """Its name was given, and is not just its file's."""
-    path: str | None = None
+    path: str | None = field(default=None, compare=False)
     """The file that it was read from, as an absolute path."""
+    param_types: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The name of the type that a `@graph` gives each of its params."""
     notes: Sequence[str] = ()
     """What to tell the user once, on standard error."""
 

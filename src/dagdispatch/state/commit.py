@@ -120,6 +120,9 @@ class Commit:
         self.write("XTRIM", self.keys.inbox, "MINID", cursor)
         self.write("ZREMRANGEBYSCORE", self.keys.cooling, "-inf", now)
 
+    def untie(self, run: str) -> None:
+        self.write("ZREM", self.keys.ties, run)
+
     def forget_queue(self, queue: str) -> None:
         """Take a local run's queue off RQ's list."""
         self.write("SREM", self.keys.rq.queues, self.keys.rq.queue(queue))

@@ -35,6 +35,8 @@ class Fleet(NamedTuple):
     ceilings: dict[tuple[str, str], float]
     """The operator's limits, by kind and name."""
     suspended: bool
+    ties: dict[str, float] = {}  # noqa: RUF012
+    """For each run that ends with its submitter, when that was last heard of."""
     lapsed: Mapping[str, WorkerInfo] = {}
     """Those that `living` has left out."""
 
@@ -117,7 +119,7 @@ def amounts_held(jobs: Iterable[Job]) -> defaultdict[tuple[str, str], float]:
 
 
 def read_fleet(channel: Channel, keys: Keys) -> Fleet:
-    (seconds, microseconds), leader, described, leases, ceilings, suspended, listed = channel.call(
+    (seconds, micros), leader, described, leases, ceilings, suspended, listed, ties = channel.call(
         ("TIME",),
         ("GET", keys.leader),
         ("HGETALL", keys.workers),
@@ -125,10 +127,11 @@ def read_fleet(channel: Channel, keys: Keys) -> Fleet:
         ("HGETALL", keys.ceilings),
         ("EXISTS", keys.rq.suspended),
         ("SMEMBERS", keys.rq.workers),
+        ("ZRANGE", keys.ties, 0, -1, "WITHSCORES"),
     )
     workers = {name.decode(): decode_worker(info) for name, info in pairs(described)}
     others = {key.decode().removeprefix(keys.rq.worker("")) for key in listed} - workers.keys()
-    now = int(seconds) + int(microseconds) / 1e6
+    now = int(seconds) + int(micros) / 1e6
     return Fleet(
         now,
         decode_leader(leader) if leader else None,
@@ -136,6 +139,7 @@ def read_fleet(channel: Channel, keys: Keys) -> Fleet:
         {name.decode(): float(ends) for name, ends in pairs(leases)},
         {_kind_and_name(name.decode()): float(limit) for name, limit in pairs(ceilings)},
         bool(suspended),
+        {run.decode(): float(heard) for run, heard in pairs(ties)},
     )
 
 

@@ -61,6 +61,7 @@ class Keys:
         self.workers = base + "workers"
         self.leases = base + "leases"
         self.lost = base + "lost"
+        self.ties = base + "ties"
         self.schedules = base + "schedules"
         self.schedules_due = base + "schedules:due"
         self.webhooks = base + "webhooks"

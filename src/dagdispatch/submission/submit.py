@@ -31,7 +31,7 @@ from dagdispatch.submission.shipping import Say
 MEASURED_TASKS: Final = 20_000
 """Larger graphs are not worth reading the times of earlier runs for."""
 REMEMBERED_RESUMES: Final = 20
-_IMPORTER: Final = ("dagdispatch.worker.calls", "load")
+_IMPORTERS: Final = (("dagdispatch.worker.calls", "load"), ("dagdispatch.manifest.modules", "_run"))
 
 
 def submit(
@@ -158,7 +158,7 @@ def _check_arguments(graph: object, params: object, key: object) -> None:
 def _refuse_on_import() -> None:
     """A script that submits whenever it is imported would do so again for each task it holds."""
     for frame, _ in traceback.walk_stack(None):
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _IMPORTER:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _IMPORTERS:
             raise UsageError(
                 "This module submits a run when it is imported, and a worker imports it to call "
                 'its functions. Put the submit under `if __name__ == "__main__":`.'

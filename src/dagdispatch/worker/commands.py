@@ -61,23 +61,30 @@ class Commands:
             except (OSError, UsageError) as error:
                 raise NotStartedError(f"its files could not be prepared: {error}") from None
             try:
-                code = _wait(pid, self._lifeline, self._meter)
+                code = self.wait(pid)
             finally:
                 output = self._take_output()
         return context.job.success(_parsed(output)) if output and not code else exited(code)
 
+    def spawn(self, arguments: Sequence[str], env: Mapping[bytes, bytes]) -> int:
+        """`debug` replaces this and `wait`, to keep a command in the terminal."""
+        return _spawn(arguments, env)
+
+    def wait(self, pid: int) -> int:
+        return _wait(pid, self._lifeline, self._meter)
+
     def _start(self, action: str | Sequence[str], shell: str, env: Mapping[bytes, bytes]) -> int:
         if not isinstance(action, str):
-            return _spawn([as_text(argument) for argument in action], env)
+            return self.spawn([as_text(argument) for argument in action], env)
         if shell in _SHELLS and (direct := without_shell(action, env)):
             with suppress(TaskError):  # The shell may know better, or says what is wrong.
-                return _spawn(*direct)
+                return self.spawn(*direct)
         if shell in _SHELLS and len(action) <= _LONGEST_ARGUMENT:
-            return _spawn([*_SHELLS[shell], "-c", action], env)
+            return self.spawn([*_SHELLS[shell], "-c", action], env)
         self._script.write(os.fsencode(action))
         words = _SHELLS.get(shell) or shlex.split(shell)
         words = words if "{0}" in shell else [*words, "{0}"]
-        return _spawn([word.replace("{0}", self._script.path) for word in words], env)
+        return self.spawn([word.replace("{0}", self._script.path) for word in words], env)
 
     def _variables(self, task: Task, context: Context) -> dict[bytes, bytes]:
         run_dir = context.job.run_dir(task)
