@@ -24,7 +24,7 @@ class Ledger:
     """Passes each call on to an `Admission`, and recounts everything to check each grant."""
 
     def __init__(self, batches=False, **slots):
-        self.admission = Admission(0, (lambda offer: 4 * offer.tiny) if batches else None)
+        self.admission = Admission(0, (lambda offer, _: 4 * offer.tiny) if batches else None)
         self.slots = {}
         for queue, number in slots.items():
             self.set_slots(queue, number)

@@ -46,10 +46,15 @@ class Allocation(Generic[T]):
 
 class Admission(Generic[T]):
     def __init__(
-        self, slots: float = inf, batch: Callable[[T], int] | None = None, *, places: bool = False
+        self,
+        slots: float = inf,
+        batch: Callable[[T, float], int] | None = None,
+        *,
+        places: bool = False,
     ) -> None:
-        """Each queue begins with `slots`. `batch` says how many of a tiny task fit in one job,
-        and 0 for any other task. Unless it `places`, requests count for nothing."""
+        """Each queue begins with `slots`. `batch` says how many of a tiny task fit in one job
+        while so many run at once, and 0 for any other task. Unless it `places`, requests count
+        for nothing."""
         self._places = places
         self.hosts: Hosts[T] = Hosts()
         self._default_slots = slots
@@ -322,23 +327,26 @@ class Admission(Generic[T]):
                 return False
         return True
 
-    def _batch_size(self, ready: ReadyQueue[T]) -> int:
+    def _batch_size(self, ready: ReadyQueue[T], at_once: float = 1) -> int:
         """A batch holds its limits once, since its tasks run in turn. A rate counts each start."""
         for limit, _ in ready.needs:
             if limit.size < inf and limit.kind in (RATE, REQUESTS):
                 return 0
-        return self._batch(ready.items[0][2]) if self._batch else 0
+        return self._batch(ready.items[0][2], at_once) if self._batch else 0
 
     def _allocate(self, ready: ReadyQueue[T]) -> Allocation[T]:
         items, batch, backlog = ready.items, self._batch, ready.backlog
-        most = self._batch_size(ready) if batch else 0
+        at_once = _most_at_once(ready) if batch and len(items) > 1 else 1
+        # Only while more tasks wait than can run does it count how many run at once.
+        crowd = at_once if len(items) > at_once else 1
+        most = self._batch_size(ready, crowd) if batch else 0
         order, weight, item = heappop(items)
         allocation = Allocation(ready, [item], most > 0)
         if batch and most > 1 and items:
             # An even share for each slot, but not so few that the job costs more than its tasks.
-            even = max(ceil((len(items) + 1) / _most_at_once(ready)), most // 12)
+            even = max(ceil((len(items) + 1) / at_once), most // 12)
             for _ in range(min(most, BATCH_TASKS, even, len(items) + 1) - 1):
-                if items[0][1] != weight or not batch(items[0][2]):
+                if items[0][1] != weight or not batch(items[0][2], crowd):
                     break
                 allocation.items.append(heappop(items)[2])
         ready.version = 0
@@ -431,8 +439,11 @@ class Admission(Generic[T]):
 
 
 def _most_at_once(ready: ReadyQueue[T]) -> float:
-    room = (limit.size / amount for limit, amount in ready.needs if amount)
-    return max(1, min(ready.backlog.queue.slots, *room, inf))
+    most = ready.backlog.queue.slots
+    for limit, amount in ready.needs:
+        if amount and limit.size < most * amount:
+            most = limit.size / amount
+    return max(1, most)
 
 
 def _is_uncontended(ready: ReadyQueue[T]) -> bool:

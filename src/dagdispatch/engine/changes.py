@@ -48,6 +48,8 @@ class NewJob(NamedTuple):
     """For each of its tasks that needs a fingerprint: those of all that it depends on."""
     fresh: list[str]
     """Those of them that are not to be taken from the cache."""
+    seconds: float = 0.0
+    """How long a batch is expected to take."""
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, TypeVar
 from dagdispatch.engine import commands, deciding, fingerprints, jobs
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
-from dagdispatch.engine.nodes import PLAIN, SMALL
+from dagdispatch.engine.nodes import LONGEST_BATCH, PLAIN, SMALL
 from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
 from dagdispatch.errors import UsageError
 from dagdispatch.model.offers import Room
@@ -520,7 +520,12 @@ class Engine:
                 for node in nodes
             ]
             cleans_up = bool(nodes) and not live.job.quick and nodes[0].cleans_up
-            new = NewJob(live.job, attempts, live.allocation.guarded, cleans_up, {}, {}, [])
+            seconds = (
+                min(len(nodes) * nodes[0].policy.pace.mean, LONGEST_BATCH) if len(nodes) > 1 else 0
+            )
+            new = NewJob(
+                live.job, attempts, live.allocation.guarded, cleans_up, {}, {}, [], seconds
+            )
             for node in nodes:
                 if node.notes.view:
                     new.views[node.id] = node.notes.view

@@ -25,6 +25,9 @@ RANK_SHIFT: Final = _WEIGHT_SHIFT + 40
 _FIELD: Final = (1 << 40) - 1
 _WITHIN_RANK: Final = (1 << RANK_SHIFT) - 1
 BATCH_SECONDS: Final = 0.024
+SHORT: Final = 0.1
+LONGEST_BATCH: Final = 0.5
+JOBS_A_SECOND: Final = 1000
 MOVE_BYTES: Final = 4096
 """Storing so many bytes counts as one transition, in the bound on a step."""
 _HEAVIEST_IN_A_BATCH: Final = 16
@@ -60,6 +63,13 @@ class Pace:
         self.seen += tasks
         fitting = int(BATCH_SECONDS / max(self.mean, 1e-6))
         self.batch = 0 if self.mean > TINY else max(1, min(fitting, self.seen))
+
+    def batch_among(self, at_once: float, timeout: float | None) -> int:
+        """Of a task that is not tiny, but so short that so many slots outrun the dispatcher."""
+        if not self.seen or self.mean > SHORT or (timeout and timeout < 2 * LONGEST_BATCH):
+            return 0
+        fitting = min(int(min(at_once / JOBS_A_SECOND, LONGEST_BATCH) / self.mean), self.seen)
+        return fitting if fitting > 1 else 0
 
 
 @dataclass(frozen=True, slots=True)

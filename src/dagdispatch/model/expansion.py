@@ -57,7 +57,8 @@ def lookup_for(
         return result(prefix + id)
 
     params = scope.get("params", run_params)
-    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), sibling_result, env, load)
+    reader = sibling_result if prefix or matrices else result
+    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), reader, env, load)
 
 
 def when_is_per_item(task: Task) -> bool:

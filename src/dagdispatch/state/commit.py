@@ -241,7 +241,7 @@ class Commit:
         ]
         rate = (job.demand.category, job.period) if job.period else None
         head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context
-        tail = new.upstream, new.fresh, job.placement and job.placement.devices
+        tail = new.upstream, new.fresh, job.placement and job.placement.devices, new.seconds
         payload = encode((*head, attempts, job.issued, rate, new.views, new.cleans_up, *tail))
         kind = "quick" if job.quick else "cleanup" if new.cleans_up else "plain"
         listed = not job.placement and queue not in self.hidden

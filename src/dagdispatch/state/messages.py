@@ -81,9 +81,10 @@ class JobPayload(Struct, array_like=True, gc=False):
     cleans_up: bool = False
     upstream: dict[str, str] = {}
     fresh: list[str] = []
-    """See `NewJob`."""
+    """See `NewJob`, as for `seconds`."""
     devices: dict[str, list[str]] | None = None
     """Those that it was given, if it has `requests`."""
+    seconds: float = 0.0
     site: Site | None = None
     """Set by the slot for its processes, as the next is."""
     revision: int = 0

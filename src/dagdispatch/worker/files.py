@@ -86,7 +86,7 @@ class SlotFiles:
 
     def for_job(self, job: JobPayload, raw: bytes, monitor: Monitor) -> "JobFiles | None":
         """None if it has nothing to do with files."""
-        if job.upstream or b'"shipment"' in raw or any(sign in raw for sign in _SIGNS):
+        if job.upstream or b'"shipment":{"' in raw or any(sign in raw for sign in _SIGNS):
             self._last_used = time.monotonic()
             return JobFiles(self, job, raw, monitor)
         return None

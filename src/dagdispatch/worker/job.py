@@ -5,6 +5,8 @@ from functools import cached_property, partial
 from time import sleep
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from msgspec import json
+
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import MissingBlobError, ServerError, StorageError
 from dagdispatch.model.expansion import lookup_for
@@ -27,6 +29,13 @@ T = TypeVar("T")
 _OPENING = OPENING.encode()
 _MOST_FETCHED_AHEAD = 100
 _PLAIN_INPUT = Input(SUCCESS, None, None)
+
+
+def _read_small(text: bytes) -> Any:
+    try:
+        return json.decode(text)  # It takes a tenth of the time.
+    except ValueError:
+        return read_result(text)
 
 
 class Timing(Protocol):
@@ -132,6 +141,8 @@ class RunningJob:
             self.timing(on=True)
 
     def success(self, value: Any) -> Ending:
+        if type(value) is int and value.bit_length() < 64:
+            return succeeded(str(value))
         self.timing(on=False)
         try:
             return succeeded(None if value is None else self.results.pack(value))
@@ -146,7 +157,7 @@ class RunningJob:
             found = dict.fromkeys(task.depends_on, _PLAIN_INPUT)
         elif attempt.small_inputs and len(task.depends_on) <= _MOST_FETCHED_AHEAD:
             small = self._small_results
-            found = {id: Input(SUCCESS, read_result(small[id]), None) for id in task.depends_on}
+            found = {id: Input(SUCCESS, _read_small(small[id]), None) for id in task.depends_on}
         else:
             self.reader.rewrite = self.results.localized
             found = self.ask(self.reader.inputs, self.run, task.depends_on)
@@ -171,6 +182,6 @@ class RunningJob:
 
     def _result(self, task_id: str) -> Any:
         if text := self._small_results.get(task_id):
-            return read_result(text)
+            return _read_small(text)
         self.reader.rewrite = self.results.localized
         return self.ask(self.reader.result, self.run, task_id)

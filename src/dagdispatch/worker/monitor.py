@@ -32,7 +32,8 @@ from dagdispatch.worker.reuse import Reuse
 _FIRST_SAMPLE = 0.2
 _QUIET_WAITS = 100
 PATIENCE = 0.05
-"""How long a quick job may keep its finished and unstarted tasks to itself."""
+"""How long a quick job may keep its finished and unstarted tasks to itself, unless it
+is expected to take longer."""
 OUTPUT_PERIOD = 0.5
 
 
@@ -72,7 +73,7 @@ class JobMonitor:
         self._offset = clock_offset
         self._outlet = outlet
         self._secrets = secrets
-        self._announce_at = monotonic() + PATIENCE
+        self._announce_at = monotonic() + max(PATIENCE, 2 * job.seconds)
         self._outcomes: list[Outcome] = []
         self._outputs: list[tuple[str, int, Output]] = []
         self._attempt = job.attempts[0]

@@ -124,9 +124,12 @@ def _configure(logger: logging.Logger, configuration: tuple[Any, ...]) -> None:
 
 
 def _named_loggers() -> dict[logging.Logger, tuple[Any, ...]]:
-    known = [*logging.root.manager.loggerDict.values()]
-    found = ((each, _configuration(each)) for each in known if isinstance(each, logging.Logger))
-    return {logger: settings for logger, settings in found if settings != UNCONFIGURED}
+    return {
+        each: _configuration(each)
+        for each in [*logging.root.manager.loggerDict.values()]
+        if isinstance(each, logging.Logger)
+        and (each.level or each.handlers or each.filters or each.disabled or not each.propagate)
+    }
 
 
 def _set_named_loggers(configurations: Mapping[logging.Logger, tuple[Any, ...]]) -> None:
@@ -135,9 +138,9 @@ def _set_named_loggers(configurations: Mapping[logging.Logger, tuple[Any, ...]])
 
 
 def _arithmetic() -> dict[str, Any]:
-    context = decimal.getcontext()
-    named = {name: getattr(context, name) for name in ("prec", "rounding", "Emin", "Emax")}
-    return named | {"traps": dict(context.traps)}
+    now = decimal.getcontext()
+    limits = {"prec": now.prec, "Emin": now.Emin, "Emax": now.Emax}
+    return {**limits, "rounding": now.rounding, "traps": now.traps.copy()}
 
 
 def _start_method() -> str | None:

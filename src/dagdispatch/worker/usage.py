@@ -23,29 +23,29 @@ class Meter:
     def __init__(self) -> None:
         self.largest_child = 0
         self._seconds = 0.0
+        self._peak = 0
+        self._reset_at = 0.0
 
     def start(self, *, own_peak: bool) -> None:
-        self.largest_child, self._seconds = 0, _cpu_seconds()
-        if own_peak:
+        self.largest_child, (peak, self._seconds) = 0, _usage()
+        if own_peak and (peak != self._peak or monotonic() > self._reset_at + 1):
             with suppress(OSError), FileIO("/proc/self/clear_refs", "w") as file:
                 file.write(b"5")  # It starts the peak anew.
+            self._peak, self._reset_at = _usage()[0], monotonic()
 
     def note_child(self, usage: resource.struct_rusage) -> None:
         self.largest_child = max(self.largest_child, usage.ru_maxrss * _PER_MAXRSS)
 
     def read(self) -> tuple[int, float]:
-        return self.largest_child or _own_peak(), round(_cpu_seconds() - self._seconds, 3)
+        peak, seconds = _usage()
+        return self.largest_child or peak, round(seconds - self._seconds, 3)
 
 
-def _cpu_seconds() -> float:
-    both = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(each.ru_utime + each.ru_stime for each in both)
-
-
-def _own_peak() -> int:
-    with suppress(OSError, IndexError), FileIO("/proc/self/status") as file:
-        return int(file.read(4096).split(b"VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PER_MAXRSS
+def _usage() -> tuple[int, float]:
+    """This process's peak of memory, and its processor seconds with its children's."""
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return own.ru_maxrss * _PER_MAXRSS, own[0] + own[1] + children[0] + children[1]
 
 
 def memory_of_tree(pid: int) -> int:
