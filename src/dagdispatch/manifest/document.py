@@ -15,6 +15,8 @@ from dagdispatch.phrases import quoted
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NUMBER_STARTS = frozenset("-0123456789")
+_REMEMBERED = 50_000
+_NO_LINES: list[int] = []
 _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?[\s\[]*\{\s*(?:\? )?"')
 _JSON_ESCAPE = re.compile(rb"\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
 _JSON_TOKEN = re.compile(rb'("(?:[^"\\]|\\.)*+")(\s*:)?|\t')
@@ -93,6 +95,17 @@ def _explain(error: yaml.MarkedYAMLError, data: bytes) -> tuple[str, str, int]:
     return message, next(hint for sign, hint in _HINTS.items() if sign in nearby), at + 1
 
 
+class _Lately(dict[str, Any]):
+    """The value of each unquoted text that was lately read."""
+
+    def __missing__(self, text: str) -> Any:
+        if len(self) > _REMEMBERED:
+            self.clear()
+        bare = text in WORDS or (text[:1] in _NUMBER_STARTS and NUMBER.fullmatch(text))
+        value = self[text] = Bare(text) if bare else text or None
+        return value
+
+
 class _Builder:
     def __init__(self, data: bytes, report: ProblemReport) -> None:
         self._json = bool(_JSON_START.match(data))
@@ -118,17 +131,14 @@ class _Builder:
         open_nodes: list[tuple[list[Any], list[int], Any, int]] = []
         values: list[Any] = []
         lines: list[int] = []
+        # Keys and ids come again and again, and several values share a line. Each is kept once.
+        lately, line = _Lately(), 0
         value: Any
         event: Any
         for event in iter(self._next_restored if self._swapped else self._parser.get_event, None):
             kind, aliased = type(event), self._aliased
             if kind is scalar:
-                start, value = event, event.value
-                if not event.style:
-                    if not value:
-                        value = None
-                    elif value in WORDS or (value[0] in _NUMBER_STARTS and NUMBER.fullmatch(value)):
-                        value = Bare(value)
+                start, value = event, event.value if event.style else lately[event.value]
             elif kind in starts:
                 if len(open_nodes) == MAX_DEPTH:
                     raise _too_deep(self._report, event.start_mark.line)
@@ -139,9 +149,10 @@ class _Builder:
                 value = self._mapping(values, lines[::2])
                 values, lines, start, aliased = open_nodes.pop()
             elif kind is sequence_end:
-                value = Items(values)
-                value.lines = lines
+                value, own = Items(values), lines
                 values, lines, start, aliased = open_nodes.pop()
+                beside_its_key = len(open_nodes) > 1 and own[-1:] == lines[-1:]
+                value.lines = _NO_LINES if beside_its_key else own
             else:
                 if kind is yaml.AliasEvent:
                     values.append(self._alias(event))
@@ -150,7 +161,9 @@ class _Builder:
             if start.tag or start.anchor:
                 self._label(start, value, event.end_mark.index + self._aliased - aliased)
             values.append(value)
-            lines.append(start.start_mark.line)
+            if start.start_mark.line != line:
+                line = start.start_mark.line
+            lines.append(line)
         return self._only_document(values, lines)
 
     def _next_restored(self) -> Any:

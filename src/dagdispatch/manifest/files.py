@@ -29,8 +29,7 @@ _SHAPE = "A graph file has `tasks:`, and under it one `- id: NAME` for each task
 def read_tasks(draft: Draft) -> None:
     """Fill the draft from the `tasks` and `defaults` of a file."""
     reader = FieldReader(TASK, draft.report)
-    read = [(source, reader.read(source)) for source in _sources(draft)]
-    named = _with_ids(draft, read)
+    named = _with_ids(draft, [(source, reader.read(source)) for source in _sources(draft)])
     milestones = any(action_of(fields) for _, fields in named)
     if defaults := _read_defaults(draft):
         named = [(s, with_defaults(f, defaults, milestones=milestones)) for s, f in named]

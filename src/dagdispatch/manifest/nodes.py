@@ -12,7 +12,7 @@ class Bare(str):
 class Items(list[Any]):
     __slots__ = ("lines",)
     lines: list[int]
-    """The line of each item, from 0."""
+    """The line of each item, from 0. Empty if all are on the line of its key."""
 
 
 class Pairs(dict[str, Any]):

@@ -185,8 +185,8 @@ def list_of(convert: Convert) -> Convert:
     def read(value: Any) -> list[Any]:
         if not isinstance(value, (list, tuple)):
             value = sorted(value, key=str) if isinstance(value, set | frozenset) else (value,)
-        found = [convert(each) for each in value if each is not None]
-        return list(dict.fromkeys(found)) if len(found) > 1 else found
+        present = [each for each in value if each is not None] if None in value else value
+        return [*dict.fromkeys(map(convert, present))]
 
     return read
 
