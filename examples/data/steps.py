@@ -2,18 +2,20 @@ import csv
 from collections import Counter
 from pathlib import Path
 
-from dagdispatch import Fail
+from dagdispatch import Fail, task
 
 
-def find(folder):
+@task
+def find(folder: str) -> list[str]:
     if not (files := sorted(Path(folder).glob("*.csv"))):
         raise Fail(f"there is no .csv file in {folder}")
     return [str(file) for file in files]
 
 
-def total(path):
+@task
+def total(path: str) -> dict[str, int]:
     """Revenue by product, in cents."""
-    revenue = Counter()
+    revenue = Counter[str]()
     with open(path, newline="", encoding="utf-8") as file:
         for line, row in enumerate(csv.DictReader(file), start=2):
             try:
@@ -23,8 +25,9 @@ def total(path):
     return dict(revenue)
 
 
-def join(totals, path):
-    revenue = sum(map(Counter, totals), Counter())
+@task
+def join(totals: list[dict[str, int]], path: str) -> dict[str, int]:
+    revenue = sum(map(Counter[str], totals), Counter[str]())
     Path(path).parent.mkdir(exist_ok=True)
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file, lineterminator="\n").writerows(

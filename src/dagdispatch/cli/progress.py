@@ -1,20 +1,22 @@
 """Shows a run on standard error while it goes on, and then how it ended."""
 
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Final, NoReturn
 
 from dagdispatch.cli import rendering
-from dagdispatch.cli.terminal import INTERRUPTED, Draw, is_terminal, live, say, say_json
+from dagdispatch.cli.terminal import INTERRUPTED, Draw, Relay, is_terminal, live, say, say_json
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.model.records import Event
 from dagdispatch.model.states import BLOCKED, CANCELLED, FINISHED, PENDING, RUNNING, SUCCESS
 from dagdispatch.phrases import elapsed, some
 from dagdispatch.queries.following import Events
+from dagdispatch.queries.output import PREFIXED, Layout, Outputs
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.queries.views import Overview, Status
 
@@ -127,6 +129,23 @@ class Journal:
             yield line
 
 
+class Echo:
+    """Shows what tasks write, as `--output` asks."""
+
+    def __init__(self, run: RunHandle, mode: str, *, err: bool, earlier: bool) -> None:
+        """Without `earlier`, only what is written from now on."""
+        self._outputs = Outputs(run.session, run.id, live=mode == PREFIXED)
+        self._layout = Layout(mode)
+        self._relay = Relay(err=err)
+        self._earlier = earlier
+
+    def show(self, *, last: bool) -> None:
+        outputs, earlier, self._earlier = self._outputs, self._earlier, False
+        before = outputs.earlier(every_attempt=True) if earlier else ()
+        pieces = chain(before, outputs.rest() if last else outputs.news())
+        self._relay.write(self._layout.text(pieces))
+
+
 def overviews(run: RunHandle, period: float, until: float | None = None) -> Iterator[Overview]:
     """One each `period`, and the last as soon as the run ends or `until` has passed."""
     while True:
@@ -145,21 +164,25 @@ def see_through(
     as_json: bool,
     timeout: float | None = None,
     finish: Callable[[RunHandle], bool] | None = None,
+    echo: Echo | None = None,
+    tied: bool = False,
 ) -> NoReturn:
-    """Watch `run` and exit with its outcome. Ctrl-C cancels it only if this process hosts it.
+    """Watch `run` and exit with its outcome. Ctrl-C cancels it if it is hosted here, or `tied`.
 
     `finish` is called at its end, and may turn a success into exit code 1.
     """
-    journal = Journal(run, events, plain=not is_terminal(err=True))
+    journal = Journal(run, events, plain=bool(echo) or not is_terminal(err=True))
     until = None if timeout is None else time.monotonic() + timeout
-    owned, interrupts = run.session.hosts(run.id), 0
+    owned, interrupts = tied or run.session.hosts(run.id), 0
     if owned:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if tied and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, lambda number, _: sys.exit(128 + number))
     while True:
         try:
             if interrupts:
                 _cancel(run, force=interrupts > 1)
-            overview = _watch(run, journal, until)
+            overview = _watch(run, journal, until, echo)
             break
         except KeyboardInterrupt:
             interrupts += 1
@@ -173,10 +196,12 @@ def see_through(
     raise SystemExit(0 if overview.status.state == SUCCESS and finished else 1)
 
 
-def _watch(run: RunHandle, journal: Journal, until: float | None) -> Overview:
-    if not is_terminal(err=True):
-        for overview in overviews(run, _PLAIN_FRAME, until):
+def _watch(run: RunHandle, journal: Journal, until: float | None, echo: Echo | None) -> Overview:
+    if echo or not is_terminal(err=True):
+        for overview in overviews(run, _FRAME if echo else _PLAIN_FRAME, until):
             say(journal.news(overview), err=True)
+            if echo:
+                echo.show(last=overview.status.ended is not None)
         return overview
     with live(err=True) as (redraw, above):
         for overview in overviews(run, _FRAME, until):

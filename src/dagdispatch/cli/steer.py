@@ -183,6 +183,7 @@ def _parse(result: str) -> Any:
     "--lease", type=Duration(), help="Offer a task again if it is not marked in time: 90, 10m."
 )
 @click.option("--wait", type=Duration(), help="With none ready, wait this long for one.")
+@click.option("--renew", metavar="TOKEN", help="Take nothing, and start this claim's lease anew.")
 @json_option
 @server_options
 def claim(
@@ -190,6 +191,7 @@ def claim(
     n: int,
     lease: float | None,
     wait: float | None,
+    renew: str | None,
     as_json: bool,
     url: str | None,
     namespace: str,
@@ -200,11 +202,14 @@ def claim(
     and exits 0.
 
     \b
-    Example:
+    Examples:
       dagdispatch claim --run 3f2a -n 4 --lease 10m --wait 1h --json
+      dagdispatch claim --run 3f2a --renew 9c41d07e5b2a8f16
     """
+    if renew is not None and (n != 1 or wait is not None):
+        raise UsageError("--renew takes no task, so it goes with neither -n nor --wait.")
     run = open_run(url, namespace, run_id)
-    claimed = run.claim(n, lease, wait or 0)
+    claimed = run.claim(n, lease, wait or 0) if renew is None else [run.renew(renew, lease)]
     if as_json:
         say_json(run.status().as_json() | {"tasks": [each.as_json() for each in claimed]})
         return

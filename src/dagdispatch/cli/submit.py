@@ -26,6 +26,7 @@ from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.phrases import counted
 
 if TYPE_CHECKING:
+    from dagdispatch.cli.progress import Echo
     from dagdispatch.client.handle import RunHandle
     from dagdispatch.queries.views import Status
 
@@ -40,6 +41,13 @@ _slots_option = click.option(
 _detach_option = click.option(
     "--detach", "-d", is_flag=True, help="Print the run's id and return at once."
 )
+_output_option = click.option(
+    "--output",
+    type=click.Choice(["failed", "grouped", "prefixed"]),
+    default="failed",
+    show_default=True,
+    help="Whose output to print: failures' last lines, each task's as it ends, or all as it comes.",
+)
 
 
 @click.command()
@@ -48,6 +56,7 @@ _detach_option = click.option(
 @param_option
 @click.option("--goal", multiple=True, metavar="ID", help="Run only this task and its ancestors.")
 @exec_option
+@click.option("--external", is_flag=True, help="Leave tasks that have no action to `claim`.")
 @click.option("--key", metavar="K", help="The same key gives the same run, while that is kept.")
 @click.option("--fail-fast", is_flag=True, help="Stop the run at its first failure.")
 @click.option("--no-cache", is_flag=True, help="Run cached tasks again.")
@@ -62,6 +71,8 @@ _detach_option = click.option(
     metavar="MODULE",
     help="Load a module or .py file that registers rules, sorters or filters (local only).",
 )
+@click.option("--cancel-on-exit", is_flag=True, help="Cancel the run if this command ends first.")
+@_output_option
 @_detach_option
 @json_option
 @server_options
@@ -70,7 +81,10 @@ def submit(
     slots: int | None,
     params: tuple[str, ...],
     plugins: tuple[str, ...],
+    external: bool,
     pull: bool,
+    cancel_on_exit: bool,
+    output: str,
     detach: bool,
     as_json: bool,
     url: str | None,
@@ -79,14 +93,15 @@ def submit(
 ) -> None:
     """Run the graph in FILE, and exit with its outcome.
 
-    With no --redis-url it starts all that it needs on this machine, and Ctrl-C cancels the run.
-    On a shared server Ctrl-C only stops watching.
+    FILE is YAML, JSON, FILE.py or FILE.py:NAME. With no --redis-url it starts all that it needs on
+    this machine, and Ctrl-C cancels the run. On a shared server Ctrl-C only stops watching.
 
     \b
     Examples:
       dagdispatch submit graph.yaml -j 8 -p day=2027-01-02
       run=$(dagdispatch submit graph.yaml --detach --redis-url redis://localhost:6379)
     """
+    _check_detach(detach, output, cancel_on_exit=cancel_on_exit)
     if not url:
         from dagdispatch.local.spawning import start_ahead
 
@@ -94,7 +109,7 @@ def submit(
     from dagdispatch.cli.progress import see_through
     from dagdispatch.client.client import Client
     from dagdispatch.manifest.loading import load
-    from dagdispatch.manifest.prepare import parse_params, prepare
+    from dagdispatch.manifest.prepare import parse_params, prepare, with_external
     from dagdispatch.queries.following import Events
     from dagdispatch.submission.shipping import folder_of
     from dagdispatch.submission.submit import plugin_files
@@ -104,6 +119,7 @@ def submit(
         given = parse_params(params)
         plugins = plugin_files(plugins)  # The file may name the rules that they register.
         graph = load(file)
+        graph = with_external(graph, settings["exec"]) if external else graph
         noted = graph if settings["exec"] is not None else prepare(graph, given, settings["goal"])
         say(noted.settings.notes, err=True)
         shipped = client.session.server.shared and (settings["ship"] or graph.settings.ship)
@@ -120,6 +136,8 @@ def submit(
             **settings,
         )
         del graph, noted
+        if tied := cancel_on_exit and not run.joined:
+            run.cancel_on_exit()
         if settings["resume"] is not None:
             from dagdispatch.submission.resume import what_was_kept
 
@@ -133,7 +151,21 @@ def submit(
         if detach:
             _hand_over(run, as_json)
         else:
-            see_through(run, events, as_json=as_json, finish=finish)
+            echo = _echo(run, output, as_json)
+            see_through(run, events, as_json=as_json, finish=finish, echo=echo, tied=tied)
+
+
+def _check_detach(detach: bool, output: str, *, cancel_on_exit: bool = False) -> None:
+    if detach and cancel_on_exit:
+        raise UsageError("--cancel-on-exit would end the run at once with --detach. Give one.")
+    if detach and output != "failed":
+        raise UsageError("--detach prints no output. Give --output to `wait`.")
+
+
+def _echo(run: RunHandle, output: str, as_json: bool, *, earlier: bool = True) -> Echo | None:
+    from dagdispatch.cli.progress import Echo
+
+    return None if output == "failed" else Echo(run, output, err=as_json, earlier=earlier)
 
 
 def _pull(folder: str, run: RunHandle) -> bool:
@@ -164,6 +196,7 @@ def _earlier(status: Status) -> str:
 )
 @_slots_option
 @current_env_option
+@_output_option
 @_detach_option
 @json_option
 @server_options
@@ -172,6 +205,7 @@ def retry(
     from_: tuple[str, ...],
     slots: int | None,
     current_env: bool,
+    output: str,
     detach: bool,
     as_json: bool,
     url: str | None,
@@ -190,8 +224,9 @@ def retry(
     from dagdispatch.cli.progress import see_through
     from dagdispatch.queries.following import Events
 
+    _check_detach(detach, output)
     run = open_run(url, namespace, run_id)
-    events = Events(run.session, run.id)
+    events, echo = Events(run.session, run.id), _echo(run, output, as_json, earlier=False)
     events.skip()
     if reset := run.retry(from_, slots=slots, detach=detach, current_env=current_env):
         say(f"Retrying {counted(reset, 'task')} of run {run.id}.", err=True)
@@ -201,7 +236,7 @@ def retry(
     if detach:
         _hand_over(run, as_json)
     else:
-        see_through(run, events, as_json=as_json)
+        see_through(run, events, as_json=as_json, echo=echo)
 
 
 @click.command()
@@ -209,10 +244,16 @@ def retry(
 @click.option(
     "--timeout", type=Duration(), help="Give up after this long, with exit code 1: 90, 10m, 2h."
 )
+@_output_option
 @json_option
 @server_options
 def wait(
-    run_id: str | None, timeout: float | None, as_json: bool, url: str | None, namespace: str
+    run_id: str | None,
+    timeout: float | None,
+    output: str,
+    as_json: bool,
+    url: str | None,
+    namespace: str,
 ) -> None:
     """Wait for a run to end, and exit with its outcome.
 
@@ -231,7 +272,7 @@ def wait(
     run = open_run(url, namespace, run_id)
     events = Events(run.session, run.id)
     events.skip()
-    see_through(run, events, as_json=as_json, timeout=timeout)
+    see_through(run, events, as_json=as_json, timeout=timeout, echo=_echo(run, output, as_json))
 
 
 def _hand_over(run: RunHandle, as_json: bool) -> None:

@@ -1,7 +1,9 @@
 """Writes to the user. Text that users and tasks wrote reaches a terminal only as text."""
 
+import codecs
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,12 +17,46 @@ from dagdispatch.phrases import printable
 Draw = Callable[[Iterable[str]], None]
 INTERRUPTED = 130
 """The exit code after Ctrl-C, as a shell gives it."""
+_HARMLESS = re.compile(r"([\n\r\t]|\x1b\[[0-9;]*[mK])")
+"""Layout and colours. Any other control sequence could retitle, query or clear a terminal."""
+_GATHERED = 1 << 16
 
 
 def say(lines: str | Iterable[str], *, err: bool = False) -> None:
     rest = iter([lines] if isinstance(lines, str) else lines)
     while page := list(islice(rest, 1000)):
         click.echo("\n".join(s if s.isprintable() else printable(s) for s in page), err=err)
+
+
+class Relay:
+    """Passes on what tasks wrote: exactly to a pipe or file, and to a terminal only as text."""
+
+    def __init__(self, *, err: bool = False) -> None:
+        self._err = err
+        self._decoder = utf8_decoder() if is_terminal(err=err) else None
+
+    def write(self, chunks: Iterable[bytes], *, final: bool = False) -> None:
+        """Small chunks are gathered, so they are out only when this returns."""
+        gathered = bytearray()
+        for chunk in chunks:
+            gathered += chunk
+            if len(gathered) > _GATHERED:
+                self._put(bytes(gathered), final=False)
+                gathered.clear()
+        self._put(bytes(gathered), final=final)
+
+    def _put(self, data: bytes, *, final: bool) -> None:
+        if self._decoder:
+            parts = enumerate(_HARMLESS.split(self._decoder.decode(data, final)))
+            text = "".join(part if at % 2 else printable(part) for at, part in parts)
+            click.echo(text, nl=False, err=self._err)
+        elif data:
+            click.echo(data, nl=False, err=self._err)
+
+
+def utf8_decoder() -> codecs.IncrementalDecoder:
+    """A character may be split between two chunks."""
+    return codecs.getincrementaldecoder("utf-8")(errors="replace")
 
 
 def say_json(value: object) -> None:

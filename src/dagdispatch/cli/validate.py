@@ -16,7 +16,7 @@ from dagdispatch.cli.terminal import say
 def validate(file: str, params: tuple[str, ...], exec: str | None, as_json: bool) -> None:
     """Check a graph file, and list every error in it.
 
-    FILE is YAML or JSON; - reads standard input. Exits 2 if it is invalid. With -p, the
+    FILE is YAML, JSON or Python; - reads standard input. Exits 2 if it is invalid. With -p, the
     parameters are checked as `submit` would check them.
 
     \b

@@ -104,14 +104,29 @@ def checked_mark(state: str, result: Any) -> str | None:
 def claim(session: Session, run: str, n: int, lease: float | None) -> list[ClaimedTask]:
     if not isinstance(n, int) or not 1 <= n <= MOST_CLAIMED:
         raise UsageError(f"A claim takes 1 to {MOST_CLAIMED:,} tasks, not {n!r}.")
-    if lease is not None and not (isinstance(lease, int | float) and 0 < lease <= LONGEST_LEASE):
-        raise UsageError(f"A lease is a number of seconds above 0, up to 10 years, not {lease!r}.")
+    _check_lease(lease)
     summary = session.runs.summary(run)
     if summary.header.ended is not None:
         return []
     claimer = f"{socket.gethostname()}:{os.getpid()}"
     claims = ask(session, run, "claim", most=n, lease=lease, claimer=claimer).claims
     return [_describe(session, run, each, summary.info.params) for each in claims]
+
+
+def renew(session: Session, run: str, token: str, lease: float | None) -> ClaimedTask:
+    _check_lease(lease)
+    if not (isinstance(token, str) and token):
+        raise UsageError(f"A claim is renewed by the token that `claim` gave, not by {token!r}.")
+    summary = session.runs.summary(run)
+    if summary.header.ended is not None:
+        raise RefusedError(f"Run {run} has ended, and so have its claims.")
+    (renewed,) = ask(session, run, "renew", token=token, lease=lease).claims
+    return _describe(session, run, renewed, summary.info.params)
+
+
+def _check_lease(lease: float | None) -> None:
+    if lease is not None and not (isinstance(lease, int | float) and 0 < lease <= LONGEST_LEASE):
+        raise UsageError(f"A lease is a number of seconds above 0, up to 10 years, not {lease!r}.")
 
 
 def _describe(session: Session, run: str, claim: Claim, params: dict[str, Any]) -> ClaimedTask:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, Final
 from dagdispatch.client import commands
 from dagdispatch.client.awaiting import await_ready, claim_within
 from dagdispatch.client.commands import ask, tell
-from dagdispatch.errors import RefusedError, WaitTimeoutError
+from dagdispatch.errors import RefusedError, UsageError, WaitTimeoutError
 from dagdispatch.model.records import Event
 from dagdispatch.model.results import loaded
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED
 from dagdispatch.queries.following import Events, follow_output, whole_output
+from dagdispatch.queries.output import GROUPED, PREFIXED, as_bytes, laid_out, stands_for_others
 from dagdispatch.queries.overview import overview
 from dagdispatch.queries.report import TimeReport, make_report
 from dagdispatch.queries.results import require_bytes, whole
@@ -23,16 +24,12 @@ from dagdispatch.queries.tasks import Tasks
 from dagdispatch.queries.views import ClaimedTask, Overview, Status, TaskView, Why
 from dagdispatch.queries.why import Explainer
 from dagdispatch.session import Session
-from dagdispatch.storage.logs import Gap
 
 if TYPE_CHECKING:
+    from dagdispatch.debugging.replay import Replayed
     from dagdispatch.storage.pull import Pulled
 
 _POLL: Final = 1.0
-
-
-def _as_bytes(part: bytes | Gap) -> bytes:
-    return f"\n[... {part} ...]\n".encode(errors="replace") if isinstance(part, Gap) else part
 
 
 class RunHandle:
@@ -122,20 +119,64 @@ class RunHandle:
         named = [tasks] if isinstance(tasks, str) else tasks
         return pull_run(self.session, self.id, named, os.fspath(to), force=force, run_dir=run_dir)
 
-    def logs(self, task: str, attempt: int | None = None) -> bytes:
+    def logs(self, task: str | None = None, attempt: int | None = None) -> bytes:
         """Both streams of the task's latest attempt, or of the given one.
 
-        A line stands in for any part that was cut, or is gone.
+        A line stands in for any part that was cut, or is gone. With no task, or one that stands
+        for others, it is their `output`.
         """
         return b"".join(self.stream_logs(task, attempt))
 
-    def stream_logs(self, task: str, attempt: int | None = None) -> Iterator[bytes]:
+    def stream_logs(self, task: str | None = None, attempt: int | None = None) -> Iterator[bytes]:
         """The same, a part at a time."""
-        return map(_as_bytes, whole_output(self.session, self.id, task, attempt))
+        if task is None or (attempt is None and stands_for_others(self.session, self.id, task)):
+            return self._all_of(task, attempt, GROUPED, follow=False)
+        return map(as_bytes, whole_output(self.session, self.id, task, attempt))
 
-    def follow_logs(self, task: str, attempt: int | None = None) -> Iterator[bytes]:
+    def follow_logs(self, task: str | None = None, attempt: int | None = None) -> Iterator[bytes]:
         """The task's output as it comes, until the task, or the given attempt, has ended."""
-        return map(_as_bytes, follow_output(self.session, self.id, task, attempt))
+        if task is None or (attempt is None and stands_for_others(self.session, self.id, task)):
+            return self._all_of(task, attempt, PREFIXED, follow=True)
+        return map(as_bytes, follow_output(self.session, self.id, task, attempt))
+
+    def _all_of(
+        self, task: str | None, attempt: int | None, mode: str, *, follow: bool
+    ) -> Iterator[bytes]:
+        if attempt is not None:
+            raise UsageError("An attempt belongs to one task. Name it.")
+        return self.output(() if task is None else task, mode=mode, follow=follow)
+
+    def output(
+        self, tasks: str | Sequence[str] = (), *, mode: str = GROUPED, follow: bool = False
+    ) -> Iterator[bytes]:
+        """What these tasks and their members wrote, or all tasks; with `follow`, until they end.
+
+        It is `grouped` under a heading for each attempt, or each line is `prefixed` with its id.
+        """
+        named = [tasks] if isinstance(tasks, str) else tasks
+        return laid_out(self.session, self.id, named, mode, follow=follow)
+
+    def debug(
+        self,
+        task: str,
+        *,
+        pdb: bool = False,
+        shell: bool = False,
+        code: str | os.PathLike[str] | None = None,
+        stdout: int | None = None,
+        say: Callable[[str], object] = lambda _: None,
+    ) -> "Replayed":
+        """Run a task again in a child of this process, with what it had and today's code.
+
+        `code` is the project's folder, and `stdout` a descriptor for the task's output. `say` is
+        told what is used, and which limits are not held. The run's results are unpickled.
+        """
+        from dagdispatch.debugging.replay import replay  # It loads the worker.
+
+        folder = None if code is None else os.fspath(code)
+        return replay(
+            self.session, self.id, task, pdb=pdb, shell=shell, code=folder, stdout=stdout, say=say
+        )
 
     def events(self, *, follow: bool = False) -> Iterator[Event]:
         """Every transition so far or, with `follow`, until the run has ended."""
@@ -149,6 +190,12 @@ class RunHandle:
         request is then recorded, and the next dispatcher applies it.
         """
         return tell(self.session, self.id, "cancel", force=bool(force), seen=self._seen)
+
+    def cancel_on_exit(self) -> None:
+        """Have the run cancelled if this process exits or dies before it has ended."""
+        from dagdispatch.client.ties import Tie
+
+        Tie(self.session, self.id)
 
     def delete(self) -> None:
         """Remove a run that has ended, with its results, logs and folder."""
@@ -240,6 +287,10 @@ class RunHandle:
         With none ready, it waits for one for up to `wait` seconds, or until the run ends.
         """
         return claim_within(self.session, self.id, n, lease, wait)
+
+    def renew(self, token: str, lease: float | None = None) -> ClaimedTask:
+        """Let a claim last `lease` seconds from now; by default, as long as it was last given."""
+        return commands.renew(self.session, self.id, token, lease)
 
     def _tasks(self) -> Tasks:
         return Tasks(self.session.runs, self.id)

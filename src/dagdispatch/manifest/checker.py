@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from dagdispatch.manifest.actions import is_outside
 from dagdispatch.manifest.built import read_built
 from dagdispatch.manifest.combinations import idle_keys
 from dagdispatch.manifest.draft import Draft, field_line
-from dagdispatch.manifest.fields import TOP
+from dagdispatch.manifest.fields import TOP, FieldReader
 from dagdispatch.manifest.limits import MAX_CHILD_DEPTH, MAX_PROBLEMS
 from dagdispatch.manifest.matrix import expand_matrices
+from dagdispatch.manifest.modules import graph_in, split_name
 from dagdispatch.manifest.names import (
     attribute_note,
     check_demands,
@@ -25,6 +26,7 @@ from dagdispatch.manifest.names import (
 from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
 from dagdispatch.manifest.structure import check_structure
 from dagdispatch.manifest.templates import check_templates
+from dagdispatch.manifest.tracing import Trace, Traceable
 from dagdispatch.model.errors import InvalidGraphError
 from dagdispatch.model.expansion import MAX_TASKS, under_folder
 from dagdispatch.model.graph import Graph, Settings
@@ -39,7 +41,7 @@ _ONLY_AT_THE_TOP = (
 def check(source: str | Graph) -> Graph:
     """A file's graph or one built in code, with every value in its stored form."""
     with collector_paused():
-        return _Family(source).graph()
+        return _Family(source.trace() if isinstance(source, Traceable) else source).graph()
 
 
 class _Place(NamedTuple):
@@ -64,6 +66,7 @@ class _Family:
         self._keys: dict[object, str] = {}
         self._children: dict[str, Graph] = {}
         self._sizes: dict[str, int] = {}
+        self._param_types: Mapping[str, str] = {}
 
     def graph(self) -> Graph:
         draft = Draft(self._report)
@@ -91,6 +94,7 @@ class _Family:
             children=self._children,
             without_exec=tuple(fault for each in self._drafts for fault in idle_keys(each)),
             path=self._path,
+            param_types=self._param_types,
             notes=tuple(self._report.notes),
         )
         return Graph.of(draft.tasks.values(), settings, checked=True)
@@ -99,23 +103,25 @@ class _Family:
         """Fill and check `draft`. Returns the folder that its paths start from."""
         self._drafts.append(draft)
         folder, known = place.folder, place.known
-        if isinstance(source, Graph):
-            read_built(draft, source)
-            folder = os.path.dirname(source.settings.path or "") or folder
-            known = source.settings.children or known
-        else:
-            from dagdispatch.manifest.files import read_file  # Only files need yaml.
-
-            read_file(draft, source)
-            folder = os.path.dirname(source) if _home(source) else ""
-        expand_matrices(draft)
-        check_structure(draft)
-        check_templates(draft)
-        check_names(draft)
-        place = _Place(folder, (*place.chain, _identity(source)), known)
-        for task in draft.special:
-            if task.graph is not None:
-                self._adopt(draft, task, place)
+        with _opened(source, draft.report) as content:
+            if isinstance(source, str):
+                folder = os.path.dirname(split_name(source)[0]) if _home(source) else ""
+            _read(draft, content)
+            if isinstance(content, Graph):
+                folder = os.path.dirname(content.settings.path or "") or folder
+                known = content.settings.children or known
+                if draft is self._drafts[0]:
+                    self._path = content.settings.path or self._path
+                    self._folder = os.path.dirname(self._path or "") or self._folder
+                    self._param_types = content.settings.param_types
+            expand_matrices(draft)
+            check_structure(draft)
+            check_templates(draft)
+            check_names(draft)
+            place = _Place(folder, (*place.chain, _identity(source)), known)
+            for task in draft.special:
+                if task.graph is not None:
+                    self._adopt(draft, task, place)
         return folder
 
     def _adopt(self, draft: Draft, task: Task, place: _Place) -> None:
@@ -124,6 +130,8 @@ class _Family:
         if isinstance(source, str):
             joined = os.path.join(place.folder, source)
             source = place.known.get(source, joined)
+        elif isinstance(source, Traceable):
+            source = source.trace()
         if fault := _why_not(source, place):
             draft.refuse(task, "graph", "child", *fault)
             return
@@ -170,6 +178,25 @@ class _Family:
         return len(draft.tasks) + sum(self._sizes.get(key, 0) for key in keys)
 
 
+def _opened(source: str | Graph, report: ProblemReport) -> AbstractContextManager[str | Graph]:
+    file, name = split_name(source) if isinstance(source, str) else ("", None)
+    return nullcontext(source) if name is None else graph_in(file, name, report)
+
+
+def _read(draft: Draft, content: str | Graph) -> None:
+    if isinstance(content, Graph) and not isinstance(content, Trace):
+        read_built(draft, content)
+        return
+    from dagdispatch.manifest.files import read_file, read_tasks  # Only files need yaml.
+
+    if isinstance(content, Trace):
+        draft.report.file, draft.top_source = content.file, content.top
+        draft.top = FieldReader(TOP, draft.report, "").read(content.top)
+        read_tasks(draft)
+    else:
+        read_file(draft, content)
+
+
 def unshippable(task: Task) -> tuple[str, str, str] | None:
     """The key, the fault and the hint, if a task needs what lies outside the top graph's folder."""
     for key, path in (("graph", task.graph), ("cwd", task.cwd)):
@@ -202,15 +229,20 @@ def _home(source: str | Graph) -> str | None:
     if isinstance(source, Graph):
         return source.settings.path
     piped = source == "-" or source.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/"))
-    return os.path.abspath(source) if not piped and os.path.isfile(source) else None
+    file = split_name(source)[0]
+    return os.path.abspath(file) if not piped and os.path.isfile(file) else None
 
 
 def _label(source: str | Graph) -> str | None:
-    return None if isinstance(source, Graph) else "<stdin>" if source == "-" else source
+    if isinstance(source, Graph):
+        return None
+    return "<stdin>" if source == "-" else split_name(source)[0]
 
 
 def _identity(source: str | Graph) -> object:
-    return id(source) if isinstance(source, Graph) else os.path.realpath(_home(source) or "")
+    if isinstance(source, Graph):
+        return id(source)
+    return os.path.realpath(_home(source) or ""), split_name(source)[1]
 
 
 def _why_not(child: str | Graph, place: _Place) -> tuple[str, str] | None:

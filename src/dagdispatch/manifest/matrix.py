@@ -1,17 +1,21 @@
 """Replacing each matrix task by its instances."""
 
+import re
+from collections.abc import Mapping
 from itertools import product
 from math import prod
 from typing import Any
 
 from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.limits import MAX_DEPENDENCIES
+from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.expansion import MAX_TASKS
-from dagdispatch.model.references import OPENING, as_text
+from dagdispatch.model.references import OPENING, Lookup, as_text, expand, references
 from dagdispatch.model.task import Task
 from dagdispatch.phrases import quoted
 
 _LONGEST_LABEL = 120
+_INSTANCE = re.compile(r"([^[]+)\[(.+)\]", re.DOTALL)
 
 
 def expand_matrices(draft: Draft) -> None:
@@ -33,6 +37,7 @@ def expand_matrices(draft: Draft) -> None:
             if draft.tasks.setdefault(task.id, task) is not task:
                 hint = "A matrix makes this id. Remove the repeated value, or rename the task."
                 draft.refuse(task, "matrix", "duplicate_id", "is defined twice", hint)
+    _name_counterparts(draft)
     if draft.matrices:
         _depend_on_instances(draft)
 
@@ -56,6 +61,45 @@ def _instances(draft: Draft, task: Task) -> list[Task]:
         instances.append(task.with_keys(id=id, matrix=row))
         draft.sources.setdefault(id, source)
     return instances
+
+
+def _name_counterparts(draft: Draft) -> None:
+    """Fill in `lint[p=${{ matrix.p }}]`, which stands for the instances that have that value."""
+    indexes: dict[tuple[str, tuple[str, ...]], dict[tuple[str, ...], list[str]]] = {}
+
+    def instances(name: str, wanted: Mapping[str, str]) -> list[str]:
+        if (key := (name, tuple(wanted))) not in indexes:
+            index = indexes[key] = {}
+            for id in filter(draft.tasks.__contains__, draft.matrices[name]):
+                if (row := draft.tasks[id].matrix).keys() >= wanted.keys():
+                    index.setdefault(tuple(as_text(row[axis]) for axis in wanted), []).append(id)
+        return indexes[key].get(tuple(wanted.values()), [])
+
+    def named(task: Task, written: str) -> list[str]:
+        id, parts = _filled(task, written), _INSTANCE.fullmatch(written)
+        if id in draft.tasks or not (parts and parts[1] in draft.matrices):
+            return [id]
+        _, *pairs = re.split(r"(?:^|,)\s*([\w-]+)=", parts[2])
+        wanted = {a: _filled(task, v) for a, v in zip(pairs[::2], pairs[1::2], strict=True)}
+        return (wanted and instances(parts[1], wanted)) or [id]
+
+    for task in draft.special if draft.matrices else ():
+        if task.matrix and any(OPENING in str(id) for id in task.depends_on):
+            try:
+                ids = [id for written in task.depends_on for id in named(task, str(written))]
+            except ExpansionError as error:
+                hint = "Only the task's own matrix values work there."
+                draft.refuse(
+                    task, "depends_on", "reference", f"has a fault in dependsOn: {error}", hint
+                )
+                ids = []
+            vars(task)["depends_on"] = [*dict.fromkeys(ids)]
+
+
+def _filled(task: Task, text: str) -> str:
+    if others := [each for each in references(text) if each.root != "matrix"]:
+        raise ExpansionError(f"{others[0]} is not known when the graph is read")
+    return as_text(expand(text, Lookup(matrix=task.matrix)))
 
 
 def _depend_on_instances(draft: Draft) -> None:

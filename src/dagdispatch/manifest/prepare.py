@@ -10,15 +10,19 @@ from dagdispatch.errors import UsageError
 from dagdispatch.manifest import actions, values
 from dagdispatch.manifest.cache_marks import with_cache_marks
 from dagdispatch.manifest.checker import check, unshippable
+from dagdispatch.manifest.combinations import check_combination
+from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
 from dagdispatch.manifest.listers import with_listers
 from dagdispatch.manifest.nodes import Bare
 from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
+from dagdispatch.manifest.signatures import PARAM_TYPES
 from dagdispatch.manifest.values import BadValueError, expected
 from dagdispatch.model.errors import ExpansionError, UnknownTaskError
 from dagdispatch.model.expansion import bind_names
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.references import OPENING
+from dagdispatch.model.task import KEYS
 from dagdispatch.model.values import NUMBER, read_json
 from dagdispatch.phrases import quoted
 
@@ -38,8 +42,22 @@ def parse_params(pairs: Iterable[str]) -> dict[str, str]:
     return params
 
 
+def with_defaults(graph: Graph, given: Mapping[str, Any]) -> Graph:
+    """A checked graph with other defaults for some of its parameters."""
+    settings, report = graph.settings, ProblemReport(None)
+    bound = bind(
+        {name: settings.params[name] for name in given}, given, report, settings.param_types
+    )
+    if report.problems:
+        raise report.error()
+    return graph.with_settings(replace(settings, params={**settings.params, **bound}))
+
+
 def bind(
-    defaults: Mapping[str, Any], given: Mapping[str, Any], report: ProblemReport
+    defaults: Mapping[str, Any],
+    given: Mapping[str, Any],
+    report: ProblemReport,
+    types: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     bound = dict(defaults)
     for name, value in given.items():
@@ -49,7 +67,9 @@ def bind(
             report.add("param", f"the graph has no parameter {quoted(name)}", hint)
         elif value is not None:
             try:
-                bound[name] = values.data(_like(defaults[name], value))
+                kind = PARAM_TYPES.get((types or {}).get(name, ""))
+                read = _as_a(kind, value) if kind else _like(defaults[name], value)
+                bound[name] = values.data(read)
             except BadValueError as error:
                 report.add("param", f"the parameter {quoted(name)} {error}", error.hint)
     for name, value in bound.items():
@@ -60,6 +80,18 @@ def bind(
         message = f"the parameters take more than {MAX_PARAMS_BYTES >> 10} KiB as JSON"
         report.add("param", message, "Put large data in a file, and pass its path.")
     return bound
+
+
+def _as_a(kind: type, value: Any) -> Any:
+    """For a parameter whose type a `@graph` states."""
+    with suppress(BadValueError):
+        read = values.data(_like(kind(), value))
+        if type(read) is kind or (kind, type(read)) == (float, int):
+            return read
+        if kind is float and isinstance(read, str):  # It might have been a version, as 3.10 is.
+            return float(read)
+    hint = "Write it as JSON." if kind in (list, dict) else "The graph's function says so."
+    raise expected(f"of the type {kind.__name__}", value, hint)
 
 
 def _like(default: Any, value: Any) -> Any:
@@ -93,7 +125,7 @@ def prepare(
     if not graph.checked:
         graph = check(graph)
     report = ProblemReport(None)
-    bound = bind(graph.settings.params, params or {}, report)
+    bound = bind(graph.settings.params, params or {}, report, graph.settings.param_types)
     command = None if exec is None else _command(exec, report)
     if exec is None:
         report.problems += graph.settings.without_exec
@@ -116,6 +148,30 @@ def prepare(
     return graph.with_settings(
         replace(graph.settings, params=bound, notes=tuple(notes), without_exec=())
     )
+
+
+def with_external(graph: Graph, exec: object = None) -> Graph:
+    """`graph`, checked, in which each task with no action is external. So are its children's."""
+    if exec is not None:
+        raise UsageError("Tasks with no action are either --external or run by --exec, not both.")
+    graph = graph if graph.checked else check(graph)
+    draft = Draft(ProblemReport(None))
+    children = {key: _external(child, draft) for key, child in graph.settings.children.items()}
+    graph = _external(graph, draft)
+    if draft.report.problems:
+        raise draft.report.error()
+    return graph.with_settings(replace(graph.settings, children=children, without_exec=()))
+
+
+def _external(graph: Graph, draft: Draft) -> Graph:
+    defaults = graph.settings.exec_defaults.items()
+    keys = {k: v for k, v in defaults if "external" in KEYS[k].actions and k != "timeout"}
+    tasks = [*graph.tasks.values()]
+    for at, task in enumerate(tasks):
+        if not task.has_action:
+            tasks[at] = task.of(keys | vars(task) | {"external": True})
+            check_combination(draft, tasks[at])
+    return Graph.of(tasks, graph.settings, checked=True)
 
 
 def _shipped(graph: Graph, report: ProblemReport) -> Graph:

@@ -9,6 +9,7 @@ from dagdispatch.manifest.nodes import line_of
 from dagdispatch.manifest.problems import did_you_mean
 from dagdispatch.model.edges import Edges
 from dagdispatch.model.errors import CycleError
+from dagdispatch.model.references import OPENING
 from dagdispatch.model.task import Task
 from dagdispatch.phrases import quoted
 
@@ -54,6 +55,8 @@ def _refuse_dependency(draft: Draft, task: Task, id: str, *, guess: bool) -> Non
     hint = None
     if len(parts) > 1 and all(part in draft.tasks for part in parts):
         hint = f"Write several ids as a list: [{', '.join(parts)}]."
+    elif OPENING in id:
+        hint = "Only a task with a matrix can have a reference there, to its own values."
     elif guess:
         hint = did_you_mean(id, (draft.tasks.keys() | draft.matrices.keys()) - {task.id})
     source = draft.sources.get(task.id)

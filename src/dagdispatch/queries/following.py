@@ -62,11 +62,23 @@ def whole_output(
     return output_from(session, run, output, 0)
 
 
-def output_from(session: Session, run: str, output: Output, offset: int) -> Iterator[bytes | Gap]:
+def output_from(
+    session: Session, run: str, output: Output, offset: int, *, goes_on: bool = False
+) -> Iterator[bytes | Gap]:
+    """What follows `offset`. If the attempt `goes_on`, it stops at a part that may yet come."""
+    if output.total <= offset:
+        return
+    if len(output.head) + len(output.tail) == output.total:
+        yield output.end[offset:]
+        return
+    final = output.cause
     if output.chunks and session.storage.ledger.was_evicted(run):
         cause = "storage was over its budget, and dropped the oldest finished runs' bytes"
         output = output._replace(chunks=(), cause=cause)
-    return read_log(session.storage, output, offset)
+    for part in read_log(session.storage, output, offset):
+        if isinstance(part, Gap) and goes_on and part.cause != final:
+            return
+        yield part
 
 
 def follow_output(session: Session, run: str, task: str, only: int | None) -> Iterator[bytes | Gap]:
@@ -81,9 +93,7 @@ def follow_output(session: Session, run: str, task: str, only: int | None) -> It
     while True:
         record, output = session.patiently(read)
         goes_on = record.state in IN_FLIGHT and record.attempts <= attempt
-        for part in output_from(session, run, output, offset) if output.total > offset else ():
-            if isinstance(part, Gap) and goes_on and part.cause != output.cause:
-                break  # That part may yet come.
+        for part in output_from(session, run, output, offset, goes_on=goes_on):
             yield part
             offset += part.size if isinstance(part, Gap) else len(part)
         if record.attempts > attempt and not only:

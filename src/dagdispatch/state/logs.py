@@ -1,5 +1,6 @@
 """The output of attempts, as Redis has it: a head and a tail of each, and where the whole is."""
 
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from msgspec import json
@@ -36,8 +37,18 @@ def field(task: str, attempt: int) -> str:
 
 
 def read_output(channel: Channel, keys: RunKeys, task: str, attempt: int) -> Output:
-    name = field(task, attempt)
-    stored, rest = channel.one("HMGET", keys.logs, name, f"+{name}")
+    return read_outputs(channel, keys, [(task, attempt)])[0]
+
+
+def read_outputs(
+    channel: Channel, keys: RunKeys, attempts: Sequence[tuple[str, int]]
+) -> list[Output]:
+    names = [mark + field(*each) for each in attempts for mark in ("", "+")]
+    found = channel.one("HMGET", keys.logs, *names)
+    return [*map(_output, found[::2], found[1::2])]
+
+
+def _output(stored: bytes | None, rest: bytes | None) -> Output:
     if stored is None:
         return Output()
     total, head, data = stored.split(b":", 2)

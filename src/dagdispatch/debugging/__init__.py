@@ -1,0 +1,1 @@
+"""Replaying one task of a run in the user's own terminal."""

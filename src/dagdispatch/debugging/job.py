@@ -1,0 +1,100 @@
+"""A job that reads a run as a worker's would, and stores nothing."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from io import BytesIO
+from typing import IO, Any, NamedTuple, TypeVar, cast
+
+from msgspec import Raw
+
+from dagdispatch.model.task import Task
+from dagdispatch.session import Session
+from dagdispatch.state.codec import encode
+from dagdispatch.state.messages import Attempt, JobPayload, RunContext, Site
+from dagdispatch.worker.endings import Ending, succeeded
+from dagdispatch.worker.job import RunningJob, Setup
+from dagdispatch.worker.relay import Requests
+from dagdispatch.worker.results import Results, as_json
+
+T = TypeVar("T")
+
+
+class Scene(NamedTuple):
+    """What is replayed, and where."""
+
+    context: RunContext
+    run: str
+    task: Task
+    attempt: int
+    variables: Mapping[str, str]
+    """The terminal's, which `${{ env.NAME }}` reads."""
+    scratch: str
+    site: Site = Site()
+    run_dir: tuple[str, str] | None = None
+    """Of a run that was not shipped: its own folder, and the copy that the task gets."""
+
+
+class _Fetching:
+    """What `Results` asks of a slot's supervisor."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @contextmanager
+    def get(self, handle: str, *, hands_back: bool) -> Iterator[IO[bytes]]:
+        yield BytesIO(self._session.storage.read(handle))
+
+
+class _Results(Results):
+    def __init__(self, requests: Requests, scene: Scene) -> None:
+        super().__init__(requests, scene.run, scene.site)
+        self._run_dir = scene.run_dir
+
+    def localized(self, text: bytes) -> bytes:
+        if self._run_dir:
+            own, copy = map(os.fsencode, self._run_dir)
+            text = text.replace(own, copy)
+        return super().localized(text)
+
+
+class ReplayedJob(RunningJob):
+    def __init__(self, session: Session, scene: Scene) -> None:
+        task, requests = scene.task, cast(Requests, _Fetching(session))
+        attempt = Attempt(task.id, scene.attempt, None, False, Raw(b""))
+        context = Raw(encode(scene.context))
+        payload = JobPayload("", scene.run, False, False, 0, context, [attempt], site=scene.site)
+        setup = cast(Setup, scene)  # Only its `variables` are read, given the methods below.
+        super().__init__(payload, b"", setup, session.runs.reader, requests, lambda *, on: None)
+        self.has_references = True
+        self._scene = scene
+
+    @cached_property
+    def results(self) -> Results:
+        return _Results(self._requests, self._scene)
+
+    @cached_property
+    def task(self) -> Task:
+        """With the paths in its item and params leading to the folders that it has here."""
+        task = self._scene.task
+        return task.with_keys(scope=json.loads(self.results.localized(encode(dict(task.scope)))))
+
+    def ask(self, question: Callable[..., T], *args: object) -> T:
+        return question(*args)
+
+    def root_dir(self) -> str:
+        return self._scene.run_dir[1] if self._scene.run_dir else super().root_dir()
+
+    def expanded(self, task: Task) -> Task:
+        """It is given no devices, so it sees those that the terminal does."""
+        found = super().expanded(task)
+        hidden = {"CUDA_VISIBLE_DEVICES"} - task.env.keys()
+        return found.with_keys(env={n: v for n, v in found.env.items() if n not in hidden})
+
+    def success(self, value: Any) -> Ending:
+        try:
+            return succeeded(as_json(value).decode())
+        except (TypeError, ValueError, RecursionError):
+            return succeeded(json.dumps(f"<{type(value).__name__}>"))

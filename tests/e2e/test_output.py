@@ -1,0 +1,141 @@
+"""The output of many tasks, and the other ways in which a submitter takes part in a run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from dagdispatch import Graph, RefusedError, load
+from dagdispatch.cli import main
+from dagdispatch.queries.output import Layout, Outputs
+from tests.support.fleet import ROOT, Fleet
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.xdist_group("output")
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    fleet = Fleet(tmp_path_factory.mktemp("output"))
+    fleet.quick_clocks()
+    yield fleet.start(3)
+    fleet.close()
+
+
+@pytest.fixture
+def cli(fleet):
+    def invoke(*words, graph=None, code=0):
+        done = CliRunner().invoke(main, [*words, "--redis-url", fleet.url], input=graph)
+        assert done.exit_code == code, done.output
+        return done.stdout
+
+    return invoke
+
+
+MANY = """
+tasks:
+  each: {forEach: [a, b], run: 'printf "$DAGDISPATCH_ITEM 1\\n$DAGDISPATCH_ITEM 2"'}
+  lint: {matrix: {p: [x, y]}, run: 'echo "warning $DAGDISPATCH_MATRIX_P" >&2'}
+  quiet: {run: "true"}
+  again: {run: 'echo try $DAGDISPATCH_ATTEMPT; [ $DAGDISPATCH_ATTEMPT = 3 ]', retries: 1, retryDelay: 0}
+"""
+EACH = "==> each[0] <==\na 1\na 2\n==> each[1] <==\nb 1\nb 2\n"
+LINT = "==> lint[p=x] <==\nwarning x\n==> lint[p=y] <==\nwarning y\n"
+AGAIN = "==> again (attempt 2) <==\ntry 2\n"
+
+
+def groups(text):
+    return sorted(
+        text.rpartition("Run ")[0].split("==> ") if "Run " in text else text.split("==> ")
+    )
+
+
+def test_each_attempt_is_printed_once_and_logs_has_the_files_order(fleet, cli):
+    everything = groups(f"{EACH}{LINT}{AGAIN}==> again <==\ntry 1\n")
+    assert groups(cli("submit", "-", "--output", "grouped", graph=MANY, code=1)) == everything
+    run = fleet.client.run()
+    assert groups(cli("wait", "--run", run.id, "--output", "grouped", code=1)) == everything
+    assert cli("logs") == run.logs().decode() == EACH + LINT + AGAIN
+    assert cli("logs", "lint", "each") == LINT + EACH and run.logs("each").decode() == EACH
+    assert cli("logs", "lint", "--follow") == "lint[p=x] | warning x\nlint[p=y] | warning y\n"
+    assert json.loads(cli("logs", "each", "--json"))["tasks"] == {"each[0]": "a 1\na 2", "each[1]": "b 1\nb 2"}  # fmt: skip
+    cli("logs", "each", "--attempt", "1", code=2)
+    retried = cli("retry", "--run", run.id, "--output", "prefixed")
+    assert retried.splitlines()[:-1] == ["again (attempt 3) | try 3"]
+
+
+def test_lines_come_live_and_whole(fleet, tmp_path):
+    gate, graph = tmp_path / "gate", Graph()
+    for id in "ab":
+        script = (
+            f"printf '{id} first\\n{id} sec'; until [ -e {gate} ]; do sleep 0.02; done; echo ond"
+        )
+        graph = graph.add_node(id, run=script)
+    lines = fleet.client.submit(graph).follow_logs()
+    assert sorted([next(lines), next(lines)]) == [b"a | a first\n", b"b | b first\n"]
+    gate.touch()
+    assert sorted(lines) == [b"a | a second\n", b"b | b second\n"]
+
+
+def test_long_output_is_whole(cli):
+    graph = "tasks: {n: {forEach: [1, 2], run: seq 300000}}"
+    lines = cli("submit", "-", "--output", "prefixed", graph=graph).splitlines()
+    for id in ("n[0]", "n[1]"):
+        assert [line for line in lines if line.startswith(id)] == [f"{id} | {n + 1}" for n in range(300000)]  # fmt: skip
+
+
+def test_output_is_found_though_its_events_are_gone(fleet):
+    run = fleet.client.submit(Graph().add_node("go", external=True).add_node("a", run="echo hi", depends_on="go"))  # fmt: skip
+    outputs = Outputs(run.session, run.id)
+    run.mark("go", "success", wait=60)
+    run.wait(60)
+    run.session.channel.one("XTRIM", run.session.keys.run(run.id).events, "MAXLEN", 0)
+    assert b"".join(Layout("grouped").text(outputs.rest())) == b"==> a <==\nhi\n"
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_run_can_end_with_its_submitter(fleet, tmp_path, how):
+    (tmp_path / "graph.yaml").write_text("tasks: {a: {run: 'echo begun; sleep 300'}, tidy: {run: 'true', finally: true}}")  # fmt: skip
+    words = "submit", tmp_path / "graph.yaml", "--cancel-on-exit", "--output", "prefixed"
+    submitter = fleet.spawn("dagdispatch", *words)
+    wait_until(lambda: "a | begun" in submitter.log.read_text())
+    os.kill(submitter.pid, how)
+    run = fleet.client.run()
+    assert (run.wait(60).state, run.task("tidy").state) == ("cancelled", "success")
+    wait_until(lambda: not run.session.fleet().ties)
+
+
+def test_a_list_can_be_left_to_agents_who_renew_their_claims(fleet, cli):
+    id = cli("submit", str(ROOT / "examples/agents/tasks.yaml"), "--external", "--detach").strip()
+    run = fleet.client.run(id)
+    (first,) = run.claim(lease=600, wait=60)
+    renewed = cli("claim", "--run", id, "--renew", first.token, "--lease", "1h", "--json")
+    (longer,) = json.loads(renewed)["tasks"]
+    assert longer["title"] == first.title and longer["expires"] >= first.expires + 3000
+    assert run.renew(first.token).expires >= longer["expires"]
+    run.mark(first.task, "success", token=first.token)
+    with pytest.raises(RefusedError):
+        run.renew(first.token)
+    run.cancel()
+
+
+def test_the_agents_work_in_worktrees_and_merge(fleet, tmp_path):
+    def git(*words):
+        return subprocess.check_output(["git", "-C", repo, *words], text=True).splitlines()
+
+    (repo := tmp_path / "repo").mkdir()
+    git("init", "--quiet")
+    git("config", "user.name", "Agent")
+    git("config", "user.email", "agent@example.com")
+    git("commit", "--quiet", "--allow-empty", "--message", "Start")
+    shutil.copytree(ROOT / "examples" / "agents", fleet.folder, dirs_exist_ok=True)
+    run = fleet.client.submit(load(fleet.folder / "graph.py"), params={"repo": str(repo)})
+    assert run.wait(90).state == "success", run.logs()
+    assert git("ls-files") == ["README.md", "db/users.sql", "web/login.html"]
+    (login,) = git("log", "--format=%H", "--no-merges", "--grep", "login")
+    assert "Merge: Add the users table" in git("log", "--format=%s", login)
+    assert len(git("worktree", "list")) == len(git("branch")) == 1
