@@ -26,8 +26,8 @@ def fetch():
 
 @task(mutex="db", timeout=60)
 def divide(by, given, day):
-    seen = [given["path"].read_text(), Path("sent.txt").read_text(), Path("own.txt").exists()]
-    Path("own.txt").write_text("from divide")
+    seen = [given["path"].read_text(), Path("sent.txt").read_text(), Path(f"own-{by}.txt").exists()]
+    Path(f"own-{by}.txt").write_text("from divide")
     return [str(given["share"] / by), day, context().item, *seen]
 
 @graph(ship=True)

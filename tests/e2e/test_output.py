@@ -13,6 +13,7 @@ from dagdispatch import Graph, RefusedError, load
 from dagdispatch.cli import main
 from dagdispatch.queries.output import Layout, Outputs
 from tests.support.fleet import ROOT, Fleet
+from tests.support.manual import blocks
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("output")
@@ -139,3 +140,11 @@ def test_the_agents_work_in_worktrees_and_merge(fleet, tmp_path):
     (login,) = git("log", "--format=%H", "--no-merges", "--grep", "login")
     assert "Merge: Add the users table" in git("log", "--format=%s", login)
     assert len(git("worktree", "list")) == len(git("branch")) == 1
+
+
+def test_the_page_on_decorators_can_be_followed(fleet, cli, tmp_path):
+    flow, unit_test = blocks(ROOT / "docs" / "decorators.md", "python")
+    (tmp_path / flow.file).write_text(flow.text)
+    printed = cli("submit", str(tmp_path / flow.file), "-p", "day=monday", "--output", "grouped")
+    assert printed.startswith("==> announce <==\n22 rows on monday\n")
+    exec(unit_test.text, {})

@@ -15,8 +15,9 @@ import dagdispatch
 from dagdispatch import Graph, InvalidGraphError, UsageError, graph, load, shell, task, testing
 from dagdispatch.cli import main
 from dagdispatch.manifest.keywords import GraphKeys, TaskKeys
-from dagdispatch.manifest.kinds import TASK_KEYS, TOP_KEYS
+from dagdispatch.manifest.kinds import TOP_KEYS
 from dagdispatch.manifest.prepare import prepare, with_external
+from dagdispatch.manifest.tracing import KEYWORDS
 from tests.support.fleet import ROOT
 
 HEAD = """\
@@ -61,7 +62,7 @@ def test_the_data_example_is_the_same_graph_in_both_forms():
 
 
 def test_the_keywords_are_the_keys():
-    assert TaskKeys.__annotations__.keys() == TASK_KEYS.keys() - {"run", "call", "args", "graph", "params"}  # fmt: skip
+    assert TaskKeys.__annotations__.keys() == KEYWORDS
     assert GraphKeys.__annotations__.keys() == TOP_KEYS.keys() - {"params", "tasks"}
 
 
@@ -115,7 +116,7 @@ def test_a_graph_is_what_its_file_would_be(python, read):
         ("two(float('nan'))", "JSON"),
         ("one(1, 2)", "too many positional"),
         ("one.map(day)", "from a str"),
-        ("one.options(retrys=1)()", "Did you mean retries"),
+        ("one.options(retrys=1)()", 'Did you mean "retries"'),
         ("one.options(timeout='soon')()", "a duration"),
         ("one.options(depends_on='gone')()", "not defined"),
         ("one.options(title=f'on {day}')()", "cannot hold a param"),

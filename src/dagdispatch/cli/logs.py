@@ -14,6 +14,7 @@ import click
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
 from dagdispatch.cli.terminal import Relay, say, say_json, utf8_decoder
 from dagdispatch.errors import UsageError
+from dagdispatch.phrases import some
 
 if TYPE_CHECKING:
     from dagdispatch.client.handle import RunHandle
@@ -106,6 +107,8 @@ def _of_many(
         layout, relay = Layout(mode), Relay()
         for pieces in turns:
             relay.write(layout.text(pieces))
+        if not (relay.has_written or follow):
+            say(f"There is no output of {some(tasks) or f'run {run.id}'}.", err=True)
         return
     decoders = defaultdict[str, IncrementalDecoder](utf8_decoder)
     whole = defaultdict[str, list[str]](list)

@@ -32,6 +32,7 @@ class Relay:
     """Passes on what tasks wrote: exactly to a pipe or file, and to a terminal only as text."""
 
     def __init__(self, *, err: bool = False) -> None:
+        self.has_written = False
         self._err = err
         self._decoder = utf8_decoder() if is_terminal(err=err) else None
 
@@ -46,6 +47,7 @@ class Relay:
         self._put(bytes(gathered), final=final)
 
     def _put(self, data: bytes, *, final: bool) -> None:
+        self.has_written |= bool(data)
         if self._decoder:
             parts = enumerate(_HARMLESS.split(self._decoder.decode(data, final)))
             text = "".join(part if at % 2 else printable(part) for at, part in parts)

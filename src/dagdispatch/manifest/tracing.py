@@ -9,12 +9,15 @@ from itertools import count
 from typing import Any, Final, NamedTuple
 
 from dagdispatch.manifest.nodes import Items, Pairs
+from dagdispatch.manifest.problems import did_you_mean
 from dagdispatch.manifest.stand_ins import Scope, StandIn, misuse, shown_path
 from dagdispatch.model.graph import Graph, Settings
 from dagdispatch.model.references import Reference
 from dagdispatch.model.task import KEYS, keys_with
 from dagdispatch.phrases import quoted
 
+KEYWORDS: Final = keys_with(written=True) - {"run", "call", "args", "graph", "params"}
+"""The keys that a call itself does not give."""
 _SETTLED: Final = keys_with(references="text")
 
 
@@ -87,6 +90,8 @@ class Tracer:
         """`action` has been written with this `scope`, so the task depends on all that it reads."""
         if clash := sorted(keys.keys() & action.keys()):
             raise misuse(f"{clash[0]} is given both as a key and by the call", "Remove the key.")
+        if "external" not in keys:  # Whoever claims it may be given any attribute.
+            _refuse_unknown(keys)
         line, scope = self._line(), self.scope
         written = {key: self._written(key, value) for key, (value, _) in keys.items()}
         if (id := written.pop("id", None)) is None:
@@ -131,6 +136,13 @@ class Tracer:
         while frame and frame.f_code.co_filename != self._place.file:
             frame = frame.f_back
         return int(frame.f_lineno) if frame else self._place.line
+
+
+def _refuse_unknown(keys: Mapping[str, Given]) -> None:
+    for key in keys:
+        if key not in KEYWORDS and not key.startswith("x-"):
+            hint = did_you_mean(key, KEYWORDS) or "The keys are a file's, written as in depends_on."
+            raise misuse(f"a task has no key {quoted(key)}", hint, keys[key].place)
 
 
 _tracers: Final[ContextVar[tuple[Tracer, ...]]] = ContextVar("tracers", default=())
