@@ -91,7 +91,7 @@ def test_a_key_with_another_graph_is_refused(store):
     assert store.contents() == before
 
 
-def test_an_expired_run_leaves_only_word_of_its_deletion_and_frees_its_key(store):
+def test_an_expired_run_leaves_only_its_history_and_word_of_its_deletion_and_frees_its_key(store):
     link, run = store.worker(), store.submit(one_task(), "k")
     store.step()
     job, _ = link.slot(0).exchange(None)
@@ -100,7 +100,7 @@ def test_an_expired_run_leaves_only_word_of_its_deletion_and_frees_its_key(store
     store.step()
     assert store.redis.zscore(store.keys.expiry, run) > store.channel.now() + 6 * 86400
     expire(store, run)
-    assert traces(store, run) == [store.keys.deleted.encode()]
+    assert {*traces(store, run)} == {store.keys.deleted.encode(), store.keys.past("graph").encode()}
     assert store.submit(one_task(retries=1), "k") != run
 
 

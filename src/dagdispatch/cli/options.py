@@ -69,8 +69,9 @@ current_env_option = click.option(
     help="Let a local run go on even if variables that it had are not set here.",
 )
 
+_A_RUN = "A run's id, a unique prefix, its key, or SCHEDULE@TICK."
 run_option = click.option(
-    "--run", "run_id", metavar="ID", help="A run's id, or a unique prefix. Default: the latest run."
+    "--run", "run_id", metavar="ID", help=f"{_A_RUN} Default: the latest run."
 )
 
 
@@ -85,7 +86,7 @@ class _RunId(click.types.StringParamType):
             Client(ctx.params["url"], ctx.params["namespace"]) as client,
         ):
             for latest in client.runs(1):
-                which = printable(f"{latest.name}, {latest.state}")
+                which = printable(f"{latest.label}, {latest.state}")
                 return f"{rule}\nFor the latest ({which}), add: --run {latest.run}"
         return f"{rule} `dagdispatch runs` lists them."
 
@@ -96,7 +97,7 @@ steered_run_option = click.option(
     type=_RunId(),
     metavar="ID",
     required=True,
-    help="A run's id, or a unique prefix.",
+    help=_A_RUN,
 )
 
 

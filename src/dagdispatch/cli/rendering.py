@@ -23,7 +23,8 @@ _BAR: Final = 24
 
 
 def state_of(status: Status) -> str:
-    return "stopping" if status.reason and status.ended is None else status.state
+    state = "stopping" if status.reason and status.ended is None else status.state
+    return f"{state}, late" if status.late else state
 
 
 def done(status: Status) -> int:
@@ -47,7 +48,7 @@ def headline(overview: Overview) -> str:
     tasks = counted(status.counts["total"], "task") + final
     reason = f" ({status.reason})" if status.reason and status.state not in status.reason else ""
     return (
-        f"Run {status.run} ({status.name}): {state_of(status)}{reason}, {_times(overview)}. "
+        f"Run {status.run} ({status.label}): {state_of(status)}{reason}, {_times(overview)}. "
         + ": ".join(filter(None, [tasks, tally(status)]))
     )
 
@@ -118,6 +119,8 @@ def failures(overview: Overview) -> Iterator[str]:
             yield f"    It blocked: {some(failure.blocked, failure.blocked_count)}"
     if len(shown) > _IN_DETAIL:
         yield from _more(overview.status.counts[FAILED] - len(shown))
+    if overview.debug:
+        yield f"  To try it in this terminal: {overview.debug}"
 
 
 def failure_line(failure: Failure) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -91,6 +91,15 @@ def why(task: str, run_id: str | None, as_json: bool, url: str | None, namespace
 
 
 @click.command()
+@click.argument("name", required=False)
+@click.option(
+    "--state",
+    metavar="STATE",
+    help="running, paused, success, failed, cancelled, late, or approval for those that await one.",
+)
+@click.option("--since", metavar="WHEN", help="Submitted since then: 7d, 2027-01-02.")
+@click.option("--until", metavar="WHEN", help="Submitted up to then.")
+@click.option("-p", "--param", "params", multiple=True, metavar="K=V", help="With this parameter.")
 @click.option(
     "-n",
     "--limit",
@@ -102,21 +111,29 @@ def why(task: str, run_id: str | None, as_json: bool, url: str | None, namespace
 )
 @json_option
 @server_options
-def runs(limit: int, as_json: bool, url: str | None, namespace: str) -> None:
-    """List the latest runs, the newest first.
+def runs(
+    params: tuple[str, ...], as_json: bool, url: str | None, namespace: str, **filters: Any
+) -> None:
+    """List the latest runs, the newest first; with NAME, those of that graph or schedule.
 
     \b
-    Example:
+    Examples:
       dagdispatch runs -n 5
+      dagdispatch runs nightly --state failed --since 7d -p region=eu
     """
     from dagdispatch.cli.rendering import fraction, state_of
     from dagdispatch.client.client import Client
 
+    wanted = {}
+    if params:
+        from dagdispatch.manifest.prepare import parse_params
+
+        wanted = parse_params(params)
     with Client(url, namespace) as client:
-        found = client.runs(limit)
+        found = client.find_runs(params=wanted, **filters).runs
     rows = [
         (
-            *(each.run, each.name, state_of(each), fraction(each)),
+            *(each.run, each.label, state_of(each), fraction(each)),
             time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.created)),
             elapsed(each.ended - each.started) if each.ended else "",
         )
@@ -126,5 +143,7 @@ def runs(limit: int, as_json: bool, url: str | None, namespace: str) -> None:
         say_json([each.as_json() for each in found])
     elif rows:
         click.echo(table(("RUN", "NAME", "STATE", "ENDED TASKS", "SUBMITTED", "TOOK"), rows))
+    elif params or any(filters[each] for each in ("name", "state", "since", "until")):
+        say("No run fits.", err=True)
     else:
         say("There is no run yet. Start one with: dagdispatch submit FILE", err=True)

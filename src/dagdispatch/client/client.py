@@ -15,6 +15,8 @@ from dagdispatch.queries.views import Status
 from dagdispatch.session import Session
 
 if TYPE_CHECKING:
+    from dagdispatch.queries.runs import RunPage
+    from dagdispatch.queries.times import When
     from dagdispatch.schedules.schedules import Scheduling
     from dagdispatch.submission.forecast import Forecast
 
@@ -74,15 +76,40 @@ class Client(Operations):
         return RunHandle(self.session, run, joined=joined)
 
     def run(self, run: str | None = None) -> RunHandle:
-        """The run with this id or unique prefix; with none, the latest."""
+        """The run with this id, unique prefix, key or `SCHEDULE@TICK`; with none, the latest."""
         return RunHandle(self.session, self.session.runs.find(run))
 
     def runs(self, limit: int = 20) -> list[Status]:
         """The latest runs, newest first."""
-        if limit < 1 or self.session.is_unused():
-            return []
-        runs = self.session.runs
-        return [Status.of(summary) for summary in runs.summaries(runs.latest(limit))]
+        return self.find_runs(limit=limit).runs
+
+    def find_runs(
+        self,
+        name: str | None = None,
+        *,
+        state: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        params: Mapping[str, Any] | None = None,
+        limit: int = 20,
+        after: str | None = None,
+    ) -> RunPage:
+        """A page of the runs that fit, newest first. For the next, give its `next` as `after`.
+
+        `name` is a graph's or a schedule's. `state` may also be `late` or `approval`.
+        """
+        from dagdispatch.queries.runs import find_runs  # Reading one run needs none of it.
+
+        return find_runs(
+            self.session,
+            name,
+            state=state,
+            since=since,
+            until=until,
+            params=params,
+            limit=limit,
+            after=after,
+        )
 
     def delete_runs(self, older_than: float) -> list[str]:
         """Delete the runs that ended more than so many seconds ago. Give their ids."""

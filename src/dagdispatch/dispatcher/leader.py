@@ -11,6 +11,7 @@ from typing import Final
 
 from dagdispatch.clocks import Clocks, refine_offset
 from dagdispatch.dispatcher import upkeep
+from dagdispatch.dispatcher.endings import note_ending
 from dagdispatch.dispatcher.inbox import Inbox
 from dagdispatch.dispatcher.loading import LoadedRuns
 from dagdispatch.dispatcher.memory import Memory
@@ -20,7 +21,6 @@ from dagdispatch.engine.engine import Engine
 from dagdispatch.state.channel import Call
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.leadership import INBOX_BATCH, Entry, Handover, Leadership
-from dagdispatch.state.webhooks import queue_webhook
 
 SLICE: Final = 0.01
 """Seconds of long work between two commits."""
@@ -119,9 +119,7 @@ class Leader:
             info = self._runs.forget(run)
             if info.pool:
                 commit.forget_queue(info.pool)
-            # A run that was loaded only to refuse a command ends again with its header unchanged.
-            if (own := changes.runs.get(run)) and own.header:
-                queue_webhook(commit, info, own.header, own.counts)
+            note_ending(self._store, commit, info, changes)
         if last:
             self._totals.publish(commit, engine.queues(), engine.now)
         self.unsent = self._store.seal(commit, self._cursor, engine.fence)

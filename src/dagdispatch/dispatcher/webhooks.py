@@ -1,6 +1,7 @@
-"""Tells each run's webhook that the run has ended. Requests go out in threads of their own."""
+"""Sends the webhooks that are owed. Requests go out in threads of their own."""
 
 import logging
+import os
 import threading
 import time
 from contextlib import closing, suppress
@@ -15,6 +16,7 @@ from dagdispatch.state.webhooks import Delivery, Outbox
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
+VARIABLE: Final = "DAGDISPATCH_WEBHOOK_"
 AT_ONCE: Final = 16
 LONGEST_PAUSE: Final = 600.0
 GIVE_UP: Final = 86400.0
@@ -43,16 +45,20 @@ class Webhooks:
     def _send(self, stored: bytes, delivery: Delivery) -> None:
         from dagdispatch.dispatcher.posting import post  # Loading TLS would slow every start.
 
-        notice, server = delivery.notice, self._server
-        problem = post(delivery.url, notice.id, encode(notice))
+        notice, server, variable = delivery.notice, self._server, VARIABLE + delivery.name.upper()
+        url = os.environ.get(variable, "") if delivery.name else delivery.url
+        problem = f"this dispatcher's {variable} is not set to an http or https URL"
+        if url.lower().startswith(("http://", "https://")):
+            problem = post(url, notice.id, encode(notice)) or ""
         # If the server cannot be told, the delivery stays due and goes out again.
         with suppress(ServerError), closing(server.channel()) as channel:
             outbox, now = Outbox(server.keys, channel), channel.now()
-            pause = self._pause(now - notice.ended) if problem else None
+            pause = self._pause(now - (delivery.since or notice.ended or 0)) if problem else None
             if problem:
                 log.warning(
-                    "The webhook of run %s, on %s, failed: %s. %s",
-                    *(notice.run, quoted(urlsplit(delivery.url).hostname), problem),
+                    "The webhook of %s, on %s, failed: %s. %s",
+                    f"run {notice.run}" if notice.run else f"the schedule {notice.schedule}",
+                    *(quoted(delivery.name or urlsplit(url).hostname), problem),
                     "Giving up." if pause is None else f"Trying again in {pause:.0f} s.",
                 )
             if pause is None:

@@ -52,6 +52,15 @@ class NewJob(NamedTuple):
     """How long a batch is expected to take."""
 
 
+class Outline(NamedTuple):
+    """What is worth remembering of a run that has ended. It is bounded."""
+
+    tasks: list[str]
+    """Its failures, its first tasks, and a few of each matrix and expansion."""
+    passed: list[str]
+    """The `inOrder` tasks that let the next tick's go."""
+
+
 @dataclass(slots=True)
 class Changes:
     runs: dict[str, RunChanges] = field(default_factory=dict)
@@ -68,6 +77,10 @@ class Changes:
     """The token and category of each start that a rate counts, and until when."""
     ended: dict[str, Digest] = field(default_factory=dict)
     """The runs that the engine has let go of."""
+    outlines: dict[str, Outline] = field(default_factory=dict)
+    """Of the same runs."""
+    order_moved: bool = False
+    """An `inOrder` task has begun to wait, or may no longer have to."""
     waited: list[float] = field(default_factory=list)
     ran: list[float] = field(default_factory=list)
     """The seconds of each task that finished on a worker, for the metrics."""

@@ -16,8 +16,10 @@ from dagdispatch.engine import commands, deciding, fingerprints, jobs
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
 from dagdispatch.engine.nodes import LONGEST_BATCH, PLAIN, SMALL
+from dagdispatch.engine.outline import outline
 from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
 from dagdispatch.errors import UsageError
+from dagdispatch.model.labels import cut
 from dagdispatch.model.offers import Room
 from dagdispatch.model.plugins import SHARED, Registries
 from dagdispatch.model.records import (
@@ -42,6 +44,7 @@ BUSY_WAIT: Final = 0.1
 LARGE: Final = 20_000
 DEMANDS: Final = 200
 LISTED: Final = 20
+_LONGEST_ERROR: Final = 300
 
 _SIGNS_OF_DAMAGE: Final = (ValueError, LookupError, TypeError, AttributeError)
 
@@ -56,6 +59,11 @@ def _unreadable(error: Exception) -> str:
 
 def _result(run: Run, task: str) -> Any:
     return run.now_or_later(task, run.source.result(task))
+
+
+def _failure(run: Run, task: str) -> Failure:
+    error = run.nodes[task].notes.error if task in run.nodes else None
+    return Failure(task, *run.blocked.get(task, (0, [])), error and cut(error, _LONGEST_ERROR))
 
 
 class JobStatus(NamedTuple):
@@ -371,7 +379,7 @@ class Engine:
             dict(backlog),
             [node.id for node in islice(run.retrying, LISTED) if node.state == PENDING],
             [node.id for node in islice(run.filtered, LISTED) if node.state == PENDING],
-            [Failure(id, *run.blocked.get(id, (0, []))) for id in islice(run.failures, LISTED)],
+            [_failure(run, id) for id in islice(run.failures, LISTED)],
         )
 
     def _begin(self, run: Run, slices: Slices, size: int = 0) -> None:
@@ -492,6 +500,7 @@ class Engine:
         """Let go of a run that has ended and has nothing in flight."""
         self._admission.remove(run.queues)
         self._context.changes.ended[run.id] = self.digest(run.id)
+        self._context.changes.outlines[run.id] = outline(run)
         self._ended[run.id] = self._runs.pop(run.id)
         self._resolving.pop(run, None)
 

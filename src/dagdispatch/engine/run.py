@@ -127,6 +127,12 @@ class Run:
         """Tasks whose rule holds, and whose `when` or expansion may need stored results."""
         self.retrying: dict[Node, None] = {}
         self.filtered: dict[Node, None] = {}
+        self.behind: dict[Node, None] = {}
+        """`inOrder` tasks that wait for the previous tick."""
+        self.ordered: dict[str, bool] = {}
+        """The `inOrder` tasks that have been looked at, and whether it is their turn."""
+        self.polling: set[str] = set()
+        """Tasks that have said "not yet"."""
         self.failures: dict[str, None] = {}
         self.blocked: dict[str, tuple[int, list[str]]] = {}
         """For each root failure: how many tasks it blocked first, and a few of them."""

@@ -73,6 +73,7 @@ def start_host(home: Home, program: str) -> bool:
             listener.bind(home.host_socket)
             listener.listen(socket.SOMAXCONN)
             env = {name: os.environ[name] for name in _HOST_VARIABLES if name in os.environ}
+            env |= {k: v for k, v in os.environ.items() if k.startswith("DAGDISPATCH_WEBHOOK_")}
             _spawn("host", home, [lock.fileno(), listener.fileno()], env)
         except OSError as error:
             raise UnfitServerError(f"Cannot start {home}: {error}.") from error

@@ -24,6 +24,8 @@ class RunSpec:
     sorter: str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
     shipped: bool = False
+    follows_a_tick: bool = False
+    """So its `inOrder` tasks may have something to wait for."""
 
 
 class Reset(NamedTuple):
@@ -251,6 +253,7 @@ class Failure(NamedTuple):
     task: str
     blocked: int
     some_blocked: list[str]
+    error: str | None = None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ FINISHED: Final = frozenset({SUCCESS, FAILED, SKIPPED, BLOCKED, CANCELLED})
 MARKS: Final = (SUCCESS, FAILED, SKIPPED)
 """What someone may mark a task as."""
 RUN_ENDED: Final = frozenset({SUCCESS, FAILED, CANCELLED})
+LATE: Final = "late"
+USUAL_EVENTS: Final = (SUCCESS, FAILED, CANCELLED, LATE)
+"""What a webhook is told of, unless it names others."""
+EVENTS: Final = (*USUAL_EVENTS, SKIPPED)
 
 MOVES: Final = {
     PENDING: {PENDING, QUEUED, *FINISHED},

@@ -30,9 +30,10 @@ def overview(session: Session, run: str) -> Overview:
     whole = explainer.tasks.all() if unsettled and counts["total"] <= SMALL else None
     failures = list(_failures(explainer, whole))
     deadlock = _deadlock(explainer, whole, failures)
+    debug = _debug_command(explainer, failures)
     if status.ended is not None:
         seconds = status.ended - status.started
-        return Overview(status, seconds, failures=failures, deadlock=deadlock)
+        return Overview(status, seconds, failures=failures, deadlock=deadlock, debug=debug)
     seconds = explainer.contention.fleet.now - status.started
     missing = _missing(explainer)
     return Overview(
@@ -44,7 +45,16 @@ def overview(session: Session, run: str) -> Overview:
         waiting=_waiting(explainer, whole),
         missing=missing,
         deadlock=deadlock,
+        debug=debug,
     )
+
+
+def _debug_command(explainer: Explainer, failures: list[Failure]) -> str | None:
+    views = explainer.tasks.some([each.task for each in failures if not each.allowed])
+    for view in views:
+        if (view.task.run or view.task.call) and not view.task.expands:
+            return explainer.session.command("debug", view.id, "--run", explainer.run)
+    return None
 
 
 def _eta(explainer: Explainer, status: Status, seconds: float) -> float | None:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from dagdispatch.model.demand import EXTERNAL
+from dagdispatch.model.labels import run_label
 from dagdispatch.model.records import Notes, Record, member_ids
 from dagdispatch.model.rules import counts_as
 from dagdispatch.model.task import Task
@@ -23,6 +25,21 @@ class Status:
     """Why it is stopping, or was stopped."""
     started: float
     """When it was submitted, or last retried."""
+    params: dict[str, Any] = field(default_factory=dict, hash=False)
+    key: str | None = None
+    schedule: str | None = None
+    tick: str | None = None
+    backfill: bool = False
+    due: float | None = None
+    """Its deadline."""
+    late: bool = False
+    approvals: int = 0
+    """External tasks that are ready, and that nobody has claimed."""
+
+    @property
+    def label(self) -> str:
+        """Its name, with its tick or its parameters."""
+        return run_label(self.schedule or self.name, self.tick, self.params)
 
     @classmethod
     def of(cls, summary: Summary) -> Self:
@@ -37,6 +54,14 @@ class Status:
             ended=header.ended,
             reason=header.reason,
             started=header.started,
+            params=info.params,
+            key=info.key,
+            schedule=info.origin.schedule if info.origin else None,
+            tick=info.origin.text if info.origin else None,
+            backfill=bool(info.origin and info.origin.backfill),
+            due=info.due,
+            late=summary.late,
+            approvals=0 if header.ended else summary.digest.backlog.get(EXTERNAL, 0),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -205,6 +230,8 @@ class Overview:
     """A dispatcher or workers that someone has to start."""
     deadlock: list[str] = field(default_factory=list)
     """When no progress is possible: what the remaining tasks need."""
+    debug: str | None = None
+    """A command that runs the first failed task again, in a terminal."""
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -1,7 +1,7 @@
 """One turn's writes, as the guards and commands of one call to `lua/commit.lua`."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Final, Literal, NamedTuple
 
@@ -31,6 +31,11 @@ def _gate(header: Header) -> str:
     if header.state == PAUSED or header.forced:
         return GATE_CLOSED
     return GATE_STOPPING if header.stopping else ""
+
+
+def flat(calls: Iterable[Call]) -> list[Word]:
+    """Each call's length and then its words, as the scripts that make calls take them."""
+    return [word for call in calls for word in (len(call), *call)]
 
 
 class RunCodec(NamedTuple):

@@ -64,6 +64,10 @@ class Keys:
         self.ties = base + "ties"
         self.schedules = base + "schedules"
         self.schedules_due = base + "schedules:due"
+        self.tick_endings = base + "schedules:endings"
+        self.bell = base + "bell"
+        self.deadlines = base + "deadlines"
+        self.index = base + "index"
         self.webhooks = base + "webhooks"
         self.totals = base + "totals"
         self.known_queues = base + "queues"
@@ -98,6 +102,12 @@ class Keys:
 
     def history(self, graph: str) -> str:
         return f"{self.base}history:{graph}"
+
+    def past(self, name: str) -> str:
+        return f"{self.base}past:{name}"
+
+    def ticks(self, schedule: str) -> str:
+        return f"{self.base}ticks:{schedule}"
 
     def cache(self, key: str) -> str:
         return f"{self.base}cache:{key}"

@@ -14,6 +14,7 @@ from msgspec import DecodeError
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
+from dagdispatch.model.records import Record
 from dagdispatch.state.channel import Call, StaleError, pairs, script
 from dagdispatch.state.codec import encode
 from dagdispatch.state.commit import Commit
@@ -166,6 +167,9 @@ class Leadership:
 
     def summaries(self, runs: Sequence[str]) -> list[Summary]:
         return self._runs.summaries(runs)
+
+    def records(self, run: str, tasks: Sequence[str]) -> list[Record]:
+        return self.reader.records(run, tasks)
 
     def source(self, run: str) -> RunSource:
         return RunSource(self._runs, run)

@@ -13,16 +13,19 @@ from dagdispatch.model.graph import Limits
 from dagdispatch.model.records import Counts, Digest, Event, Header, Record, Row
 from dagdispatch.model.states import FAILED, TASK_STATES
 from dagdispatch.model.views import Layer
+from dagdispatch.phrases import some
 from dagdispatch.state import stored
 from dagdispatch.state.channel import Call, Channel, pages, pairs, script
 from dagdispatch.state.codec import decode_record, encode, whole_size
 from dagdispatch.state.definitions import Definitions
 from dagdispatch.state.inputs import Reader
+from dagdispatch.state.keys import OUTDATED
 from dagdispatch.state.logs import Output, read_output
 from dagdispatch.state.messages import Command, Reply
 from dagdispatch.state.server import Server
 from dagdispatch.state.stored import GATE_CLOSED, GATE_STOPPING, RunInfo, graph_identity
 from dagdispatch.state.submit import delete_call
+from dagdispatch.state.ticks import TickLog
 
 _FIELDS = ("info", "header", "counts", "digest", "cursor")
 _DECODERS = (stored.decode_info, stored.decode_header, stored.decode_counts, stored.decode_digest)
@@ -40,6 +43,7 @@ class Summary(NamedTuple):
     cursor: bytes
     """The last command that was applied to it."""
     damage: str | None = None
+    late: bool = False
 
 
 class Runs:
@@ -50,24 +54,42 @@ class Runs:
         self.reader = Reader(server, channel)
 
     def find(self, prefix: str | None) -> str:
-        """The run with this id or unique prefix; with none, the latest."""
+        """The run with this id, key, `NAME@TICK` or unique prefix; with none, the latest."""
         keys, channel = self._keys, self._channel
-        format_, latest, exact = channel.call(
+        format_, latest, exact, keyed = channel.call(
             ("HGET", keys.meta, "format"),
             ("ZRANGE", keys.runs, -1, -1),
             ("ZSCORE", keys.runs, prefix or ""),
+            ("HGET", keys.run_keys, prefix or ""),
         )
         self._server.check_format(format_, channel)
         if prefix is None and not latest:
             raise NotFoundError(f"There is no run yet on {self._server}.")
         if prefix is None or exact:
             return prefix or latest[0].decode()
+        if keyed:
+            return str(keyed.decode().partition(" ")[0])
+        if tick := re.fullmatch(r"(.+)@([0-9][0-9T:+-]*)", prefix):
+            return self._of_tick(*tick.groups())
         found = self._starting_with(prefix) if re.fullmatch(r"[0-9a-f]+", prefix) else []
         if not found:
             raise self._missing(prefix)
         if len(found) > 1:
             raise UsageError(f'"{prefix}" fits {len(found)} runs: {", ".join(found[:5])}.')
         return found[0]
+
+    def _of_tick(self, schedule: str, prefix: str) -> str:
+        found = TickLog(self._keys, self._channel, schedule).runs_starting(prefix)
+        if not found:
+            raise self._missing(f"{schedule}@{prefix}")
+        if len(found) > 1:
+            raise UsageError(f'"{prefix}" fits {len(found):,} ticks: {some([*found], most=3)}.')
+        ((tick, run),) = found.items()
+        if not self._channel.one("EXISTS", self._keys.run(run).meta):
+            raise NotFoundError(
+                f"Run {run}, of {tick}, has been deleted. `history` has its outcome."
+            )
+        return run
 
     def _starting_with(self, prefix: str) -> list[str]:
         cursor, found = b"0", set[str]()
@@ -89,7 +111,17 @@ class Runs:
         return [run.decode() for run in runs]
 
     def has_key(self, key: str) -> bool:
-        return bool(self._channel.one("HEXISTS", self._keys.run_keys, key))
+        return self.with_key(key) is not None
+
+    def with_key(self, key: str) -> str | None:
+        found = self._channel.one("HGET", self._keys.run_keys, key)
+        return found.decode().partition(" ")[0] if found else None
+
+    def is_indexed(self) -> bool:
+        """False until runs of an earlier format have been migrated."""
+        format_ = self._channel.one("HGET", self._keys.meta, "format")
+        self._server.check_format(format_, self._channel)
+        return format_ not in OUTDATED
 
     def active(self) -> list[str]:
         return sorted(run.decode() for run in self._channel.one("SMEMBERS", self._keys.active))
@@ -103,7 +135,11 @@ class Runs:
         """Those of `runs` that still exist."""
         calls = [("HMGET", self._keys.run(run).meta, *_FIELDS) for run in runs]
         found = zip(runs, self._channel.call(*calls) if calls else (), strict=True)
-        return [self._summary(run, *fields) for run, fields in found if fields[0]]
+        summaries = [self._summary(run, *fields) for run, fields in found if fields[0]]
+        if any(each.info.due is not None for each in summaries):
+            now = self._channel.now()
+            return [each._replace(late=each.info.is_late(each.header, now)) for each in summaries]
+        return summaries
 
     def _summary(self, run: str, *fields: bytes) -> Summary:
         """A part that cannot be read gets a stand-in, so that the run can be shown and ended."""

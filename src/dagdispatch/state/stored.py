@@ -3,9 +3,10 @@
 from hashlib import sha256
 from typing import Any, Final
 
-from msgspec import Struct, json
+from msgspec import Struct, convert, json
 
 from dagdispatch.model.graph import Limits
+from dagdispatch.model.labels import run_label
 from dagdispatch.model.records import (
     Counts,
     Digest,
@@ -15,6 +16,7 @@ from dagdispatch.model.records import (
     LimitInForce,
     RunSpec,
 )
+from dagdispatch.model.states import USUAL_EVENTS
 from dagdispatch.state.messages import Shipment
 
 GATE_CLOSED: Final = "closed"
@@ -28,6 +30,34 @@ def graph_identity(name: str, path: str | None) -> str:
 def stream_position(entry: bytes) -> tuple[int, ...]:
     """The id of an event or an inbox message, in a form that compares."""
     return tuple(map(int, entry.split(b"-")))
+
+
+class Origin(Struct, omit_defaults=True, frozen=True):
+    """The tick that a run is for."""
+
+    schedule: str
+    tick: int
+    text: str
+    take: int = 1
+    """Rises each time that the tick gets a new run."""
+    previous: int | None = None
+    """The schedule's tick before it."""
+    backfill: bool = False
+
+
+class Hook(Struct, omit_defaults=True, frozen=True):
+    """A webhook, with its URL or else the name under which a dispatcher has that."""
+
+    on: tuple[str, ...]
+    url: str = ""
+    name: str = ""
+
+
+def hooks_of(webhook: object) -> tuple[Hook, ...]:
+    """From a checked graph's setting, or a run's."""
+    if isinstance(webhook, str):
+        return (Hook(USUAL_EVENTS, webhook),)
+    return convert(webhook or (), tuple[Hook, ...])
 
 
 class RunInfo(Struct, omit_defaults=True, frozen=True):
@@ -44,7 +74,7 @@ class RunInfo(Struct, omit_defaults=True, frozen=True):
     no_cache: bool = False
     sorter: str | None = None
     filters: tuple[str, ...] = ()
-    webhook: str | None = None
+    webhook: str | tuple[Hook, ...] | None = None
     pool: str | None = None
     """The one queue of a local run. The run is cancelled when that has no worker."""
     plugins: tuple[str, ...] = ()
@@ -55,11 +85,29 @@ class RunInfo(Struct, omit_defaults=True, frozen=True):
     shipment: Shipment = Shipment()
     project: str = ""
     """Whose cache entries it uses."""
+    origin: Origin | None = None
+    due: float | None = None
+    """After this it is late."""
+
+    @property
+    def names(self) -> set[str]:
+        """Its graph's, and its schedule's."""
+        return {self.name, self.origin.schedule} if self.origin else {self.name}
+
+    @property
+    def label(self) -> str:
+        if origin := self.origin:
+            return run_label(origin.schedule, origin.text, {})
+        return run_label(self.name, None, self.params)
+
+    def is_late(self, header: Header, now: float) -> bool:
+        return self.due is not None and (now if header.ended is None else header.ended) > self.due
 
     @property
     def spec(self) -> RunSpec:
         order = self.filters, self.pool, self.sorter, self.params
-        return RunSpec(self.id, self.limits, self.fail_fast, *order, bool(self.shipment.snapshot))
+        kinds = bool(self.shipment.snapshot), bool(self.origin and self.origin.previous)
+        return RunSpec(self.id, self.limits, self.fail_fast, *order, *kinds)
 
 
 class WorkerInfo(Struct, omit_defaults=True):

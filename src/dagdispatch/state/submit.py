@@ -12,15 +12,16 @@ from msgspec.json import Encoder
 from dagdispatch.errors import RefusedError, ServerError
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.records import Counts, Header, Record, Row
-from dagdispatch.model.states import PENDING, TASK_STATES
+from dagdispatch.model.states import LATE, PENDING, TASK_STATES
 from dagdispatch.model.task import Task
 from dagdispatch.model.views import Layer
 from dagdispatch.state.cache import CACHE_SECONDS
 from dagdispatch.state.channel import Call, Channel, FullError, pages_by_size, script
 from dagdispatch.state.codec import SharedValues, encode, encode_children, encode_record
 from dagdispatch.state.definitions import child_fields
+from dagdispatch.state.index import index_fields
 from dagdispatch.state.keys import Keys
-from dagdispatch.state.stored import RunInfo, graph_identity
+from dagdispatch.state.stored import RunInfo, graph_identity, hooks_of
 
 _YEAR: Final = 365 * 86400
 UPLOAD_SECONDS: Final = 60
@@ -50,7 +51,7 @@ def new_run_id(seed: str | None = None) -> str:
 
 def delete_call(keys: Keys, run: str, when: Literal["due", "now", "upload"]) -> Call:
     own = keys.run(run)
-    lists = keys.expiry, keys.runs, keys.run_keys, keys.deleted, keys.owners
+    lists = keys.expiry, keys.runs, keys.run_keys, keys.deleted, keys.owners, keys.index
     return script("expire", [*lists, own.meta, *own.all()], run, when)
 
 
@@ -79,7 +80,7 @@ def store_run(
         involved = [keys.inbox, keys.runs, keys.active, keys.expiry, keys.run_keys]
         create = script(
             "submit",
-            [*involved, run.meta, run.rows, history],
+            [*involved, run.meta, run.rows, history, keys.index, keys.deadlines],
             *(info.id, size, info.key or "", fingerprint, info.created, CACHE_SECONDS),
             *(word for pair in meta.items() for word in pair),
         )
@@ -151,6 +152,9 @@ def _meta(info: RunInfo, graph: Graph, resumed: Resumed) -> dict[str, str | byte
         "header": encode(Header(started=info.created, dropped=resumed.dropped)),
         "counts": encode(Counts(states)),
     }
+    meta |= index_fields(info)
+    if info.due is not None and any(LATE in hook.on for hook in hooks_of(info.webhook)):
+        meta["alarm"] = str(info.due)
     if info.key:
         meta["key"] = info.key
     if settings.matrices:

@@ -1,29 +1,48 @@
 """The webhooks that are still to be delivered: one sorted set, by when each is next due."""
 
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
+
 from msgspec import Struct, json
 
-from dagdispatch.model.records import Counts, Header
-from dagdispatch.state.channel import Channel
+from dagdispatch.model.labels import cut
+from dagdispatch.model.states import LATE, SKIPPED, SUCCESS
+from dagdispatch.phrases import elapsed, printable
+from dagdispatch.state.channel import Call, Channel, script
 from dagdispatch.state.codec import encode
-from dagdispatch.state.commit import Commit
+from dagdispatch.state.commit import flat
 from dagdispatch.state.keys import Keys
-from dagdispatch.state.stored import RunInfo
+from dagdispatch.state.runs import Summary
+from dagdispatch.state.stored import Hook, hooks_of
+
+_LONGEST_TEXT: Final = 500
+_MARKUP: Final = re.compile(r"<(?=\S)|(?<!\w)@(?=\w)|\](?=\()")
+"""What begins a mention or a link in a chat."""
 
 
 class Notice(Struct):
     """The body of the request."""
 
     id: str
-    """The same in every delivery of one ending. A retried run ends again, with another id."""
+    """The same in every delivery of one event. A retried run ends again, with another id."""
     namespace: str
-    run: str
+    run: str | None
     name: str
     key: str | None
     state: str
     reason: str | None
     counts: dict[str, int]
     created: float
-    ended: float
+    ended: float | None
+    event: str = ""
+    text: str = ""
+    params: dict[str, Any] = {}
+    schedule: str | None = None
+    tick: str | None = None
+    late: bool = False
+    failures: list[dict[str, Any]] = []
+    waiting: list[dict[str, Any]] = []
 
 
 class Delivery(Struct):
@@ -31,24 +50,91 @@ class Delivery(Struct):
 
     url: str
     notice: Notice
+    name: str = ""
+    """If so, the dispatcher that sends it has the URL."""
+    since: float = 0.0
+    """When it was first owed, if not at its run's end."""
 
 
-def queue_webhook(commit: Commit, info: RunInfo, header: Header, counts: Counts) -> None:
-    """Add to the commit that ends a run, so that both are stored or neither is."""
-    if info.webhook and header.ended is not None:
-        notice = Notice(
-            id=f"{info.id}-{(header.started - info.created) * 1e6:.0f}-{header.state}",
-            namespace=commit.keys.namespace,
-            run=info.id,
-            name=info.name,
-            key=info.key,
-            state=header.state,
-            reason=header.reason,
-            counts={"total": counts.total, **counts.states},
-            created=info.created,
-            ended=header.ended,
-        )
-        commit.write("ZADD", commit.keys.webhooks, 0, encode(Delivery(info.webhook, notice)))
+def wanted(webhook: object, event: str) -> list[Hook]:
+    return [hook for hook in hooks_of(webhook) if event in hook.on] if webhook else []
+
+
+def queueing(keys: Keys, hooks: Sequence[Hook], notice: Notice, since: float = 0) -> Iterator[Call]:
+    for hook in hooks:
+        yield "ZADD", keys.webhooks, 0, encode(Delivery(hook.url, notice, hook.name, since))
+
+
+def ending_notice(keys: Keys, summary: Summary) -> Notice:
+    info, header, failures = summary.info, summary.header, summary.digest.failures
+    verb = {SUCCESS: "succeeded", "cancelled": "was cancelled"}.get(header.state, header.state)
+    cause = f"{failures[0].task}: {failures[0].error}" if failures else header.reason
+    text = f"{verb} after {elapsed((header.ended or 0) - header.started)}"
+    text += f": {cause}" if cause and header.state != SUCCESS else ""
+    id = f"{info.id}-{(header.started - info.created) * 1e6:.0f}-{header.state}"
+    return _about_a_run(keys, summary, id, header.state, text)
+
+
+def late_notice(keys: Keys, summary: Summary, why: str, waiting: list[dict[str, Any]]) -> Notice:
+    notice = _about_a_run(keys, summary, f"{summary.info.id}-{LATE}", LATE, f"is late. {why}")
+    notice.waiting = waiting
+    return notice
+
+
+def skipped_notice(
+    keys: Keys, schedule: str, graph: str, tick: str, note: str, params: dict[str, Any], now: float
+) -> Notice:
+    text = _chat_line(f"{schedule}@{tick} got no run: {note}")
+    about = keys.namespace, None, graph, None, SKIPPED, note
+    id = f"{schedule}-{tick}-{SKIPPED}".encode("ascii", "backslashreplace").decode()
+    return Notice(id, *about, {}, now, None, SKIPPED, text, params, schedule, tick)
+
+
+def _about_a_run(keys: Keys, summary: Summary, id: str, event: str, text: str) -> Notice:
+    info, header, counts = summary.info, summary.header, summary.counts
+    return Notice(
+        id=id,
+        namespace=keys.namespace,
+        run=info.id,
+        name=info.name,
+        key=info.key,
+        state=header.state,
+        reason=header.reason,
+        counts={"total": counts.total, **counts.states},
+        created=info.created,
+        ended=header.ended,
+        event=event,
+        text=_chat_line(f"{info.label} (run {info.id}) {text}"),
+        params=info.params,
+        schedule=info.origin.schedule if info.origin else None,
+        tick=info.origin.text if info.origin else None,
+        late=summary.late,
+        failures=[
+            {"task": each.task, "error": each.error, "blocked": each.blocked}
+            for each in summary.digest.failures
+        ],
+    )
+
+
+def _chat_line(text: str) -> str:
+    """A space after each sign of markup keeps a task's error from paging a channel."""
+    return cut(_MARKUP.sub(r"\g<0> ", printable(text)), _LONGEST_TEXT)
+
+
+class Deadlines:
+    """The runs whose webhooks want to hear if they are late, by when they are due."""
+
+    def __init__(self, keys: Keys, channel: Channel) -> None:
+        self._key = keys.deadlines
+        self._channel = channel
+
+    def passed(self, now: float) -> list[str]:
+        found = self._channel.one("ZRANGEBYSCORE", self._key, "-inf", f"({now}", "LIMIT", 0, 100)
+        return [run.decode() for run in found]
+
+    def settle(self, run: str, calls: Sequence[Call] = ()) -> None:
+        """Make the calls, unless someone else has dealt with this run."""
+        self._channel.call(script("settle", [self._key], run, *flat(calls)))
 
 
 class Outbox:

@@ -22,7 +22,7 @@ from dagdispatch.planning.priority import expected_seconds, ranks
 from dagdispatch.session import Session
 from dagdispatch.state.ledger import Ledger
 from dagdispatch.state.messages import Shipment
-from dagdispatch.state.stored import RunInfo
+from dagdispatch.state.stored import Origin, RunInfo, hooks_of
 from dagdispatch.state.submit import Resumed, new_run_id, store_run
 from dagdispatch.storage.writer import share
 from dagdispatch.submission import shipping
@@ -54,11 +54,14 @@ def submit(
     id_from_key: bool = False,
     stored: tuple[Shipment, str] | None = None,
     project: str = "",
+    origin: Origin | None = None,
+    counted_from: float | None = None,
 ) -> tuple[str, bool]:
     """The run, and whether it is an earlier one that has the key.
 
     With `id_from_key`, a run that the server forgot gets its id again, and so its workers' work.
-    `stored` is a schedule's shipment, with the key that owns its blobs.
+    `stored` is a schedule's shipment, with the key that owns its blobs. A deadline is
+    `counted_from` that time, or else from now.
     """
     _refuse_on_import()
     _check_arguments(graph, params, key)
@@ -94,10 +97,11 @@ def submit(
                 else expected_seconds(graph, order, slots, measured)
             )
             workers.await_joining()
+            created, deadline = session.channel.now(), settings.deadline
             info = RunInfo(
                 id=run,
                 name=settings.name,
-                created=session.channel.now(),
+                created=created,
                 limits=settings.limits,
                 params=dict(settings.params),
                 path=settings.path,
@@ -106,13 +110,15 @@ def submit(
                 no_cache=bool(no_cache),
                 sorter=settings.sorter,
                 filters=tuple(settings.filters),
-                webhook=settings.webhook,
+                webhook=hooks_of(settings.webhook) or None,
                 pool=workers.queue,
                 plugins=files,
                 expected_seconds=expected,
                 resumes=(earlier.id, *earlier.resumes)[:REMEMBERED_RESUMES] if earlier else (),
                 shipment=shipment,
                 project=project or (project_of(settings) if uses_cache(graph) else ""),
+                origin=origin,
+                due=(counted_from or created) + deadline if deadline else None,
             )
             standing = store_run(session.channel, session.keys, info, graph, order, resumed)
             if standing == run:

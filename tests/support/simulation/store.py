@@ -170,6 +170,9 @@ class ModelStore:
     def source(self, run):
         return self.runs[run]
 
+    def records(self, run, tasks):
+        return [*map(self.runs[run].record, tasks)]
+
     def memory(self):
         return MemoryUse(0, 0)
 

@@ -31,9 +31,5 @@ end
 
 even_if_full(meta)
 call('HSET', meta, 'sequence', ARGV[2], 'cursor', ARGV[3], 'fence', ARGV[4])
-while ARGV[at] do
-  local last = at + ARGV[at]
-  call(unpack(ARGV, at + 1, last))
-  at = last + 1
-end
+call_each(at)
 return 1

@@ -37,3 +37,12 @@ local function stale(why)
   return redis.error_reply('STALE ' .. why)
 end
 
+
+-- Run the commands in ARGV from `at` on. Each is its length followed by its words.
+local function call_each(at)
+  while ARGV[at] do
+    local last = at + ARGV[at]
+    call(unpack(ARGV, at + 1, last))
+    at = last + 1
+  end
+end

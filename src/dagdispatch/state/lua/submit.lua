@@ -1,10 +1,11 @@
 -- Turn uploaded tasks into a run, once.
--- KEYS: inbox, runs, active, expiry, run keys, the run's meta, the run's tasks, the graph's history
+-- KEYS: inbox, runs, active, expiry, run keys, the run's meta, the run's tasks, the graph's history,
+--   the index, deadlines
 -- ARGV: run, number of tasks, its key or '', the graph's fingerprint, the time, seconds that the
 --   history lasts, then fields and values of the run's meta
 -- Returns the run that stands for this submit and its fingerprint, or nil if tasks are missing.
 -- Emits `submitted`.
-local inbox, runs, active, expiry, keys, meta, tasks, history = unpack(KEYS)
+local inbox, runs, active, expiry, keys, meta, tasks, history, index, deadlines = unpack(KEYS)
 local run, size, key, fingerprint, time, lasts = unpack(ARGV, 1, 6)
 
 if call('EXISTS', meta) == 1 then return {run, fingerprint} end
@@ -15,6 +16,9 @@ if call('HLEN', tasks) ~= tonumber(size) then return nil end
 call('HSET', meta, 'history', history, unpack(ARGV, 7))
 if key ~= '' then call('HSET', keys, key, run .. ' ' .. fingerprint) end
 call('ZADD', runs, time, run)
+local place, terms, alarm = unpack(call('HMGET', meta, 'place', 'terms', 'alarm'))
+for term in string.gmatch(terms, '%S+') do call('ZADD', index, 0, term .. ':' .. place) end
+if alarm then call('ZADD', deadlines, alarm, run) end
 call('SADD', active, run)
 call('ZREM', expiry, run)
 call('LPUSH', history, run)
