@@ -67,11 +67,21 @@ def test_the_fence_rises_with_each_task_of_a_batch(started):
     assert len(jobs_of(runs[0])) < 150
 
 
-@pytest.mark.parametrize("keys", [{"on_lost": "fail"}, {"category": "rated"}])
-def test_what_must_count_each_start_travels_alone(started, keys):
-    run = started.client.submit(many(40, Graph(rates={"rated": "1000/s"}), mutex="m", **keys))
+def test_a_task_that_must_not_start_twice_travels_alone(started):
+    run = started.client.submit(many(40, mutex="m", on_lost="fail"))
     assert run.wait(60).state == "success"
     assert len(jobs_of(run)) == 40
+
+
+def test_a_rate_counts_each_task_of_a_batch(started):
+    graph = many(700, Graph(rates={"rated": "300/0.5s"}), category="rated", call="time:time")
+    run = started.client.submit(graph)
+    assert run.wait(60).state == "success"
+    starts = sorted(each.result for each in run.tasks().values())
+    assert all(
+        later - earlier >= 0.49 for earlier, later in zip(starts, starts[300:], strict=False)
+    )
+    assert len(jobs_of(run)) < 700
 
 
 def test_a_stream_of_batches_lets_another_run_have_the_mutex(started):

@@ -53,11 +53,13 @@ class Ledger:
             if grant.quick or len(grant.items) > 1:
                 assert all(item.tiny for item in grant.items)
                 assert all(item.demand == offer.demand for item in grant.items)
-                assert self.limit(RATE, offer.demand.category) == inf
             rated = self.limit(RATE, offer.demand.category) < inf
             assert bool(grant.period) == rated
             if rated:
-                self.warm.append(offer.demand.category)
+                self.warm += [offer.demand.category] * len(grant.items)
+                assert self.warm.count(offer.demand.category) <= self.limit(
+                    RATE, offer.demand.category
+                )
             for item in grant.items:
                 self.waiting.remove(item)
             self.flying.append(grant)

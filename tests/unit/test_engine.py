@@ -4,8 +4,12 @@ from random import Random
 
 import pytest
 
+from dagdispatch.admission.admission import Admission
+from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.engine import commands
 from dagdispatch.engine.engine import Engine
+from dagdispatch.engine.nodes import Pace
+from dagdispatch.model.demand import Demand
 from dagdispatch.model.graph import Graph, Limits
 from dagdispatch.model.records import Counts, ForgottenJob, Header, Record, RunSpec
 from dagdispatch.model.states import Outcome
@@ -70,3 +74,22 @@ def test_an_attempt_that_is_adopted_during_its_retry_delay_leaves_no_timer():
         assert engine.adopt(ForgottenJob("t", "run", number, "w", 0, 0, attempts, False, None))
         engine.report("t", "w", [Outcome("a", ending, 0, 0)])
     assert engine.step().ended and engine.next_timer is None
+
+
+@pytest.mark.parametrize(
+    ("slots", "tasks", "timeout", "batch"),
+    [(500, 9000, None, 10), (50, 9000, None, 0), (500, 400, None, 0), (500, 9000, 0.2, 0)],
+)
+def test_short_tasks_go_in_batches_only_where_a_large_fleet_has_a_backlog(
+    slots, tasks, timeout, batch
+):
+    pace = Pace()
+    pace.observe(0.0499 * 100, 100)
+    admission, run = (
+        Admission(slots, lambda _, at_once: pace.batch_among(at_once, timeout)),
+        RunQueues(Limits()),
+    )
+    for order in range(tasks):
+        admission.offer(run, Demand(), order, order, 0)
+    jobs = [*admission.admit()]
+    assert (len(jobs[0].items) * jobs[0].quick, len(jobs)) == (batch, min(slots, tasks))

@@ -18,6 +18,8 @@ from dagdispatch.model.offers import Placement
 from dagdispatch.model.records import Job
 
 BATCH_TASKS: Final = 64
+_SHARE_OF_A_RATE: Final = 8
+"""A batch takes at most one in so many of the starts that are left."""
 AHEAD: Final = 2
 """Jobs in flight for each slot while tasks are tiny, so that no slot waits for the dispatcher."""
 
@@ -36,7 +38,7 @@ class Allocation(Generic[T]):
         self.guarded = False
         """It holds a mutex, or part of a cap or budget."""
         self.period = 0.0
-        """If it used one start of a rate: how long after the start to call `cool`."""
+        """If it used starts of a rate: how long after them to call `cool` for each."""
         self.placement: Placement | None = None
 
     @property
@@ -158,8 +160,8 @@ class Admission(Generic[T]):
         return allocation
 
     def restore(self, run: RunQueues[T], job: Job) -> Allocation[T]:
-        """Count a stored job, with the start that it owes a rate."""
-        if job.period:
+        """Count a stored job, with the starts that it owes a rate."""
+        for _ in job.tasks if job.period else ():
             self.warm(job.demand.category or "")
         return self.hold(run, job.demand, job.placement)
 
@@ -329,10 +331,13 @@ class Admission(Generic[T]):
 
     def _batch_size(self, ready: ReadyQueue[T], at_once: float = 1) -> int:
         """A batch holds its limits once, since its tasks run in turn. A rate counts each start."""
-        for limit, _ in ready.needs:
-            if limit.size < inf and limit.kind in (RATE, REQUESTS):
+        most = self._batch(ready.items[0][2], at_once) if self._batch else 0
+        for limit, _ in ready.needs if most else ():
+            if limit.size < inf and limit.kind == RATE:
+                most = min(most, int(limit.free / UNIT / _SHARE_OF_A_RATE))
+            elif limit.kind == REQUESTS:
                 return 0
-        return self._batch(ready.items[0][2], at_once) if self._batch else 0
+        return max(most, 0)
 
     def _allocate(self, ready: ReadyQueue[T]) -> Allocation[T]:
         items, batch, backlog = ready.items, self._batch, ready.backlog
@@ -388,7 +393,7 @@ class Admission(Generic[T]):
                 if limit.size < inf and limit.kind not in (PARALLEL, REQUESTS):
                     allocation.guarded = True
             elif rates and limit.size < inf:
-                limit.used += amount
+                limit.used += amount * len(allocation.items)
                 allocation.period = limit.period
 
     @staticmethod

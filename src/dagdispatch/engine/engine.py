@@ -204,9 +204,11 @@ class Engine:
         context = self._context
         context.fence = max(context.fence, job.fence + len(job.attempts) - 1)
         if job.rate and ("cool", (job.token, job.rate[0])) not in context.timers:
-            start = job.token, job.rate[0], job.started + job.rate[1]
-            context.changes.cooling.append(start)
-            self.restore_start(*start)
+            last = job.started if len(job.attempts) == 1 else job.started + 2 * LONGEST_BATCH
+            for name in jobs.starts_of(job.token, len(job.attempts)):
+                start = name, job.rate[0], last + job.rate[1]
+                context.changes.cooling.append(start)
+                self.restore_start(*start)
 
     def forbid(self, run_id: str, attempts: Mapping[str, int]) -> None:
         """These attempts have begun, and were not adopted. Their tasks fail in their turn."""

@@ -192,12 +192,18 @@ def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> Non
 
 
 def _start_rate(run: Run, live: LiveJob, when: float) -> None:
-    """Begin the period for which a rate counts this job."""
+    """Begin the period for which a rate counts this job. All that will start of it has."""
     job = live.job
     category, until = job.demand.category or "", when + job.period
     amend(run, live, job._replace(period=0.0))
-    run.context.changes.cooling.append((job.token, category, until))
-    run.context.timers.set(("cool", (job.token, category)), until)
+    for start in starts_of(job.token, len(job.tasks)):
+        run.context.changes.cooling.append((start, category, until))
+        run.context.timers.set(("cool", (start, category)), until)
+
+
+def starts_of(token: str, tasks: int) -> list[str]:
+    """The names by which a rate counts a job's attempts."""
+    return [token, *(f"{token}+{place}" for place in range(1, tasks))]
 
 
 def amend(run: Run, live: LiveJob, job: Job) -> None:

@@ -88,8 +88,9 @@ class Commit:
             self._open(new, codecs[new.job.run])
         for token, job in changes.amended.items():
             self.write("HSET", keys.jobs, token, encode(job))
-        for token, category, until in changes.cooling:
-            self.write("ZADD", keys.cooling, until, f"{token}:{category}")
+        if changes.cooling:
+            starts = ((until, f"{token}:{category}") for token, category, until in changes.cooling)
+            self._write_paged("ZADD", keys.cooling, [word for each in starts for word in each])
         for job in changes.recalled:
             self.withdraw(job)
 
