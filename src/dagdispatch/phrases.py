@@ -41,6 +41,8 @@ def some(names: Sequence[str], count: int | None = None, most: int = NAMED) -> s
 
 def printable(text: str) -> str:
     """`text` with control characters and escape sequences spelled out."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

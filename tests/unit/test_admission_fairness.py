@@ -2,10 +2,12 @@
 
 import sys
 from collections import Counter, deque
+from random import Random
 
 import pytest
 
 from dagdispatch.admission.admission import Admission
+from dagdispatch.admission.limits import Limit
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.model.demand import Demand
 from dagdispatch.model.graph import Limits
@@ -181,3 +183,18 @@ def test_a_claimer_gets_one_runs_tasks_in_order_and_within_its_mutexes():
     admission.release(grants[0])
     assert list(admission.admit()) == []
     assert [grant.items for grant in admission.admit_from(mine, "outside")] == [[1]]
+
+
+def test_tasks_that_each_need_two_of_three_mutexes_are_not_all_woken_by_each_release(monkeypatch):
+    parked, park, random = [], Limit.park, Random(0)
+    monkeypatch.setattr(Limit, "park", lambda *given: parked.append(park(*given)))
+    ledger, runs = Ledger(default=4), [RunQueues(Limits()), RunQueues(Limits())]
+    for at in range(400):
+        ledger.offer(runs[at % 2], Demand(mutexes=(*sorted(random.sample("abc", 2)), f"own{at}")))
+    while [*ledger.admit()] or ledger.flying:
+        ledger.release()
+    assert not ledger.waiting
+    assert len(parked) < 400 * 15
+    for run in runs:
+        ledger.admission.remove(run)
+    assert not ledger.admission.limits

@@ -9,7 +9,7 @@ from heapq import heapify, heappop, heappush
 from math import ceil, inf
 from typing import Final, Generic
 
-from dagdispatch.admission.limits import UNIT, Limit, declared_size
+from dagdispatch.admission.limits import UNIT, Limit, Pair, declared_size, where_to_wait
 from dagdispatch.admission.placement import Fit, Hosts
 from dagdispatch.admission.ready_queues import Backlog, Queue, ReadyQueue, RunQueues, T, first
 from dagdispatch.admission.reservations import DIVISIBLE, Reservations
@@ -84,7 +84,7 @@ class Admission(Generic[T]):
         heappush(items, (order, weight, item))
         if items[0][0] == order:
             if ready.version and (wait_list := ready.woken_by or ready.wait_list):
-                wait_list.join(ready, dict(ready.needs)[wait_list.limit])
+                wait_list.join(ready, dict(ready.needs).get(wait_list.limit, UNIT))
             else:
                 ready.activate()
 
@@ -193,7 +193,7 @@ class Admission(Generic[T]):
         for limit, amount in ready.needs:
             if limit.kind != RATE:
                 limit.used -= amount
-                if limit.wait_lists:
+                if limit.wait_lists or limit.pairs:
                     limit.wake()
         if ready.declared_sizes and not (ready.items or ready.in_flight):
             self._declare(ready, -1)
@@ -322,7 +322,7 @@ class Admission(Generic[T]):
             return False
         for limit, amount in ready.needs:
             if not limit.fits(ready, amount):
-                limit.park(ready, amount)
+                where_to_wait(ready, limit).park(ready, amount)
                 if not ready.at_risk and (len(ready.needs) > 1 or limit.kind in DIVISIBLE):
                     self._reservations.watch(ready)
                 ready.wake_next()
@@ -354,7 +354,7 @@ class Admission(Generic[T]):
                 if items[0][1] != weight or not batch(items[0][2], crowd):
                     break
                 allocation.items.append(heappop(items)[2])
-        ready.version = 0
+        ready.version = ready.bounces = 0
         if ready.demand.requests and (fit := _fit_of(ready)):
             allocation.placement = self.hosts.place(fit, ready)
         self._take(allocation, rates=True)
@@ -370,6 +370,8 @@ class Admission(Generic[T]):
             for fit in self.hosts.overtaken_at(allocation.placement.worker):
                 self._reservations.overtook(ready, order, weight, fit)
         if ready.woken_by:
+            if isinstance(pair := ready.woken_by.limit, Pair):
+                pair.served(ready.run)
             ready.wake_next()
         if items:
             ready.activate()

@@ -9,12 +9,13 @@ from typing import Final, Generic
 
 from dagdispatch.admission.ready_queues import Queue, ReadyQueue, RunQueues, T
 from dagdispatch.admission.wait_lists import WaitList
-from dagdispatch.model.demand import BUDGET, CAP, RATE, Obstacle
+from dagdispatch.model.demand import BUDGET, CAP, MUTEX, RATE, Obstacle
 from dagdispatch.model.graph import Limits, Rate
 
 UNIT: Final = 1_000_000
 """Amounts are counted in millionths, so that taking and giving back never drifts."""
 
+_MOST_BOUNCES: Final = 3
 _arrivals = count()
 
 
@@ -34,6 +35,7 @@ class Limit(Generic[T]):
         "declared",
         "kind",
         "name",
+        "pairs",
         "period",
         "ready_queues",
         "reserver",
@@ -57,6 +59,8 @@ class Limit(Generic[T]):
         self.turns: dict[RunQueues[T], int] = {}
         """When each waiting run arrived, or came back after its turn."""
         self.at_risk: OrderedDict[ReadyQueue[T], None] = OrderedDict()
+        self.pairs: dict[Limit[T], Pair[T]] = {}
+        """By the other mutex."""
         self.reserver: tuple[ReadyQueue[T], int] | None = None
 
     def declare(self, size: Rate, change: int) -> None:
@@ -119,6 +123,8 @@ class Limit(Generic[T]):
     def wake(self) -> None:
         for wait_list in tuple(self.wait_lists.values()):
             wait_list.wake()
+        for pair in tuple(self.pairs.values()) if self.pairs else ():
+            pair.wake()
 
     def served(self, run: RunQueues[T]) -> None:
         """Send a run that has had its turn to the back."""
@@ -134,6 +140,8 @@ class Limit(Generic[T]):
     def forget(self, run: RunQueues[T]) -> None:
         """Drop what is left of a run that has withdrawn all its tasks."""
         self.turns.pop(run, None)
+        for pair in tuple(self.pairs.values()):
+            pair.forget(run)
         for key, wait_list in tuple(self.wait_lists.items()):
             wait_list.runs.pop(run, None)
             if not (wait_list.runs or wait_list.woken):
@@ -155,3 +163,44 @@ class Limit(Generic[T]):
 
     def _precedence(self, ready: ReadyQueue[T]) -> tuple[float, float, int]:
         return -ready.weight, self.turns.get(ready.run, inf), ready.order
+
+
+class Pair(Limit[T]):
+    """Two mutexes that are seldom free at once. Tasks that need both wait here, since each
+    release would otherwise move them all from the list of one to that of the other."""
+
+    __slots__ = ("mutexes",)
+
+    def __init__(self, one: Limit[T], other: Limit[T]) -> None:
+        super().__init__(MUTEX, "", UNIT)
+        self.mutexes = one, other
+        one.pairs[other] = other.pairs[one] = self
+
+    @property
+    def free(self) -> float:
+        return min(self.mutexes[0].free, self.mutexes[1].free)
+
+    def wake(self) -> None:
+        super().wake()
+        self._drop_if_empty()
+
+    def forget(self, run: RunQueues[T]) -> None:
+        super().forget(run)
+        self._drop_if_empty()
+
+    def _drop_if_empty(self) -> None:
+        if not self.wait_lists:
+            one, other = self.mutexes
+            del one.pairs[other], other.pairs[one]
+
+
+def where_to_wait(ready: ReadyQueue[T], lacked: Limit[T]) -> Limit[T]:
+    """The limit that it lacks, or a pair if it keeps being woken by one mutex to lack another."""
+    if not (ready.woken_by and lacked.kind == MUTEX == (last := ready.woken_by.limit).kind):
+        return lacked
+    if isinstance(last, Pair):
+        return last if lacked in last.mutexes else lacked
+    ready.bounces += 1
+    if last is lacked or ready.bounces < _MOST_BOUNCES:
+        return lacked
+    return lacked.pairs.get(last) or Pair(lacked, last)

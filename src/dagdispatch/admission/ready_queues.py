@@ -49,6 +49,7 @@ class ReadyQueue(Generic[T]):
     __slots__ = (
         "at_risk",
         "backlog",
+        "bounces",
         "declared_sizes",
         "demand",
         "in_flight",
@@ -86,6 +87,8 @@ class ReadyQueue(Generic[T]):
         """The wait list that woke it. That list wakes no other until this one has been tried."""
         self.lacked: str | None = None
         """The kind of limit that it was last parked on."""
+        self.bounces = 0
+        """How often it has gone from one mutex's wait list to another's since its last start."""
         self.at_risk = False
         """Others could starve it, so its limits count how often it is overtaken."""
         self.overtaken = 0

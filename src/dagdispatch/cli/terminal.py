@@ -25,7 +25,7 @@ _GATHERED = 1 << 16
 def say(lines: str | Iterable[str], *, err: bool = False) -> None:
     rest = iter([lines] if isinstance(lines, str) else lines)
     while page := list(islice(rest, 1000)):
-        click.echo("\n".join(s if s.isprintable() else printable(s) for s in page), err=err)
+        click.echo("\n".join(map(printable, page)), err=err)
 
 
 class Relay:
