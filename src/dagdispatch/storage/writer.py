@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import IO, Final, Self
 
 from dagdispatch.clocks import Clocks
@@ -72,7 +72,6 @@ class Writer:
         storage = self._storage
         self._began_on = storage.persist(lambda: self._ledger.channel.server_id)
         self.location = location = storage.persist(storage.locate)
-        self.budget = storage.persist(storage.budget, location.account)
         if storage.server.storage_folder:
             location.store.mark()
         self._exits.callback(self._let_go)
@@ -81,6 +80,10 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
+
+    @cached_property
+    def budget(self) -> int:
+        return self._storage.persist(self._storage.budget, self.location.account)
 
     def add(self, data: bytes) -> str:
         """Store one blob, and give its name."""
@@ -129,8 +132,10 @@ class Writer:
 
     def _hand_over(self, owner: str, seconds: float) -> Pins | None:
         ledger, sizes = self._ledger, self._sizes
-        refused = ledger.pin(owner, sizes, seconds, self.location.account.id)
-        intact = not refused and ledger.pin_count(self._id) == len(sizes)
+        intact = not sizes or (
+            not ledger.pin(owner, sizes, seconds, self.location.account.id)
+            and ledger.pin_count(self._id) == len(sizes)
+        )
         pins = Pins(self._storage, owner, sizes, self._began_on if intact else "")
         return pins if pins.confirm(ledger.channel, seconds) else None
 
