@@ -1,12 +1,13 @@
 """`debug`: one task of a run, again, in this terminal."""
 
 import json
+import signal
 import sys
 
 import click
 
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
-from dagdispatch.cli.terminal import say, say_json
+from dagdispatch.cli.terminal import exit_cleanly_on, say, say_json
 
 _LONGEST_RESULT = 2000
 
@@ -42,6 +43,7 @@ def debug(
       dagdispatch debug load --run 3f2a --pdb
       dagdispatch debug 'build[2]' --run 3f2a --shell
     """
+    exit_cleanly_on(signal.SIGTERM, signal.SIGHUP)
     ended = open_run(url, namespace, run_id).debug(
         task,
         pdb=pdb,

@@ -1,7 +1,6 @@
 """Shows a run on standard error while it goes on, and then how it ended."""
 
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,7 +8,16 @@ from itertools import chain, islice
 from typing import Final, NoReturn
 
 from dagdispatch.cli import rendering
-from dagdispatch.cli.terminal import INTERRUPTED, Draw, Relay, is_terminal, live, say, say_json
+from dagdispatch.cli.terminal import (
+    INTERRUPTED,
+    Draw,
+    Relay,
+    exit_cleanly_on,
+    is_terminal,
+    live,
+    say,
+    say_json,
+)
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.errors import RefusedError, WaitTimeoutError
 from dagdispatch.model.records import Event
@@ -176,8 +184,8 @@ def see_through(
     owned, interrupts = tied or run.session.hosts(run.id), 0
     if owned:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if tied and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, lambda number, _: sys.exit(128 + number))
+    if tied:
+        exit_cleanly_on(signal.SIGHUP)
     while True:
         try:
             if interrupts:

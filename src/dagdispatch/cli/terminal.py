@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,6 +65,13 @@ def utf8_decoder() -> codecs.IncrementalDecoder:
 def say_json(value: object) -> None:
     """`value` may hold dataclasses at any depth."""
     click.echo(json.dumps(value, default=asdict))
+
+
+def exit_cleanly_on(*signals: signal.Signals) -> None:
+    """So that what is to be undone at an exit is. One that is ignored, as under nohup, stays so."""
+    for each in signals:
+        if signal.getsignal(each) == signal.SIG_DFL:
+            signal.signal(each, lambda number, _: sys.exit(128 + number))
 
 
 def is_terminal(*, err: bool) -> bool:

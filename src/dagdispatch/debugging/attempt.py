@@ -37,8 +37,6 @@ class Orders(NamedTuple):
     task: Task
     """With the references in its `env` and `run` filled in."""
     variables: Mapping[str, str]
-    import_path: Sequence[str]
-    """For a run that was not shipped. The first is the folder to work in."""
     pdb: bool
     shell: bool
 
@@ -56,6 +54,7 @@ class _InTheTerminal(Commands):
             raise TaskError(f"cannot run {arguments[0]!r}: {reason}") from None
 
     def wait(self, pid: int) -> int:
+        signal.signal(signal.SIGTERM, lambda number, _: os.kill(pid, number))
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
@@ -81,13 +80,13 @@ def _attempt(orders: Orders) -> Ending:
         session = Session(LocalServer(Home(orders.home), orders.namespace))
     else:
         session = Session.at(orders.url, orders.namespace)
-    if orders.import_path:
-        os.chdir(orders.import_path[0])
+    if scene.own_path:
+        os.chdir(scene.own_path[0])
     environment = Environment(site.enter(scene.site, {**orders.variables, "PWD": os.getcwd()}))
     job, env = ReplayedJob(session, scene), environment.checked(task)
     context = current.running = current.Context(job, job.attempts[0], task)
     if task.call and not orders.shell:
-        own = orders.import_path or [os.getcwd()]
+        own = scene.own_path or [os.getcwd()]
         path = site.import_path(scene.site, own, keep_workers=False)
         Interpreter(environment, task.scope.get("folder", ""), task.cwd).prepare(env, path, ())
         folder, ending = os.getcwd(), _call(job, task, stop=orders.pdb)

@@ -2,17 +2,20 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from posixpath import join, normpath
 from typing import Any
 
+from msgspec import DecodeError, json
 from msgspec.structs import replace
 
 from dagdispatch.debugging.code import bring_up_to_date, find_project
 from dagdispatch.debugging.job import ReplayedJob, Scene
+from dagdispatch.local.launching import Place
 from dagdispatch.local.session import LocalSession
 from dagdispatch.model.records import Notes
 from dagdispatch.model.references import expand_patterns
@@ -29,13 +32,23 @@ from dagdispatch.worker.workspace import Workspace
 Say = Callable[[str], Any]
 
 
-def in_place(session: Session, scene: Scene, project: str, say: Say) -> Scene:
-    """For a run that was not shipped."""
+def in_place(
+    session: Session, scene: Scene, project: str | None, graph_file: str | None, say: Say
+) -> Scene:
+    """For a run that was not shipped. By default it finds the `project`."""
+    script_folder = None
     if isinstance(session, LocalSession):
         runs = str(session.server.home.runs)
+        with suppress(OSError, DecodeError):
+            place = json.decode((session.server.home.pools / scene.run).read_bytes(), type=Place)
+            if not project and os.path.isdir(place.directory):
+                project, script_folder = place.directory, place.script_folder
     else:
         usual = f"{tempfile.gettempdir()}/dagdispatch-runs-{os.getuid()}"
         runs = os.path.abspath(os.environ.get("DAGDISPATCH_SHARED_DIR") or usual)
+    project = project or find_project(graph_file, None) or os.getcwd()
+    folders = map(os.path.abspath, filter(None, (script_folder, *sys.path)))
+    scene = scene._replace(own_path=(project, *folders))
     own, copy = f"{runs}/{scene.run}", f"{scene.scratch}/run"
     if os.path.isdir(own):
         shutil.copytree(own, copy, symlinks=True)

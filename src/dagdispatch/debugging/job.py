@@ -35,6 +35,8 @@ class Scene(NamedTuple):
     site: Site = Site()
     run_dir: tuple[str, str] | None = None
     """Of a run that was not shipped: its own folder, and the copy that the task gets."""
+    own_path: tuple[str, ...] = ()
+    """Of such a run: the folder to work in, and then others in which to look for modules."""
 
 
 class _Fetching:

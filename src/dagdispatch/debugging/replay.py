@@ -15,7 +15,6 @@ from typing import Any, Final
 
 from dagdispatch.debugging import files
 from dagdispatch.debugging.attempt import Orders
-from dagdispatch.debugging.code import find_project
 from dagdispatch.debugging.files import Say
 from dagdispatch.debugging.job import ReplayedJob, Scene
 from dagdispatch.disk import remove_tree
@@ -85,13 +84,12 @@ def replay(
             if info.shipment.snapshot:
                 scene = files.as_shipped(session, scene, view.notes, project, info.path, undo, say)
             else:
-                project = project or find_project(info.path, None) or "."
-                scene = files.in_place(session, scene, project, say)
+                scene = files.in_place(session, scene, project, info.path, say)
         except OSError as error:
             raise UsageError(f"The task's files could not be prepared: {error}.") from None
         if shell:
             say("This shell has the task's folder and variables. Leave it with `exit`.")
-        state, detail = _run(session, scene, project, pdb, shell, stdout)
+        state, detail = _run(session, scene, pdb, shell, stdout)
     detail = detail or Detail()
     if state == FAILED and detail.exit_code in task.skip_on_exit and not shell:
         state, detail = SKIPPED, Detail(note=detail.error, exit_code=detail.exit_code)
@@ -152,16 +150,13 @@ def _limits(task: Task, info: RunInfo) -> Iterator[str]:
         yield f"the timeout of {duration(task.timeout)}"
 
 
-def _run(
-    session: Session, scene: Scene, project: str | None, pdb: bool, shell: bool, stdout: int | None
-) -> Ending:
+def _run(session: Session, scene: Scene, pdb: bool, shell: bool, stdout: int | None) -> Ending:
     """The orders and then the answer go through one file that has no name."""
     job, server = ReplayedJob(session, scene), session.server
     home = str(session.server.home.root) if isinstance(session, LocalSession) else None
     task, base = job.expanded(job.task), task_environment(os.environ, server)
     at_start = {name: text for name, text in task.env.items() if READ_AT_START.fullmatch(name)}
-    own_path = [] if scene.site.paths else [project or ".", *map(os.path.abspath, sys.path)]
-    orders = Orders(server.url, home, server.namespace, scene, task, base, own_path, pdb, shell)
+    orders = Orders(server.url, home, server.namespace, scene, task, base, pdb, shell)
     package = str(Path(__file__).parents[2])
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(pickle.dumps(orders))
@@ -171,9 +166,12 @@ def _run(
             pass_fds=[file.fileno()],
             stdout=stdout,
         )
-        while process.returncode is None:
-            with suppress(KeyboardInterrupt):  # That is for the task, or for pdb.
-                process.wait()
+        try:
+            while process.returncode is None:
+                with suppress(KeyboardInterrupt):  # That is for the task, or for pdb.
+                    process.wait()
+        finally:
+            process.terminate()
         file.seek(0)
         answer: Ending | Orders | None = pickle.loads(text) if (text := file.read()) else None
     return exited(process.returncode) if not answer or isinstance(answer, Orders) else answer
