@@ -15,6 +15,7 @@ from benchmarks import (
     features,
     idle,
     in_use,
+    output,
     placement,
     scale,
     shipping,
@@ -42,6 +43,7 @@ PARTS = {
     "shipping": shipping.shipping,
     "cache": cache.cache,
     "placement": placement.placement,
+    "output": output.output,
     "features": features.features,
 }
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from dagdispatch import RefusedError, load
+from tests.support import nursery
 from tests.support.environment import inherited
 from tests.support.fleet import Fleet
 from tests.support.islands import Islands
@@ -18,7 +19,8 @@ def own_settings():
         for name in os.environ.keys() - inherited().keys():
             if not name.startswith("DAGDISPATCH_TEST_"):
                 patch.delenv(name)
-        yield
+        with nursery.opened():
+            yield
 
 
 @pytest.fixture(scope="session")

@@ -294,7 +294,7 @@ def test_a_sweep_removes_only_this_namespaces_folders_of_deleted_runs(tmp_path):
         "./data.sh",
         "./folder",
         "echo -e 'a\\tb'",
-        "time -p",
+        "umask",
         "printenv PWD",
     ],
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dagdispatch import Client
 from dagdispatch.audit.audit import audit
+from tests.support import nursery
 from tests.support.environment import inherited
 from tests.support.marks import Marks
 from tests.support.redis_server import RedisServer
@@ -46,15 +47,8 @@ class Fleet:
     def spawn(self, *words, env=None, wrapper=(), cwd=None):
         log = self.folder / f"process-{len(self.processes)}.log"
         with log.open("wb") as output:
-            process = subprocess.Popen(
-                [*wrapper, sys.executable, "-m", *map(str, words)],
-                cwd=cwd or self.folder,
-                env=self.env | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+            command = [*wrapper, sys.executable, "-m", *map(str, words)]
+            process = nursery.start(command, cwd or self.folder, self.env | (env or {}), output, output)
         process.log = log
         self.processes.append(process)
         return process
@@ -84,8 +78,7 @@ class Fleet:
 
     def cli(self, *words, **options):
         command = [sys.executable, "-m", "dagdispatch", *map(str, words)]
-        settings = {"cwd": self.folder, "env": self.env, "text": True, "timeout": 60} | options
-        return subprocess.run(command, capture_output=True, **settings)
+        return nursery.run(command, **{"cwd": self.folder, "env": self.env} | options)
 
     def close(self):
         self.client.close()

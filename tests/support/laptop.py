@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 
+from tests.support import nursery
 from tests.support.environment import inherited
 from tests.support.waiting import wait_until
 
@@ -35,11 +36,10 @@ class Laptop:
             stderr=subprocess.PIPE,
         )
 
-    def python(self, *words, code=0, **options):
-        process = self.start(*words, **options)
-        out, err = process.communicate(timeout=60)
-        assert process.returncode == code, out + err
-        return subprocess.CompletedProcess(words, code, out, err)
+    def python(self, *words, code=0, cwd=None, **env):
+        done = nursery.run([sys.executable, *map(str, words)], cwd or self.folder, self.env | env)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
 
     def cli(self, *words, **options):
         return self.python("-m", "dagdispatch", *words, **options)

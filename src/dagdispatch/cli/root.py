@@ -119,7 +119,7 @@ class Root(click.Group):
 def _hint(name: str) -> str:
     from difflib import get_close_matches
 
-    if name.endswith((".yaml", ".yml", ".json")):
+    if name.endswith((".yaml", ".yml", ".json", ".py")):
         return f" To run it: dagdispatch submit {printable(name)}"
     close = [_SYNONYMS[name]] if name in _SYNONYMS else get_close_matches(name.lower(), COMMANDS)
     return f" Did you mean {quoted(close[0])}?" if close else ""

@@ -132,12 +132,12 @@ def submit(
             slots=slots,
             plugins=plugins,
             detach=detach,
+            cancel_on_exit=cancel_on_exit,
             say=partial(say, err=True),
             **settings,
         )
         del graph, noted
-        if tied := cancel_on_exit and not run.joined:
-            run.cancel_on_exit()
+        tied = cancel_on_exit and not run.joined
         if settings["resume"] is not None:
             from dagdispatch.submission.resume import what_was_kept
 

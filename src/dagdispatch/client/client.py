@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from dagdispatch.errors import UsageError
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.errors import UsageError
 from dagdispatch.local.session import LocalSession
@@ -45,6 +46,8 @@ class Client(Operations):
         resume: str | None = None,
         ship: bool = False,
         offer: Mapping[str, object] | None = None,
+        external: bool = False,
+        cancel_on_exit: bool = False,
         say: Callable[[str], object] = lambda _: None,
     ) -> RunHandle:
         """Start a run and return at once. With a `key` that a kept run has, return that run.
@@ -54,11 +57,14 @@ class Client(Operations):
         cancelled if this process is killed or its `wait` is interrupted. `say` is told, a line at
         a time, what a shipped run has sent.
         """
-        from dagdispatch.submission.submit import submit  # Reading a run needs none of it.
+        from dagdispatch.manifest.prepare import with_external  # Reading a run needs neither.
+        from dagdispatch.submission.submit import submit
 
+        if detach and cancel_on_exit:
+            raise UsageError("A run cannot both be detached and end with its submitter.")
         run, joined = submit(
             self.session,
-            graph,
+            with_external(graph, exec) if external else graph,
             params=params,
             key=key,
             goal=goal,
@@ -73,7 +79,10 @@ class Client(Operations):
             offer=offer,
             say=say,
         )
-        return RunHandle(self.session, run, joined=joined)
+        handle = RunHandle(self.session, run, joined=joined)
+        if cancel_on_exit and not joined:
+            handle.cancel_on_exit()
+        return handle
 
     def run(self, run: str | None = None) -> RunHandle:
         """The run with this id, unique prefix, key or `SCHEDULE@TICK`; with none, the latest."""
