@@ -1,5 +1,7 @@
 """Published workflows and job shops on two workers, judged from the marks that tasks leave."""
 
+from dataclasses import replace
+
 import pytest
 
 from dagdispatch import load
@@ -15,6 +17,8 @@ def test_every_task_runs_once_after_its_dependencies_and_alone_on_its_mutex(
     assert len(files) >= 10
     for file in files:
         graph = load(file)
+        # The search for a better order has tests of its own, and would take most of the time.
+        graph = graph.with_settings(replace(graph.settings, sorter="critical_path"))
         fleet.marks.path.write_text("")
         assert fleet.client.submit(graph, exec=script()).wait(60).state == "success"
         fleet.marks.assert_each_ran_once_in_order(graph)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -48,7 +47,9 @@ class Fleet:
         log = self.folder / f"process-{len(self.processes)}.log"
         with log.open("wb") as output:
             command = [*wrapper, sys.executable, "-m", *map(str, words)]
-            process = nursery.start(command, cwd or self.folder, self.env | (env or {}), output, output)
+            process = nursery.start(
+                command, cwd or self.folder, self.env | (env or {}), output, output
+            )
         process.log = log
         self.processes.append(process)
         return process

@@ -35,7 +35,9 @@ def opened():
     with theirs:
         words = [sys.executable, "-P", __file__, str(theirs.fileno())]
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        nursery = subprocess.Popen(words, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        nursery = subprocess.Popen(
+            words, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL
+        )
     with nursery, _line:
         yield
     _line = None
@@ -52,7 +54,9 @@ def start(command, cwd, env, output, errors):
 def run(command, cwd, env, text=True, timeout=60, **options):
     """Like `subprocess.run` with `capture_output`."""
     if options or not _suits(command, env):
-        options |= {"text": text, "timeout": timeout} | ({} if "input" in options else {"stdin": subprocess.DEVNULL})
+        options |= {"text": text, "timeout": timeout} | (
+            {} if "input" in options else {"stdin": subprocess.DEVNULL}
+        )
         return subprocess.run(command, cwd=cwd, env=env, capture_output=True, **options)
     mode = "w+" if text else "w+b"
     with tempfile.TemporaryFile(mode) as output, tempfile.TemporaryFile(mode) as errors:
@@ -62,12 +66,16 @@ def run(command, cwd, env, text=True, timeout=60, **options):
         finally:
             process.kill()
         output.seek(0), errors.seek(0)
-        return subprocess.CompletedProcess(command, process.returncode, output.read(), errors.read())
+        return subprocess.CompletedProcess(
+            command, process.returncode, output.read(), errors.read()
+        )
 
 
 def _suits(command, env):
     def early(variables):
-        return {n: v for n, v in variables.items() if n.startswith(_READ_AT_START) and n != "PYTHONPATH"}
+        return {
+            n: v for n, v in variables.items() if n.startswith(_READ_AT_START) and n != "PYTHONPATH"
+        }
 
     same = early(env) == early(os.environ) and env.get("PYTHONPATH", ROOT) == ROOT
     return _line and command[:3] == _COMMAND and same

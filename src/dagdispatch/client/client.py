@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from dagdispatch.errors import UsageError
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.errors import UsageError
 from dagdispatch.local.session import LocalSession
