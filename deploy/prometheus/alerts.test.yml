@@ -114,3 +114,34 @@ tests:
           - exp_labels: {severity: info}
             exp_annotations: {summary: "A run failed in the last 15 minutes."}
       - {eval_time: 40m, alertname: DagdispatchRunFailed, exp_alerts: []}
+
+  - name: a tick that is overdue, or that got no run
+    interval: 1m
+    input_series:
+      - {series: 'dagdispatch_schedule_next_tick_timestamp_seconds{schedule="stuck"}', values: 600x20 9000x100}
+      - {series: 'dagdispatch_schedule_missed_ticks_total{schedule="skips"}', values: 4x30 5x90}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: DagdispatchTickMissed, exp_alerts: []}
+      - eval_time: 16m
+        alertname: DagdispatchTickMissed
+        exp_alerts:
+          - exp_labels: {severity: warning, schedule: stuck}
+            exp_annotations: {summary: "A tick of the schedule stuck got no run."}
+      - eval_time: 35m
+        alertname: DagdispatchTickMissed
+        exp_alerts:
+          - exp_labels: {severity: warning, schedule: skips}
+            exp_annotations: {summary: "A tick of the schedule skips got no run."}
+      - {eval_time: 100m, alertname: DagdispatchTickMissed, exp_alerts: []}
+
+  - name: a late run is reported until it ends
+    interval: 1m
+    input_series:
+      - {series: 'dagdispatch_runs_late', values: 0x5 1x5 0x5}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: DagdispatchRunLate
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A run is past its deadline."}
+      - {eval_time: 14m, alertname: DagdispatchRunLate, exp_alerts: []}

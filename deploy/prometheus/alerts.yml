@@ -55,3 +55,15 @@ groups:
           max by (job, namespace) (increase(dagdispatch_runs_ended_total{state="failed"}[15m])) > 0
         labels: {severity: info}
         annotations: {summary: A run failed in the last 15 minutes.}
+
+      - alert: DagdispatchTickMissed
+        expr: |
+          time() - max by (job, namespace, schedule) (dagdispatch_schedule_next_tick_timestamp_seconds) > 300
+          or max by (job, namespace, schedule) (increase(dagdispatch_schedule_missed_ticks_total[1h])) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A tick of the schedule {{ $labels.schedule }} got no run."}
+
+      - alert: DagdispatchRunLate
+        expr: max by (job, namespace) (dagdispatch_runs_late) > 0
+        labels: {severity: warning}
+        annotations: {summary: A run is past its deadline.}

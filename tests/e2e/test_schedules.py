@@ -9,6 +9,7 @@ from msgspec import structs
 
 from dagdispatch import DagDispatchError, Graph, load
 from dagdispatch.errors import ServerError
+from dagdispatch.queries.metrics import StoreCollector
 from dagdispatch.state.schedules import Schedules
 from dagdispatch.submission.submit import submit
 from tests.support.waiting import wait_until
@@ -113,7 +114,7 @@ def test_what_could_not_run_is_refused_at_add(fleet):
         '"region" is required': {"name": "other"},
         "itself": {"params": {"tick": "now"}},
         "name is 1 to 100": {"name": "a b"},
-        "skip": {"overlap": "queue"},
+        "skip": {"overlap": "wait"},
     }.items():
         with pytest.raises(DagDispatchError, match=words):
             schedules.add(graph, "@daily", **options)
@@ -131,3 +132,52 @@ def test_local_schedules_fire_while_schedule_run_is_running(fleet):
     wait_until(lambda: "nightly at" in firing.log.read_text())
     assert fleet.cli("schedule", "remove", "nightly").returncode == 0
     assert fleet.cli("doctor").stdout == "The audit holds.\n"
+
+
+def test_missed_and_paused_ticks_are_recorded_and_catching_up_takes_turns(fleet):
+    client, year = fleet.client, datetime.now(UTC).year
+    for name, options in {"latest": {}, "all": {"catch_up": "all"}, "paused": {}}.items():
+        client.schedules.add(Graph().add_node("a", external=True), "@yearly", name=name, **options)
+        if name == "paused":
+            client.schedules.pause(name)
+        make_due(client, name, year - 2)
+
+    def states(name):
+        return [tick.state for tick in client.history(name).ticks]
+
+    assert len(list(client.schedules.fire_due())) == 3
+    assert states("latest") == ["running", "missed", "missed"]
+    assert states("paused") == ["skipped"] * 3 and not client.schedules.resume("paused").paused
+    assert states("all") == ["queued", "queued", "running"]
+    samples = {
+        (sample.name.removeprefix("dagdispatch_schedule_"), *sample.labels.values()): sample.value
+        for metric in StoreCollector(client.session).collect()
+        for sample in metric.samples
+    }
+    assert (samples["missed_ticks_total", "latest"], samples["missed_ticks_total", "paused"]) == (
+        2,
+        0,
+    )
+    next_year = datetime(year + 1, 1, 1, tzinfo=UTC).timestamp()
+    assert (samples["queued", "all"], samples["next_tick_timestamp_seconds", "all"]) == (
+        2,
+        next_year,
+    )
+
+    fleet.dispatcher()
+    client.run(f"all@{year - 2}").mark("a", "success", wait=60)
+    wait_until(lambda: states("all") == ["queued", "running", "success"])
+    assert client.schedules.get("all").last_success == client.run(f"all@{year - 2}").status().ended
+    fired = client.schedules.trigger("all")
+    assert client.run(f"all@{fired.tick}").id == fired.run
+
+
+def test_a_tick_queues_behind_the_last_run_but_not_behind_a_backfills(fleet):
+    client = fleet.client
+    client.schedules.add(ONE_TASK, EVERY_SECOND, name="s", overlap="queue")
+    client.backfill("s", "2001-01-01T00:00:00", "2001-01-01T00:00:05")
+    wait_until(
+        lambda: [*client.schedules.fire_due()] == [] and client.schedules.get("s").queued > 1
+    )
+    assert sorted(run.backfill for run in client.runs()) == [False, True]
+    assert "skipped" not in {tick.state for tick in client.history("s").ticks}

@@ -68,4 +68,8 @@ def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
     found = again.task("a").cached or "the platform or Python" in again.task("a").notes.note
     assert found == (format_ > 1)  # The cache keys of format 1 were unsafe.
     wait_until(lambda: ("tick", "success") in {(run.name, run.state) for run in client.runs()})
+    assert runs["succeeded"].id in {
+        run.run for run in client.find_runs(params={"who": "world"}).runs
+    }
+    assert client.history("failed").redone == 1 and client.history("succeeded").counted == 1
     assert fleet.audit() == []

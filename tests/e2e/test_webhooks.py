@@ -4,12 +4,14 @@ import json
 import queue
 import threading
 from base64 import b64encode
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from dagdispatch import Graph, load
+from dagdispatch import Graph, InvalidGraphError, load
 from dagdispatch.state.server import Server
+from tests.e2e.test_schedules import make_due
 from tests.support.waiting import wait_until
 
 
@@ -123,3 +125,50 @@ def test_an_ending_that_the_server_forgot_is_told_again_with_the_same_id(fleet, 
     wait_until(lambda: len(receiver.requests) == 2)
     assert len({request.body["id"] for request in receiver.requests}) == 1
     assert run.task("a").attempts == 1
+
+
+def test_each_hears_of_its_own_events_with_the_reasons(fleet, receiver):
+    receiver.answer(200, 200, 200)
+    fleet.env["DAGDISPATCH_WEBHOOK_ONCALL"] = f"http://127.0.0.1:{receiver.server_port}/oncall"
+    hooks = [{"name": "oncall", "on": ["late", "skipped"]}, {"url": receiver.url, "on": "failed"}]
+    graph = Graph("slow", deadline=0.5, webhook=hooks).add_node("<!here>", external=True)
+    client = fleet.client
+    client.schedules.add(graph, "@yearly")
+    run = client.run(client.schedules.trigger("slow").run)
+    make_due(client, "slow", datetime.now(UTC).year)
+    fleet.dispatcher()
+    wait_until(lambda: len(receiver.requests) == 2)
+    run.mark("<!here>", "failed")
+    wait_until(lambda: len(receiver.requests) == 3)
+    heard = {request.body["event"]: request.body for request in receiver.requests}
+    assert [request.path == "/oncall" for request in receiver.requests] == [True, True, False]
+    assert "external" in {each["kind"] for each in heard["late"]["waiting"]}
+    assert heard["late"]["text"].startswith(f"slow@{run.status().tick} (run {run.id}) is late. ")
+    assert run.id in heard["skipped"]["reason"] and heard["skipped"]["run"] is None
+    assert heard["failed"]["failures"][0]["task"] == "<!here>" and heard["failed"]["late"]
+    assert not any("<!" in body["text"] for body in heard.values())
+
+
+def test_a_local_run_tells_that_it_is_late(fleet, receiver):
+    del fleet.env["DAGDISPATCH_REDIS_URL"]
+    receiver.answer(200)
+    fleet.env["DAGDISPATCH_WEBHOOK_ME"] = receiver.url
+    text = "{deadline: 1ms, webhook: {name: me, on: late}, tasks: {a: {run: 'true'}}}"
+    (fleet.folder / "late.yaml").write_text(text)
+    assert fleet.cli("submit", "late.yaml").returncode == 0
+    assert wait_until(lambda: receiver.requests)[0].body["event"] == "late"
+
+
+@pytest.mark.parametrize(
+    "webhook",
+    [
+        "{url: 'http://s3cret', name: a}",
+        "{url: 'http://s3cret', on: fail}",
+        "[ftp://s3cret]",
+        "{name: 'http://s3cret'}",
+    ],
+)
+def test_a_bad_one_is_refused_without_being_quoted(read, webhook):
+    with pytest.raises(InvalidGraphError, match="webhook") as caught:
+        read(f"webhook: {webhook}\ntasks: [{{id: a}}]")
+    assert "s3cret" not in str(caught.value)

@@ -52,7 +52,7 @@ def test_an_hourly_schedule_fires_in_every_real_hour():
     ],
 )
 def test_of_missed_ticks_the_latest_is_found(cron, latest):
-    found = Ticks(cron, "UTC").latest(at("2027-01-01T03:00Z"), at("2027-06-10T12:34:56.5Z"))
+    (found,) = Ticks(cron, "UTC").last(1, at("2027-01-01T03:00Z"), at("2027-06-10T12:34:56.5Z"))
     assert found == at(f"{latest}Z")
 
 

@@ -61,7 +61,7 @@ def _offer(
     can_move = bool(run.jobs)
     for row, needs_slot in _decidable(run):
         can_move, task = True, row.task
-        if run.snapshot.record(task.id).notes.retry_at > now:
+        if run.snapshot.record(task.id).notes.retry_at > now or (task.in_order and run.info.origin):
             continue
         if needs_slot:
             order = (row.rank - row.path_ms) << 32 | row.position

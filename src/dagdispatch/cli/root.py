@@ -46,13 +46,16 @@ COMMANDS: dict[str, str] = {
     "cap": "operations",
     "doctor": "operations",
     "schedule": "schedule",
+    "backfill": "backfill",
+    "history": "history",
 }
 _GROUPS = {
     "Run a graph": "submit wait",
     "Look at a run": "status why logs debug pull events runs report dashboard",
     "Steer a run": "retry cancel pause resume mark claim delete",
+    "Run it over time": "schedule backfill history",
     "Check a file, with no server": "validate plan graph schema",
-    "Operate a fleet": "dispatcher worker workers locks cap doctor schedule",
+    "Operate a fleet": "dispatcher worker workers locks cap doctor",
 }
 # What other tools call our commands.
 _SYNONYMS = {

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,9 +13,10 @@ from dagdispatch.cli.options import json_option, param_option, server_options, s
 from dagdispatch.cli.terminal import say, say_json, table
 
 if TYPE_CHECKING:
+    from dagdispatch.client.client import Client
+    from dagdispatch.schedules.firing import Fired
     from dagdispatch.schedules.schedules import ScheduleView
 
-_POLL = 0.5
 _LOCAL = "Without a shared server, schedules fire only while `dagdispatch schedule run` is running."
 
 
@@ -32,33 +32,32 @@ def schedule() -> None:
 
 @schedule.command()
 @click.argument("file")
-@click.option("--cron", required=True, metavar="EXPR", help="Minute, hour, day, month, weekday.")
-@click.option("--timezone", default="UTC", show_default=True, metavar="ZONE", help="Of --cron.")
+@click.option("--cron", metavar="EXPR", help="Minute, hour, day, month, weekday.")
+@click.option("--timezone", metavar="ZONE", help="Of --cron. Default: UTC.")
+@click.option(
+    "--after",
+    multiple=True,
+    metavar="NAME",
+    help="In place of --cron: run when this schedule's run of a tick succeeds.",
+)
 @click.option("--name", metavar="NAME", help="Default: the graph's name.")
 @param_option
 @click.option(
     "--overlap",
-    type=click.Choice(["skip", "allow"]),
-    default="skip",
-    show_default=True,
-    help="What a tick does while the last run has not ended.",
+    type=click.Choice(["skip", "queue", "allow"]),
+    help="What a tick does while the last run has not ended. Default: skip; with --after, queue.",
+)
+@click.option(
+    "--catch-up",
+    type=click.Choice(["latest", "all"]),
+    help="Which ticks get a run, of those that were missed. Default: latest.",
 )
 @click.option("--replace", is_flag=True, help="Replace the schedule of that name, if there is one.")
 @ship_option
 @server_options
 @json_option
 def add(
-    file: str,
-    cron: str,
-    timezone: str,
-    name: str | None,
-    params: Sequence[str],
-    overlap: Literal["skip", "allow"],
-    replace: bool,
-    ship: bool,
-    url: str | None,
-    namespace: str,
-    as_json: bool,
+    file: str, params: Sequence[str], url: str | None, namespace: str, as_json: bool, **options: Any
 ) -> None:
     """Check FILE and keep it as it is now, to be run at each tick.
 
@@ -67,6 +66,7 @@ def add(
     \b
     Example:
       dagdispatch schedule add nightly.yaml --cron "30 2 * * mon-fri" -p region=eu
+      dagdispatch schedule add report.yaml --after nightly
     """
     from dagdispatch.client.client import Client
     from dagdispatch.manifest.loading import load
@@ -76,24 +76,27 @@ def add(
     say(graph.settings.notes, err=True)
     with Client(url, namespace) as client:
         added = client.schedules.add(
-            graph,
-            cron,
-            timezone=timezone,
-            name=name,
-            params=parse_params(params),
-            overlap=overlap,
-            replace=replace,
-            ship=ship,
-            say=partial(say, err=True),
+            graph, params=parse_params(params), say=partial(say, err=True), **options
         )
-        if not url:
-            click.echo(_LOCAL, err=True)
-        elif not client.session.fleet().leader:
-            click.echo("No dispatcher is up. Schedules fire once one is.", err=True)
+        say_who_fires(client)
     if as_json:
         say_json(added)
     else:
-        click.echo(f"{added.name} next runs at {added.next}.")
+        say(_outlook(added))
+
+
+def say_who_fires(client: Client) -> None:
+    if client.session.on_demand:
+        say(_LOCAL, err=True)
+    elif not client.session.fleet().leader:
+        say("No dispatcher is up. Schedules fire once one is.", err=True)
+
+
+def _outlook(view: ScheduleView) -> str:
+    if view.paused:
+        return f"{view.name} is paused."
+    when = f"at {view.next}" if view.next else f"after {' and '.join(view.after)}"
+    return f"{view.name} next runs {when}."
 
 
 @schedule.command("list")
@@ -114,6 +117,12 @@ def list_(url: str | None, namespace: str, as_json: bool) -> None:
         say_json({"schedules": views})
     elif views:
         click.echo(table(("NAME", "CRON", "ZONE", "OVERLAP", "NEXT", "LAST"), map(_row, views)))
+        say(
+            f"{view.name} is backfilling {each.first} to {each.last}: "
+            f"{each.started:,} of {each.total:,} started."
+            for view in views
+            for each in view.backfills
+        )
     else:
         click.echo("There is no schedule.")
     if any(view.overdue for view in views):
@@ -122,7 +131,67 @@ def list_(url: str | None, namespace: str, as_json: bool) -> None:
 
 def _row(view: ScheduleView) -> tuple[str, ...]:
     last = view.last.outcome if view.last else "-"
-    return view.name, view.cron, view.timezone, view.overlap, view.next, last
+    next = ("paused" if view.paused else view.next or "-") + (
+        f", {view.queued:,} queued" * bool(view.queued)
+    )
+    cron = view.cron or f"after {', '.join(view.after)}"
+    return view.name, cron, view.timezone, view.overlap, next, last
+
+
+@schedule.command()
+@click.argument("name")
+@server_options
+@json_option
+def pause(name: str, url: str | None, namespace: str, as_json: bool) -> None:
+    """Skip a schedule's ticks until `resume`. Its runs and backfills go on.
+
+    \b
+    Example:
+      dagdispatch schedule pause nightly
+    """
+    from dagdispatch.client.client import Client
+
+    with Client(url, namespace) as client:
+        view = client.schedules.pause(name)
+    say_json(view) if as_json else say(_outlook(view))
+
+
+@schedule.command()
+@click.argument("name")
+@server_options
+@json_option
+def resume(name: str, url: str | None, namespace: str, as_json: bool) -> None:
+    """Go on from the next tick. `backfill` runs those that were skipped.
+
+    \b
+    Example:
+      dagdispatch schedule resume nightly
+    """
+    from dagdispatch.client.client import Client
+
+    with Client(url, namespace) as client:
+        view = client.schedules.resume(name)
+    say_json(view) if as_json else say(_outlook(view))
+
+
+@schedule.command()
+@click.argument("name")
+@server_options
+@json_option
+def trigger(name: str, url: str | None, namespace: str, as_json: bool) -> None:
+    """Start a run now, with this second as its tick, and return at once.
+
+    \b
+    Example:
+      dagdispatch schedule trigger nightly
+    """
+    from dagdispatch.client.client import Client
+
+    with Client(url, namespace) as client:
+        fired = client.schedules.trigger(name)
+    say_json(fired) if as_json else say(str(fired))
+    if not fired.run:
+        raise click.exceptions.Exit(1)
 
 
 @schedule.command()
@@ -162,18 +231,13 @@ def run(once: bool, url: str | None, namespace: str, as_json: bool) -> None:
     """
     from dagdispatch.client.client import Client
 
-    def fire() -> None:
-        for fired in client.schedules.fire_due():
-            if as_json:
-                say_json(fired)
-            else:
-                click.echo(fired)
+    def tell(fired: Fired) -> None:
+        say_json(fired) if as_json else say(str(fired))
 
     with Client(url, namespace) as client, suppress(KeyboardInterrupt):
         if not once:
             names = ", ".join(view.name for view in client.schedules.all()) or "none yet"
             click.echo(f"Firing schedules ({names}). Ctrl-C stops.", err=True)
-        fire()
-        while not once:
-            time.sleep(_POLL)
-            client.session.patiently(fire)
+            client.schedules.keep_firing(tell)
+        for fired in client.schedules.fire_due():
+            tell(fired)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.errors import UsageError
@@ -17,6 +17,8 @@ from dagdispatch.session import Session
 if TYPE_CHECKING:
     from dagdispatch.queries.runs import RunPage
     from dagdispatch.queries.times import When
+    from dagdispatch.schedules.backfills import Backfill
+    from dagdispatch.schedules.history import History
     from dagdispatch.schedules.schedules import Scheduling
     from dagdispatch.submission.forecast import Forecast
 
@@ -160,6 +162,42 @@ class Client(Operations):
         from dagdispatch.schedules.schedules import Scheduling  # Most clients need no calendar.
 
         return Scheduling(self.session)
+
+    def backfill(
+        self,
+        schedule: str,
+        from_: When,
+        to: When,
+        *,
+        max_runs: int = 1,
+        redo: Literal["failed", "all"] | None = None,
+        dry_run: bool = False,
+    ) -> Backfill:
+        """Give each of the schedule's ticks in that range a run, unless it has had one.
+
+        It returns at once. Locally, runs start only during its `wait`, or `schedule run`.
+        """
+        from dagdispatch.schedules.backfills import start
+
+        return start(
+            self.session, schedule, from_, to, max_runs=max_runs, redo=redo, dry_run=dry_run
+        )
+
+    def cancel_backfills(
+        self, schedule: str, from_: When | None = None, to: When | None = None
+    ) -> int:
+        """Cancel their runs, and start no more. Give how many ticks that was."""
+        from dagdispatch.schedules.backfills import cancel
+
+        return cancel(self.session, schedule, from_, to)
+
+    def history(
+        self, name: str, *, since: When | None = None, runs: int = 30, ticks: int = 60
+    ) -> History:
+        """How a graph's or a schedule's tasks have fared, with its last `runs` and `ticks`."""
+        from dagdispatch.schedules.history import history
+
+        return history(self.session, name, since=since, runs=runs, ticks=ticks)
 
     def close(self) -> None:
         self.session.close()

@@ -76,7 +76,7 @@ class Leader:
         self._read_up_to = 0.0
         """Every message from before this time on our clock has been read."""
         self._entries: list[Entry] = []
-        self._froze = False
+        self._froze = self._order_moved = False
         self.unsent: list[Call] = []
 
     @property
@@ -88,6 +88,8 @@ class Leader:
         engine, commit, entries = self.engine, self._store.begin(), self._entries
         self._entries = []
         engine.set_time(self._clock() + self._clock_offset)
+        if self._order_moved or self._clock() >= self._next_upkeep:
+            self._give_turns()  # While all that has been decided is stored.
         if engine.has_work:
             engine.resolve(self._slice())  # First, while every accepted result is stored.
         if self._recovery:
@@ -108,6 +110,7 @@ class Leader:
 
         engine.admitting = not (self._recovery or self._memory.full or self._damaged_jobs)
         changes = engine.step()
+        self._order_moved = changes.order_moved
         commit.hidden = self._hidden
         if self._damaged_jobs:
             self._drop_damaged_jobs(commit)
@@ -141,6 +144,11 @@ class Leader:
     def _cursor(self) -> bytes:
         """Where a new leader must begin. Messages after it may be applied a second time."""
         return self._first_cursor if self._recovery else self._inbox.cursor
+
+    def _give_turns(self) -> None:
+        if behind := self.engine.behind():
+            for run, task in self._store.in_turn(behind, self._runs.infos):
+                self.engine.give_turn(run, task)
 
     def _slice(self) -> Callable[[], bool]:
         until = self._clock() + SLICE
@@ -202,7 +210,7 @@ class Leader:
 
     def _patience(self) -> float:
         """How long to wait for the inbox."""
-        if self.engine.has_work or self._inbox.deferred:
+        if self.engine.has_work or self._inbox.deferred or self._order_moved:
             return 0
         if self._recovery and self._recovery.is_reconciling:
             return 0

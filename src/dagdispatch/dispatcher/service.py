@@ -11,14 +11,13 @@ from typing import Final
 from dagdispatch.clocks import Clocks, seconds_from_env
 from dagdispatch.dispatcher.collecting import Collector, fetch
 from dagdispatch.dispatcher.leader import Leader
-from dagdispatch.dispatcher.schedules import Firing
+from dagdispatch.dispatcher.schedules import Timekeeper
 from dagdispatch.dispatcher.webhooks import Webhooks
 from dagdispatch.errors import ServerError, UnfitServerError
 from dagdispatch.phrases import some
 from dagdispatch.state.channel import FullError, StaleError
 from dagdispatch.state.leadership import Leadership
 from dagdispatch.state.migration import migrate
-from dagdispatch.state.schedules import Schedules
 from dagdispatch.state.server import OutdatedError, Server
 from dagdispatch.state.webhooks import Outbox
 from dagdispatch.storage.blobs import Storage
@@ -139,9 +138,8 @@ class Dispatcher:
         duties = [Webhooks(server, Outbox(store.keys, store.channel), private=self.private).attend]
         duties.append(Collector(server, store.server_id, self.clocks).attend)
         # A local run takes its submitter's environment, which a private dispatcher does not have.
-        if not self.private:
-            schedules = Schedules(store.keys, store.channel)
-            duties.append(Firing(server, schedules, 5 * self.clocks.heartbeat).attend)
+        timekeeper = Timekeeper(store, 5 * self.clocks.heartbeat, fires=not self.private)
+        duties.append(timekeeper.attend)
         leader = self._leader = Leader(
             store,
             handover,
@@ -151,6 +149,12 @@ class Dispatcher:
             saw_change=known_server != store.server_id,
             duties=duties,
         )
+        try:
+            self._lead(leader)
+        finally:
+            timekeeper.dismiss()
+
+    def _lead(self, leader: Leader) -> None:
         last = False
         while not last:
             last = self.stopping.is_set()

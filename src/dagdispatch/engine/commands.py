@@ -175,7 +175,11 @@ def _mark_pending(run: Run, node: Node, state: str, result: str | None) -> None:
 
 
 def _is_ready(run: Run, node: Node) -> bool:
-    if node.policy.task.when is None:
+    if node in run.behind or (
+        node.policy.task.delay and node in run.retrying and not node.attempts
+    ):
+        return False
+    if not node.policy.resolved:
         return verdict_on(node) == RUN
     return node.decided and node not in run.unresolved
 

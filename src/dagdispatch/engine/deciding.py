@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
+from dagdispatch.engine import jobs, polls
 from dagdispatch.engine.nodes import ANY, MOVE_BYTES, RANK_SHIFT, Group, Node, with_rank
 from dagdispatch.engine.run import PAGE, Run, Slices, pages
 from dagdispatch.errors import DagDispatchError, ServerError
@@ -42,7 +43,7 @@ def consider(run: Run, node: Node) -> None:
             run.annotate(node, notes._replace(ready_at=run.context.now))
         if notes.retry_at > run.context.now:
             _wait(run, node, run.retrying, notes.retry_at)
-        elif node.policy.expands or task.when is not None:
+        elif node.policy.resolved:
             run.unresolved.append(node)
         else:
             offer(run, node)
@@ -88,6 +89,8 @@ def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> Slices | None
         if not wanted:
             run.settle(node, SKIPPED, node.notes._replace(note=f"when is false: {row.task.when}"))
             return None
+        if _has_to_wait(run, node):
+            return None
         if node.policy.expands:
             size, rows = members(row, lookup, run.source.child, run.positions)
             if len(run.nodes) + size > MAX_TASKS:
@@ -102,6 +105,21 @@ def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> Slices | None
         return None
     offer(run, node)
     return None
+
+
+def _has_to_wait(run: Run, node: Node) -> bool:
+    """For its `delay`, and then for its turn. It holds nothing meanwhile."""
+    task, notes, now = node.policy.task, node.notes, run.context.now
+    ready = now if notes.ready_at is None else notes.ready_at
+    if task.delay and (until := ready + task.delay) > now:
+        run.annotate(node, notes._replace(ready_at=ready, retry_at=until))
+        _wait(run, node, run.retrying, until)
+        return True
+    if task.in_order and run.spec.follows_a_tick and node not in run.in_turn:
+        run.behind[node] = None
+        run.context.changes.order_moved = True
+        return True
+    return False
 
 
 def _expand(run: Run, owner: Node, rows: Iterator[Row]) -> Slices:
@@ -189,14 +207,19 @@ def offer(run: Run, node: Node) -> None:
         return
     node.ready = context.now
     if policy.task.ready_timeout:
-        due = node.notes.due or context.now + policy.task.ready_timeout
-        run.annotate(node, node.notes._replace(due=due))
-        context.timers.set(("time out", node), due)
+        if policy.task.external:
+            due = node.notes.due or context.now + policy.task.ready_timeout
+            run.annotate(node, node.notes._replace(due=due))
+        elif polls.is_overdue(node, context.now):
+            jobs.fail_unanswered(run, node)
+            return
+        if node.notes.due:
+            context.timers.set(("time out", node), node.notes.due)
     context.admission.offer(run.queues, policy.demand, node, node.order, policy.task.weight)
 
 
 def wake(run: Run, node: Node) -> None:
-    """Its retry delay is over, or the filters are to be asked again."""
+    """Its delay is over, its turn has come, or the filters are to be asked again."""
     run.stop_waiting(node)
     node.decided = False
     run.agenda.append(node)

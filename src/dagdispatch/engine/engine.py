@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from heapq import heappop, heappush
-from itertools import count, islice
+from itertools import chain, count, islice
 from random import Random
 from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, TypeVar
 
-from dagdispatch.engine import commands, deciding, fingerprints, jobs
+from dagdispatch.engine import commands, deciding, fingerprints, jobs, polls
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
 from dagdispatch.engine.nodes import LONGEST_BATCH, PLAIN, SMALL
@@ -228,6 +228,12 @@ class Engine:
             run.held = held
             run.stir()
 
+    def give_turn(self, run_id: str, task: str) -> None:
+        """To one of those that are `behind`."""
+        run = self._runs[run_id]
+        run.in_turn.add(run.nodes[task])
+        deciding.wake(run, run.nodes[task])
+
     def survey(self, run: str) -> None:
         """Decide a run afresh from its tasks' states."""
         if found := self._runs.get(run):
@@ -360,6 +366,11 @@ class Engine:
         nodes = self._runs[run].nodes.values()
         return [n.id for n in nodes if n.decided and n.state not in FINISHED and not n.members]
 
+    def behind(self) -> dict[str, list[str]]:
+        """By run, the `inOrder` tasks that wait for their turn."""
+        runs = (run for run in self._runs.values() if run.behind and not run.busy)
+        return {run.id: [node.id for node in run.behind] for run in runs}
+
     def queues(self) -> list[str]:
         return [*self._admission.queues]
 
@@ -379,7 +390,7 @@ class Engine:
         return Digest(
             [Waiting(demand, tasks, first.id) for demand, tasks, first in waiting[:DEMANDS]],
             dict(backlog),
-            [node.id for node in islice(run.retrying, LISTED) if node.state == PENDING],
+            [n.id for n in islice(chain(run.behind, run.retrying), LISTED) if n.state == PENDING],
             [node.id for node in islice(run.filtered, LISTED) if node.state == PENDING],
             [_failure(run, id) for id in islice(run.failures, LISTED)],
         )
@@ -511,6 +522,12 @@ class Engine:
         for id, each in changes.runs.items():
             run = self._runs.get(id) or self._ended[id]
             each.counts = Counts(run.counts.copy(), run.cached, run.unexpanded)
+            if run.polling:
+                each.events = polls.without_repeats(each.events, run.polling)
+            if run.policies.ordered and not changes.order_moved:
+                moved = filter(None, map(run.nodes.get, each.records))
+                passed = any(n.policy.task.in_order and n.state in FINISHED for n in moved)
+                changes.order_moved = passed or id in changes.ended
             if each.header and run.paused:
                 changes.recalled += (live.job for live in run.jobs() if not live.worker)
         for live in map(self._jobs.__getitem__, changes.stops):

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Final
 
 from dagdispatch.admission.admission import Allocation
+from dagdispatch.engine import polls
 from dagdispatch.engine.context import LiveJob
 from dagdispatch.engine.nodes import Node
 from dagdispatch.engine.run import Run
@@ -154,17 +155,39 @@ def report_external(run: Run, live: LiveJob, node: Node, state: str, detail: Det
 
 
 def time_out(run: Run, node: Node) -> None:
-    """An external task was not reported in time, whether or not someone claimed it."""
+    """An external task was not reported in time, or a polled one has not said yes."""
     now = run.context.now
-    if node.notes.due is None or node.notes.due > now:
+    if not polls.is_overdue(node, now):
         return
-    detail = Detail(error=f"timed out after {node.policy.task.ready_timeout:g}s")
-    if live := run.job_of(node):
-        report_external(run, live, node, FAILED, detail)
-    elif node.state == PENDING:
+    live = run.job_of(node) if node.state != PENDING else None
+    if node.policy.task.external and live:
+        report_external(run, live, node, FAILED, _timed_out(node))
+    elif live:
+        # One of a batch waits for its answer, or until the others have been handed back.
+        run.context.timers.set(("time out", node), now + 1)
+        if len(live.tasks) == 1 and not live.stopping:
+            run.stop_job(live)
+    elif node.state == PENDING and (node.policy.task.external or _is_offered(run, node)):
         run.withdraw(node)
-        _conclude(run, node, FAILED, detail, Record(FAILED, node.attempts + 1, ended=now))
-        run.stir()
+        fail_unanswered(run, node)
+
+
+def _is_offered(run: Run, node: Node) -> bool:
+    """A polled task that is still on its way to admission is found overdue there."""
+    return node.decided and node not in run.unresolved
+
+
+def fail_unanswered(run: Run, node: Node) -> None:
+    run.stop_waiting(node)
+    record = Record(FAILED, node.attempts + 1, ended=run.context.now)
+    _conclude(run, node, FAILED, _timed_out(node), record)
+    run.stir()
+
+
+def _timed_out(node: Node) -> Detail:
+    task = node.policy.task
+    waited = f': it still said "{polls.NOT_YET}"' if task.poll else ""
+    return Detail(error=f"timed out after {task.ready_timeout:g}s{waited}")
 
 
 def marked(run: Run, node: Node, state: str, result: str | None) -> Notes:
@@ -239,7 +262,8 @@ def _accept(run: Run, live: LiveJob, outcomes: Sequence[Outcome], worker: str) -
         if plain and notes is not NO_NOTES:
             plain = notes.lacked is not None and notes is _only_lacked(notes.lacked)
         if plain and detail:
-            plain = detail.result is not None and detail[1:] == _ONLY_A_RESULT
+            # From a polled call, false is no success.
+            plain = detail.result not in (None, "false") and detail[1:] == _ONLY_A_RESULT
             if plain:
                 changes.results[task], notes = detail.result, _with_result(notes.lacked)
         record = _new(Record, (SUCCESS, attempts, issued, started, ended, worker, notes))
@@ -284,6 +308,22 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         notes = notes._replace(view=node.notes.view, changes=detail.changes)
         run.finish(node, Record(state, *facts, notes), "marked")
         return
+    due = None
+    if task.poll:
+        not_yet, overdue = (
+            polls.says_not_yet(node, ending, detail),
+            polls.is_overdue(node, run.context.now),
+        )
+        if run.halts(node):
+            ending, detail = (STOPPED, Detail()) if not_yet else (ending, detail)
+        elif overdue and (not_yet or ending == STOPPED):
+            ending, detail = FAILED, _timed_out(node)
+        elif not_yet:
+            _ask_later(run, node, record)
+            return
+        elif ending in (STOPPED, LOST):
+            due = node.notes.due
+        run.polling.discard(node.id)
     result, error, exit_code, cached, fingerprint, note, changes, sources, usage = detail
     if ending == FAILED and exit_code in task.skip_on_exit:
         ending, error, note = SKIPPED, None, error or "skipped"
@@ -300,7 +340,7 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         exit_code=exit_code,
         note=note,
         retry_at=0,
-        due=None,
+        due=due,
         changes=changes,
     )
     if ending in (SUCCESS, SKIPPED):
@@ -312,6 +352,15 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
         run.finish(node, Record(CANCELLED, *facts, notes), notes.note)
     else:
         run.finish(node, Record(FAILED, *facts, notes), error)
+
+
+def _ask_later(run: Run, node: Node, record: Record) -> None:
+    """That spends no attempt."""
+    context, first = run.context, node.id not in run.polling and not node.notes.due
+    notes = polls.waiting(node, record.started or context.now, context.now)
+    context.timers.cancel(("time out", node))
+    run.polling.add(node.id)
+    _requeue(run, node, record.attempts - 1, notes, polls.NOT_YET if first else None)
 
 
 def _retry_or_fail(run: Run, node: Node, ending: str, record: Record) -> None:
@@ -344,7 +393,7 @@ def _retry_or_fail(run: Run, node: Node, ending: str, record: Record) -> None:
     _requeue(run, node, record.attempts, notes, f"{notes.error}; will run again")
 
 
-def _requeue(run: Run, node: Node, attempts: int, notes: Notes, text: str) -> None:
+def _requeue(run: Run, node: Node, attempts: int, notes: Notes, text: str | None) -> None:
     run.move(node, Record(PENDING, attempts, notes=notes), text)
     node.decided = False
     run.agenda.append(node)

@@ -82,6 +82,9 @@ class Policy:
     """A worker, or someone outside, has to do something."""
     expands: bool
     has_items: bool
+    resolved: bool
+    """Once its rule holds, it has a `when`, members, a delay or a turn to see to."""
+    calls: bool
     pace: Pace
     batchable: bool
     heft: int
@@ -111,6 +114,8 @@ class Policies:
         self.plugins = registries
         self.problem: str | None = None
         """Why the run cannot go on, such as a plugin that is missing or faulty."""
+        self.ordered = False
+        """Some task has `inOrder`."""
         self._known: dict[object, Policy] = {}
         self._paces: dict[object, Pace] = {}
 
@@ -130,6 +135,7 @@ class Policies:
 
     def _make(self, task: Task, heft: int) -> Policy:
         fingerprinted, source = self._for_the_cache(task)
+        self.ordered |= task.in_order
         alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
         # Its view has what the last holder of its mutex saw, so it is made when that has ended.
         alone = alone or bool(task.mutex and self._spec.shipped)
@@ -140,6 +146,8 @@ class Policies:
             acts=task.has_action,
             expands=task.expands,
             has_items=task.for_each is not None,
+            resolved=task.expands or task.when is not None or bool(task.delay or task.in_order),
+            calls=bool(task.call),
             pace=self._paces.setdefault((task.call, task.category), Pace()),
             batchable=not alone and heft <= _HEAVIEST_IN_A_BATCH,
             heft=heft,

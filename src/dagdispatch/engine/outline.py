@@ -31,10 +31,11 @@ def outline(run: Run) -> Outline:
             nodes += _firsts(node.members.nodes) if node.members else ()
         if len(nodes) > 2 * PAGE:
             del nodes[2 * PAGE :]
+    ordered = run.nodes.values() if run.policies.ordered and run.header.state != SUCCESS else ()
     passed = (
-        id
-        for id in run.ordered
-        if id in run.nodes and run.nodes[id].counts_as in (SUCCESS, SKIPPED)
+        n.id
+        for n in ordered
+        if n.row and n.policy.task.in_order and n.counts_as in (SUCCESS, SKIPPED)
     )
     return Outline([*chosen], [*islice(passed, _PASSED)])
 

@@ -129,8 +129,8 @@ class Run:
         self.filtered: dict[Node, None] = {}
         self.behind: dict[Node, None] = {}
         """`inOrder` tasks that wait for the previous tick."""
-        self.ordered: dict[str, bool] = {}
-        """The `inOrder` tasks that have been looked at, and whether it is their turn."""
+        self.in_turn: set[Node] = set()
+        """Those that no longer do."""
         self.polling: set[str] = set()
         """Tasks that have said "not yet"."""
         self.failures: dict[str, None] = {}
@@ -259,7 +259,7 @@ class Run:
         """End a task that no worker ran."""
         if node.policy.expands and node.members is None:
             self.unexpanded -= 1
-        if self.retrying or self.filtered:
+        if self.retrying or self.filtered or self.behind:
             self.stop_waiting(node)
         record = Record(state, node.attempts, ended=self.context.now, notes=notes)
         self.finish(node, record, notes.how or notes.note or notes.cause)
@@ -343,6 +343,7 @@ class Run:
     def stop_waiting(self, node: Node) -> None:
         self.retrying.pop(node, None)
         self.filtered.pop(node, None)
+        self.behind.pop(node, None)
         self.context.timers.cancel(("wake", node))
 
     def propagate(self, node: Node) -> None:
@@ -401,8 +402,9 @@ class Run:
     def survey(self) -> Slices:
         """Work out all that follows from the tasks' states alone, after a load or a reset."""
         self.context.admission.withdraw(self.queues)
-        for node in (*self.retrying, *self.filtered):
+        for node in (*self.retrying, *self.filtered, *self.behind):
             self.stop_waiting(node)
+        self.in_turn.clear()
         self.agenda.clear()
         self.unresolved.clear()
         self.answers.clear()
@@ -473,6 +475,7 @@ class Run:
         self.policies.problem = reason
         self.context.timers.cancel_all(set(self.nodes.values()))
         self.nodes, self.root, self.retrying, self.filtered = {}, Group(self.id, None), {}, {}
+        self.behind.clear()
         self.agenda.clear()
         self.unresolved.clear()
         for live in self.jobs():

@@ -9,7 +9,7 @@ from dagdispatch.errors import ServerError, UnfitServerError
 from dagdispatch.local.address import Address
 from dagdispatch.local.home import Home
 from dagdispatch.state.runs import Runs
-from dagdispatch.state.webhooks import Outbox
+from dagdispatch.state.webhooks import Deadlines, Outbox
 
 
 class Dispatching:
@@ -19,13 +19,16 @@ class Dispatching:
         channel = server.channel()
         self._runs = Runs(server, channel)
         self._outbox = Outbox(server.keys, channel)
+        self._deadlines = Deadlines(server.keys, channel)
         self._dispatcher = Dispatcher(server, private=True)
         self._thread = threading.Thread(target=self._serve, name=namespace, daemon=True)
         self._thread.start()
 
     def has_work(self) -> bool:
         try:
-            return self._thread.is_alive() and bool(self._runs.active() or self._outbox)
+            return self._thread.is_alive() and bool(
+                self._runs.active() or self._deadlines.passed(time.time()) or self._outbox
+            )
         except ServerError:
             return True
 

@@ -17,7 +17,7 @@ FOR_WORK = frozenset(name for name, key in KEYS.items() if "run" in key.actions)
 _ON_TROUBLE = ("one_failed", "all_failed", "all_skipped")
 
 _DEPEND_ON_VALUES = frozenset(
-    {"external", "trigger", "shell", "retry_max_delay", "retry_on_exit", "env", "finally_"}
+    {"external", "trigger", "shell", "retry_max_delay", "retry_on_exit", "env", "finally_", "poll"}
 )
 _PLAIN_CALL = PLAIN_FIELDS | {"call", "args"}
 _PLAIN_RUN = PLAIN_FIELDS | {"run"}
@@ -64,7 +64,8 @@ def check_combination(draft: Draft, task: Task) -> None:
         return
     action = actions[0] if actions else None
     for field, value in fields.items():
-        if value not in ((), [], {}) and (why := _misfit(field, action, fields)):
+        given = value not in ((), [], {}) or (field == "cache" and task.poll)
+        if given and (why := _misfit(field, action, fields)):
             draft.refuse(task, field, "conflict", f"cannot use {spelling(field)}", why)
     if task.retry_max_delay < fields.get("retry_delay", 0) and "retry_max_delay" in fields:
         message = "has a retryDelay above its retryMaxDelay"
@@ -74,7 +75,9 @@ def check_combination(draft: Draft, task: Task) -> None:
         draft.refuse(task, "retry_on_exit", "conflict", message, "Keep it in one of them.")
     for name in filter(SET_FOR_EACH_TASK.fullmatch, fields.get("env") or ()):
         draft.refuse(task, "env", "conflict", f"sets {name}, as dagdispatch does", "Rename it.")
-    if task.external and task.timeout:
+    if task.poll and action != "graph" and not task.external:
+        _check_poll(draft, task)
+    if (task.external or task.poll) and task.timeout:
         fields["ready_timeout"] = task.timeout
     if task.finally_:
         fields.setdefault("trigger", "all_done")
@@ -87,6 +90,16 @@ def _always_go_together(*keys: str) -> bool:
     if len(actions) != 1 or not _DEPEND_ON_VALUES.isdisjoint(keys):
         return False
     return not any(_misfit(key, actions[0], dict.fromkeys(keys)) for key in keys)
+
+
+def _check_poll(draft: Draft, task: Task) -> None:
+    if not task.timeout:
+        hint = "Add one, such as timeout: 6h. It covers the whole wait."
+        draft.refuse(task, "poll", "conflict", "has poll and no timeout", hint)
+    for field in ("skip_on_exit", "retry_on_exit"):
+        if 1 in getattr(task, field):
+            message = f"has 1 in {spelling(field)}"
+            draft.refuse(task, field, "conflict", message, 'With poll, 1 means "not yet".')
 
 
 def idle_keys(draft: Draft) -> list[Problem]:
@@ -129,6 +142,12 @@ def _misfit(field: str, action: str | None, fields: Mapping[str, Any]) -> str | 
         rule = fields["trigger"]
         if rule in _ON_TROUBLE or (fields.get("finally_") and rule not in ("all_done", "always")):
             return "A rule looks only at dependsOn, so with none the task would always run."
+    if field == "cache" and fields.get("poll") and fields[field] is not None:
+        return "A polled task asks about the world as it is now."
+    if field == "outputs" and fields.get("poll") and action == "call":
+        return "A call that returns False makes none. Make them in the next task."
+    if field == "in_order" and fields[field] and fields.get("finally_"):
+        return "A finally task cannot wait for another run."
     if field == "shell" and isinstance(fields.get("run"), list):
         return "An argument list runs without a shell."
     return None

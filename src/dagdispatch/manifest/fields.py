@@ -17,14 +17,16 @@ from dagdispatch.phrases import quoted
 # Keys that steer execution in other tools. Keeping one as an attribute would run the graph in a
 # way that its author did not mean. Each pattern matches a whole folded key.
 _FOREIGN_TASK_KEYS = {
-    "depend(s|ent)?on.*|dependency|after|runafter|requires?|upstreams?|parents|prerequisites"
+    "depend(s|ent)?on(?!past).*|dependency|after|runafter|requires?|upstreams?|parents|prerequisites"
     "|prereqs|waitfor|blockedby|predecessors": "dependsOn",
     "before|downstreams?|blocks|successors": "dependsOn, on the later task",
     "if|unless|condition|onlyif|runif|skipif|skip|enabled|disabled": "when",
     "preconditions?|only|except|rules": "when",
     "(before|after)script": "run",
     "on(failure|success|error|exit)(callback)?": "a task that depends on this one, with a trigger",
-    "sla": "timeout",
+    "sla|deadline": "timeout, or deadline at the top of the file",
+    "dependsonpast|waitfordownstream": "inOrder",
+    "pokeinterval|pollinterval": "poll",
     "maxparallel|caps|budgets|rates|webhook|sorter|filters": "that key, at the top of the file",
     "pool|poolslots|semaphore": "category, with a cap",
     "locks?|mutexes|concurrency|concurrencygroup|resourcegroup|exclusive|synchronization": "mutex",
@@ -48,6 +50,8 @@ _FOREIGN_TOP_KEYS = {
     "jobs|steps|stages|nodes": "tasks",
     "concurrency|parallelism|parallel|maxactivetasks|maxconcurrency|maxworkers": "maxParallel",
     "pools": "caps",
+    "sla": "deadline",
+    "webhooks": "webhook",
     "resources": "budgets",
     "ratelimits?": "rates",
     "parameters": "params",

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
-from dagdispatch.manifest import actions, values
+from dagdispatch.manifest import actions, values, webhooks
 from dagdispatch.manifest.limits import MAX_NUMBER
 from dagdispatch.manifest.values import Convert
 from dagdispatch.model.rules import RULES
+from dagdispatch.model.states import EVENTS
 from dagdispatch.model.task import KEYS, Key, spelling
 from dagdispatch.model.values import BOOLEANS
 
@@ -45,6 +46,15 @@ def _number(least: int = -MAX_NUMBER, most: int = MAX_NUMBER, *, whole: bool = F
 
 _SHARED_NAME: Final = Kind(values.shared_name, _SCALAR | {"pattern": "^[^,]+$"})
 _PATHS: Final = dict.fromkeys(actions.CACHE_KEYS, _one_or_more(_SCALAR))
+_URL: Final[Schema] = {"type": "string", "pattern": "^https?://"}
+_WEBHOOK: Final[Schema] = {
+    "type": "object",
+    "properties": {
+        "url": _URL,
+        "name": {"type": "string", "pattern": webhooks.NAME},
+        "on": _one_or_more({"enum": [*EVENTS]}),
+    },
+}
 KINDS: Final[Mapping[str, Kind]] = {
     "text": Kind(values.text),
     "texts": _list(Kind(values.text)),
@@ -64,7 +74,7 @@ KINDS: Final[Mapping[str, Kind]] = {
     "duration": Kind(values.duration, _SPAN),
     "positive duration": Kind(values.positive_duration, _SPAN),
     "rates": _mapping(Kind(values.rate, {"type": "string", "pattern": "/"})),
-    "url": Kind(actions.url, {"type": "string", "pattern": "^https?://"}),
+    "webhooks": Kind(webhooks.webhooks, _one_or_more({"anyOf": [_URL, _WEBHOOK]})),
     "data": _mapping(Kind(values.data, {})),
     "command": Kind(actions.command, _one_or_more(_SCALAR)),
     "function": Kind(actions.function, {"type": "string", "pattern": actions.FUNCTION}),
@@ -107,7 +117,8 @@ TOP_KEYS: Final = {
         ("max_parallel", "count", "The most tasks of this run in flight."),
         ("sorter", "name", "The registered order of ready tasks."),
         ("filters", "names", "Registered filters of ready tasks."),
-        ("webhook", "url", "A URL that is told when the run ends."),
+        ("webhook", "webhooks", "Who is told when the run ends or is late: a URL, or url and on."),
+        ("deadline", "positive duration", "The run is late this long after its tick or submit."),
         ("ship", "ship", "Send the graph's folder to the workers: true, or patterns."),
         ("requirements", "requirements", "Python packages: a requirements file, or a list."),
         ("defaults", "task", "Task keys for every task that does not give them."),

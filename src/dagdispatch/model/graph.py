@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from threading import Lock
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from dagdispatch.model.edges import Adjacency, Edges, reachable
 from dagdispatch.model.errors import DuplicateTaskError, GraphError, Problem, UnknownTaskError
 from dagdispatch.model.task import Task, keys_with
 from dagdispatch.model.values import in_seconds
+
+Webhooks = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]] | None
+"""Once checked, a URL, or a list of mappings that have `on`, and `url` or `name`."""
 
 
 class Rate(NamedTuple):
@@ -37,7 +41,7 @@ class Settings:
     limits: Limits = field(default_factory=Limits)
     sorter: str | None = None
     filters: Sequence[str] = ()
-    webhook: str | None = None
+    webhook: Webhooks = None
     ship: bool | Sequence[str] = False
     """Whether the graph's folder is sent to the workers, or the patterns of what is."""
     requirements: str | Sequence[str] = ()
@@ -113,13 +117,22 @@ class Graph:
         max_parallel: int | None = None,
         sorter: str | None = None,
         filters: str | Sequence[str] = (),
-        webhook: str | None = None,
+        webhook: Webhooks = None,
         ship: bool | str | Sequence[str] = False,
         requirements: str | Sequence[str] = (),
+        deadline: float | str | timedelta | None = None,
     ) -> None:
         limits = Limits(dict(caps or {}), dict(budgets or {}), dict(rates or {}), max_parallel)
         self._settings = Settings(
-            name, dict(params or {}), limits, sorter, _names(filters), webhook, ship, requirements
+            name,
+            dict(params or {}),
+            limits,
+            sorter,
+            _names(filters),
+            webhook,
+            ship,
+            requirements,
+            in_seconds(deadline),
         )
         self._tasks = {}
 

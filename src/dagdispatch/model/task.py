@@ -108,6 +108,14 @@ class Task:
         per_group=True)] = False
     completed: Annotated[bool, Key(
         "boolean", "It was done before this run.", "flow", True, per_group=True)] = False
+    delay: Annotated[float, Key(
+        "duration", "It starts this long after it is ready.", "flow", True, per_group=True)] = 0
+    in_order: Annotated[bool, Key(
+        "boolean", "It waits for the same task of the schedule's previous tick.", "flow", True,
+        per_group=True)] = False
+    poll: Annotated[float | None, Key(
+        "positive duration", "After exit code 1, or False, ask again in this long.", "flow", True,
+        actions=_ON_A_WORKER)] = None
 
     retries: Annotated[int, Key(
         "whole number", "Extra attempts.", "nothing", True, actions=_AT_WORK)] = 0
@@ -121,9 +129,10 @@ class Task:
         "exit codes", "Retry only after these exit codes.", "nothing", True,
         actions=_ON_A_WORKER, needs="retries")] = ()
     timeout: Annotated[float | None, Key(
-        "positive duration", "The limit per attempt.", "nothing", True, actions=_AT_WORK)] = None
+        "positive duration", "The limit per attempt; with `poll`, for the whole wait.", "nothing",
+        True, actions=_AT_WORK)] = None
     ready_timeout: Annotated[float | None, Key(
-        "positive duration", "An external task's `timeout`, counted from when it is ready.",
+        "positive duration", "The `timeout` of an external or polled task, which the engine keeps.",
         "nothing", True, written=False)] = None
     on_lost: Annotated[str, Key(
         "on lost", "If its worker dies.", "nothing", True, actions=_AT_WORK)] = "rerun"

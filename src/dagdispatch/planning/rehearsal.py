@@ -72,6 +72,8 @@ class Rehearsal:
             row = row._replace(task=row.task.with_keys(run="true"))
         if row.task.ready_timeout:
             row = row._replace(task=row.task.with_keys(ready_timeout=None))
+        if row.task.delay:
+            row = row._replace(task=row.task.with_keys(delay=round(row.task.delay * SECOND)))
         return row
 
     def encode(self, row: Row) -> Row:

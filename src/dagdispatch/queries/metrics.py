@@ -21,9 +21,11 @@ from dagdispatch.session import Session
 from dagdispatch.state.fleet import Fleet, InFlight, read_in_flight, read_lost
 from dagdispatch.state.metrics import BUCKETS, Totals, read_totals
 from dagdispatch.state.runs import Summary
+from dagdispatch.state.schedules import Schedule, Schedules
 
 RECENT_RUNS: Final = 200
 LABELS: Final = 200
+MOST_SCHEDULES: Final = 1000
 OTHER: Final = ",other"
 """Stands for the queues past `LABELS`. A real queue's name has no comma."""
 
@@ -55,6 +57,7 @@ class StoreCollector(Collector):
         yield from _limits(fleet, flight)
         yield from _resources(summaries, fleet, flight)
         yield from _storage(session, fleet)
+        yield from _schedules(Schedules(session.keys, session.channel).all())
         yield from _counters(totals)
         yield _histogram("wait", "From a task being ready until it started.", totals)
         yield _histogram("run", "How long a task ran.", totals)
@@ -64,7 +67,7 @@ def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(f"dagdispatch_{name}", text, value)
 
 
-def _gauges(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
+def _gauges(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(f"dagdispatch_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
@@ -80,6 +83,8 @@ def _states(summaries: list[Summary]) -> Iterator[Metric]:
     scope = f"unfinished runs and the latest {RECENT_RUNS}"
     yield _gauges("tasks", f"Tasks of {scope}.", "state", tasks)
     yield _gauges("runs", f"The {scope}.", "state", runs)
+    late = sum(each.late and each.header.ended is None for each in summaries)
+    yield _gauge("runs_late", "Unfinished runs that are past their deadlines.", late)
 
 
 def _queues(
@@ -159,6 +164,29 @@ def _storage(session: Session, fleet: Fleet) -> Iterator[Metric]:
     yield _gauge("storage_limit_bytes", "Their budget, or 0.", storage.budget(account))
     yield _gauge("storage_blobs", "How many blobs those are.", storage.ledger.count())
     yield _gauge("workers_without_storage", "Workers that cannot reach storage.", len(cut_off))
+
+
+def _schedules(schedules: list[Schedule]) -> Iterator[Metric]:
+    listed = schedules[:MOST_SCHEDULES]
+    for name, text, values in (
+        (
+            "next_tick_timestamp_seconds",
+            "The next tick that has yet to be dealt with, unless it is paused.",
+            {each.name: each.next for each in listed if each.cron and not each.paused},
+        ),
+        (
+            "last_success_timestamp_seconds",
+            "When a run last succeeded, apart from backfills.",
+            {each.name: each.last_success for each in listed if each.last_success},
+        ),
+        ("queued", "Ticks that have yet to start.", {each.name: len(each.owed) for each in listed}),
+    ):
+        yield _gauges(f"schedule_{name}", text, "schedule", values)
+    text = "Ticks that got no run, apart from those of a pause."
+    missed = CounterMetricFamily("dagdispatch_schedule_missed_ticks", text, labels=["schedule"])
+    for each in listed:
+        missed.add_metric([each.name], each.left_out)
+    yield missed
 
 
 def _counters(totals: Totals) -> Iterator[Metric]:

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from functools import cached_property
 
 from dagdispatch.model.demand import EXTERNAL, Demand
 from dagdispatch.model.records import Row
 from dagdispatch.model.states import (
     BLOCKED,
+    CANCELLED,
     FAILED,
     FINISHED,
     IN_FLIGHT,
     PAUSED,
     PENDING,
     QUEUED,
+    SKIPPED,
     SUCCESS,
 )
 from dagdispatch.phrases import NAMED, elapsed, no_progress, some
@@ -31,6 +34,7 @@ _LACKS_A_FILE = re.compile(
     rb"No such file or directory|[Nn]o module named|has no module|FileNotFoundError|: not found"
 )
 _LAST_OUTPUT = 4096
+_ENDED = {FAILED: "failed", BLOCKED: "was blocked by a failure", CANCELLED: "was cancelled"}
 
 
 class Explainer:
@@ -71,7 +75,7 @@ class Explainer:
         """Why a pending task has not started."""
         if view.notes.members is not None:
             return [self._members(view)]
-        if reason := self._others(view) or self._delay(view):
+        if reason := self._others(view) or self._delay(view) or self._turn(view):
             return [*self._steered(), reason]
         if view.notes.filtered:
             filters = ", ".join(self.summary.info.filters)
@@ -164,8 +168,48 @@ class Explainer:
         left = view.notes.retry_at - self.contention.fleet.now
         if left <= 0:
             return None
+        if view.task.poll and (due := view.notes.due) and not view.error:
+            times_out = f"times out in {elapsed(due - self.contention.fleet.now)}"
+            return Reason("poll", f"Not yet: it is asked again in {elapsed(left)}, and {times_out}")
+        if not view.error:
+            return Reason("delay", f"Delay: it starts in {elapsed(left)}")
         text = f"Retry delay: attempt {view.attempts + 1} starts in {elapsed(left)}"
         return Reason("retry", f"{text} (after {view.error})")
+
+    def _turn(self, view: TaskView) -> Reason | None:
+        session, info = self.session, self.summary.info
+        if not (view.task.in_order and info.origin):
+            return None
+        from zoneinfo import ZoneInfo  # Most runs have no schedule.
+
+        from dagdispatch.state.order import Order
+
+        order = Order(session.keys, session.channel, session.runs)
+        if not (holdup := order.holdups(info, [view.id]).get(view.id)):
+            return None
+        tick, kind, state, name = holdup
+        schedule, when = (
+            info.origin.schedule,
+            datetime.fromtimestamp(tick, ZoneInfo(info.origin.zone)).isoformat(),
+        )
+        lead = f"In order, after {schedule}@{when}"
+        if kind == "task" and state in FINISHED:
+            retry = session.command("retry", "--run", name or "")
+            skip = session.command("mark", view.id, SKIPPED, "--run", name or "")
+            text = f"{lead}, where it {_ENDED[state]}. Redo that with `{retry}`, or `{skip}`"
+        elif kind == "task":
+            text = f"{lead}, where it is {state}"
+        elif kind == "gone":
+            again = session.command(
+                "backfill", schedule, "--from", when, "--to", when, "--redo", "all"
+            )
+            text = f"{lead}, whose run {_ENDED[state]} and is not kept. Redo it with `{again}`"
+        elif kind == "leader" and state in FINISHED:
+            text = f"{lead}, which has no run until that of {name} is redone: it {_ENDED[state]}"
+        else:
+            text = f"{lead}, which {f'waits for {name}' if name else 'has yet to start'}"
+        tasks, run = ((view.id,), name) if kind == "task" else ((), None)
+        return Reason("order", text, tasks, run=run)
 
     def _in_flight(self, view: TaskView) -> Reason:
         record, contention = view.record, self.contention

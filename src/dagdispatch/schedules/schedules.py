@@ -1,64 +1,65 @@
-"""Runs that start by the clock.
-
-A tick is fired in three steps, each safe to repeat and to race: decide on it by a compare-and-swap,
-submit its run under a key made of the tick, and note the run. Whoever finds a tick decided and not
-noted carries on from there, so it gets one run whoever dies or doubles.
-"""
+"""Adding, listing and steering schedules."""
 
 from __future__ import annotations
 
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, get_args
 
 from msgspec import structs
 
 from dagdispatch.caching.project import project_of
-from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError, UsageError
+from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.model.graph import Graph
-from dagdispatch.phrases import printable, quoted
-from dagdispatch.schedules.ticks import Ticks
+from dagdispatch.phrases import quoted, some
+from dagdispatch.schedules.firing import TICK, Fired, Firing, run_key
+from dagdispatch.schedules.ticks import Ticks, followed, ticks_of
+from dagdispatch.schedules.turns import Decision
 from dagdispatch.session import Session
-from dagdispatch.state.schedules import Overlap, Schedule, Schedules, StoredSchedule, Tick
+from dagdispatch.state.schedules import CatchUp, Overlap, Schedule
+from dagdispatch.state.stored import hooks_of
 
-TICK: Final = "tick"
-"""The parameter that holds the tick's time."""
 _NAME: Final = re.compile(r"\w[\w.-]{0,99}")
+_CARRIED_ON: Final = (
+    *("firing", "last", "last_run", "added", "paused", "queue", "behind", "backfills", "going"),
+    *("last_success", "left_out"),
+)
 
 
 @dataclass(frozen=True)
-class Fired:
-    schedule: str
-    tick: str
-    run: str | None
-    note: str | None
-    """Why there is no run."""
-
-    @property
-    def outcome(self) -> str:
-        return f"{self.tick}: {self.note or f'run {self.run}'}"
-
-    def __str__(self) -> str:
-        return printable(f"{self.schedule} at {self.outcome}")
+class BackfillView:
+    first: str
+    last: str
+    total: int
+    started: int
+    max_runs: int
 
 
 @dataclass(frozen=True)
 class ScheduleView:
-    """Times are ISO 8601, in the schedule's time zone."""
+    """Ticks are ISO 8601, in the schedule's time zone. A follower has no `cron` and no `next`."""
 
     name: str
-    cron: str
+    cron: str | None
     timezone: str
     overlap: str
     params: dict[str, Any]
     path: str | None
-    next: str
+    next: str | None
     overdue: bool
     """Its next tick is over a minute past, so nothing is firing schedules."""
     last: Fired | None
+    graph: str
+    paused: bool
+    after: list[str]
+    catch_up: str
+    queued: int
+    """Ticks that wait for an earlier run to end, or for `resume`."""
+    last_success: float | None
+    backfills: list[BackfillView]
 
 
 class Scheduling:
@@ -66,131 +67,195 @@ class Scheduling:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._firing = Firing(session)
 
     def add(
         self,
         graph: Graph,
-        cron: str,
+        cron: str | None = None,
         *,
-        timezone: str = "UTC",
+        timezone: str | None = None,
         name: str | None = None,
         params: Mapping[str, Any] | None = None,
-        overlap: Overlap = "skip",
+        overlap: Overlap | None = None,
+        catch_up: CatchUp | None = None,
+        after: str | Sequence[str] = (),
         replace: bool = False,
         ship: bool = False,
         say: Callable[[str], object] = lambda _: None,
     ) -> ScheduleView:
         """Check `graph` and keep it, to be run at each tick. `name` defaults to the graph's.
 
+        In place of `cron`, `after` names schedules whose successes it follows.
         If it is shipped, its folder is kept as it is now, and `say` is told what was sent.
         """
         from dagdispatch.submission import shipping  # Listing schedules needs none of it.
 
         name, given = graph.settings.name if name is None else name, dict(params or {})
-        _check_options(name, overlap, given)
-        ticks, session = Ticks(cron, timezone), self._session
+        leaders = (*dict.fromkeys([after] if isinstance(after, str) else after),)
+        _check_timing(cron, leaders, timezone, catch_up)
+        overlap, catch_up = overlap or ("queue" if leaders else "skip"), catch_up or "latest"
+        _check_options(name, overlap, catch_up, given)
+        session, stored, shipment = self._session, secrets.token_hex(8), None
+        timing = cron or "", "UTC" if timezone is None else timezone, overlap
+        new = Schedule(name, *timing, given, graph.settings.path, len(graph), stored, 0.0)
+        new = structs.replace(new, after=leaders, catch_up=catch_up)
+        ticks = self._ticks_of_new(new)
         graph = _checked(graph, given | {TICK: ticks.text(ticks.after(time.time()))}, ship)
         session.prepare_to_write()
-        stored, shipment = secrets.token_hex(8), None
-        owner = session.keys.scheduled_graph(stored)
+        store, owner = self._firing.store, session.keys.scheduled_graph(stored)
         while True:
-            old = self._store.get(name)
+            old = store.get(name)
             if old and not replace:
                 raise UsageError(
                     f"There is already a schedule {quoted(name)}. Pass --replace or another --name."
                 )
             if shipment is None:
                 shipment = shipping.ship(session, graph, owner, say)
-                self._store.upload(stored, graph)
+                store.upload(stored, graph)
                 session.storage.ledger.end_wait(owner)
-            now, path = session.channel.now(), graph.settings.path
-            new = Schedule(
-                name, cron, timezone, overlap, given, path, len(graph), stored, ticks.after(now)
-            )
-            new = structs.replace(new, shipment=shipment, project=project_of(graph.settings))
-            if old:
-                new = _carrying_on(old.schedule, new, now)
-            if self._store.swap(old, new):
-                return _view(new, now)
+            now = session.channel.now()
+            new = structs.replace(new, shipment=shipment, added=now, next=float(ticks.after(now)))
+            whole = _of_graph(_carrying_on(old.schedule, new, now) if old else new, graph)
+            if store.swap(old, whole):
+                return self._view(whole, now)
 
     def all(self) -> list[ScheduleView]:
         if self._session.is_unused():
             return []
         now = self._session.channel.now()
-        return [_view(schedule, now) for schedule in self._store.all()]
+        return [self._view(schedule, now) for schedule in self._firing.store.all()]
+
+    def get(self, name: str) -> ScheduleView:
+        return self._view(self._firing.get(name).schedule, self._session.channel.now())
 
     def remove(self, name: str) -> None:
-        """Runs that it has started go on."""
-        while old := self._store.get(name):
-            if self._store.remove(old):
+        """Runs that it has started go on, and its history stays."""
+        while True:
+            old, store = self._firing.get(name), self._firing.store
+            if followers := [each.name for each in store.all() if name in each.after]:
+                raise RefusedError(f"First remove what follows {quoted(name)}: {some(followers)}.")
+            if store.remove(old):
                 return
-        raise NotFoundError(f"No such schedule on {self._session.server}: {quoted(name)}.")
+
+    def pause(self, name: str) -> ScheduleView:
+        """Skip its ticks until `resume`. A follower's wait. Runs and backfills go on."""
+        return self._set_paused(name, paused=True)
+
+    def resume(self, name: str) -> ScheduleView:
+        return self._set_paused(name, paused=False)
+
+    def trigger(self, name: str) -> Fired:
+        """Start a run whose tick is this second, whatever else is going on."""
+        firing, session = self._firing, self._session
+        firing.get(name)
+        session.prepare_to_write()
+        tick, start = int(session.channel.now()), None
+        while True:
+            entry = firing.get(name)
+            schedule = entry.schedule
+            if start and schedule.starting != start:  # A dispatcher has carried on.
+                run = session.runs.with_key(run_key(name, start))
+                note = None if run else "it could not be submitted; `history` says why"
+                return Fired(name, ticks_of(firing.store, schedule).text(tick), run, note)
+            if schedule.starting:
+                if (fired := firing.finish_start(entry)) and start:
+                    return fired
+            elif stored := firing.store.swap(entry, firing.turns(schedule).on_request(tick)):
+                start = stored.schedule.starting
 
     def fire_due(self) -> Iterator[Fired]:
-        """Deal with each tick that is due, the smallest graphs first. Callers may overlap."""
-        due = self._store.due(self._session.channel.now())
-        for entry in sorted(due, key=lambda entry: entry.schedule.tasks):
-            if fired := self._fire(entry):
-                yield fired
+        """Start each run that is due, the smallest graphs first. Callers may overlap."""
+        return self._firing.fire_due()
 
-    @property
-    def _store(self) -> Schedules:
-        return Schedules(self._session.keys, self._session.channel)
+    def keep_firing(self, tell: Callable[[Fired], object]) -> None:
+        """Until interrupted."""
 
-    def _fire(self, entry: StoredSchedule) -> Fired | None:
-        """None if another caller got there first."""
-        current: StoredSchedule | None = entry
-        if entry.schedule.firing is None:
-            current = self._store.swap(entry, self._decide(entry.schedule))
-        if current and current.schedule.firing is not None:
-            tick = self._submit(current.schedule, current.schedule.firing)
-            run = tick.run or current.schedule.last_run
-            done = structs.replace(current.schedule, firing=None, last=tick, last_run=run)
-            current = self._store.swap(current, done)
-        return _last(current.schedule) if current else None
+        def fire() -> None:
+            ring = self._firing.store.last_ring()
+            for fired in self.fire_due():
+                tell(fired)
+            self._firing.await_more(ring, 1)
 
-    def _decide(self, schedule: Schedule) -> Schedule:
-        ticks, now = Ticks(schedule.cron, schedule.timezone), self._session.channel.now()
-        tick = ticks.latest(schedule.next, now)
-        moved_on = structs.replace(schedule, next=ticks.after(max(now, tick)))
-        if schedule.overlap == "skip" and schedule.last_run in self._session.runs.active():
-            note = f"skipped, because run {schedule.last_run} had not ended"
-            return structs.replace(moved_on, last=Tick(tick, note=note))
-        return structs.replace(moved_on, firing=tick)
+        while True:
+            self._session.patiently(fire)
 
-    def _submit(self, schedule: Schedule, tick: float) -> Tick:
-        from dagdispatch.submission.submit import submit  # Listing schedules needs none of it.
+    def _set_paused(self, name: str, *, paused: bool) -> ScheduleView:
+        firing = self._firing
 
-        graph = self._store.graph(schedule)
-        if graph is None:
-            return Tick(tick, note="its stored graph is gone; add the schedule again")
-        params = schedule.params | {TICK: Ticks(schedule.cron, schedule.timezone).text(tick)}
-        key = f"schedule:{schedule.name}:{tick:.0f}"
-        try:
-            run, _ = submit(
-                self._session,
-                graph,
-                params=params,
-                key=key,
-                id_from_key=self._session.server.shared,
-                stored=(schedule.shipment, self._session.keys.scheduled_graph(schedule.graph)),
-                project=schedule.project,
-            )
-            return Tick(tick, run)
-        except ServerError:
-            raise
-        except DagDispatchError as error:
-            return Tick(tick, note=str(error))
+        def decide(schedule: Schedule) -> Decision:
+            """Ticks that have come are dealt with as things stood."""
+            now = self._session.channel.now()
+            schedule, left_out = firing.turns(schedule).by_the_clock(now) or Decision(schedule)
+            return Decision(structs.replace(schedule, paused=paused), left_out)
+
+        firing.get(name)
+        self._session.prepare_to_write()
+        return self._view(firing.change(name, decide), self._session.channel.now())
+
+    def _ticks_of_new(self, new: Schedule) -> Ticks:
+        if not new.after:
+            return Ticks(new.cron, new.timezone)
+        for leader in new.after:
+            if leader != new.name:
+                self._firing.get(leader)
+            if leader == new.name or new.name in followed(self._firing.store, [leader]):
+                raise UsageError(
+                    f"{quoted(new.name)} cannot follow {quoted(leader)}: that would make a circle, "
+                    "in which none ever runs."
+                )
+        return ticks_of(self._firing.store, new)
+
+    def _view(self, schedule: Schedule, now: float) -> ScheduleView:
+        ticks, last = ticks_of(self._firing.store, schedule), schedule.last
+        return ScheduleView(
+            name=schedule.name,
+            cron=schedule.cron or None,
+            timezone=ticks.zone.key,
+            overlap=schedule.overlap,
+            params=schedule.params,
+            path=schedule.path,
+            next=ticks.text(schedule.next) if schedule.cron else None,
+            overdue=bool(schedule.cron) and schedule.next < now - 60,
+            last=Fired(schedule.name, ticks.text(last.time), last.run, last.note) if last else None,
+            graph=schedule.graph_name or schedule.name,
+            paused=schedule.paused,
+            after=[*schedule.after],
+            catch_up=schedule.catch_up,
+            queued=len(schedule.queue) + len(schedule.behind),
+            last_success=schedule.last_success,
+            backfills=[
+                BackfillView(
+                    ticks.text(b.first),
+                    ticks.text(b.last),
+                    b.total,
+                    b.total - len(b.todo),
+                    b.max_runs,
+                )
+                for b in schedule.backfills
+            ],
+        )
 
 
-def _check_options(name: str, overlap: str, params: Mapping[str, Any]) -> None:
+def _check_timing(cron: str | None, after: Sequence[str], *of_a_clock: str | None) -> None:
+    if (cron is None) == (not after):
+        raise UsageError("A schedule needs either --cron or --after, and not both.")
+    if after and any(each is not None for each in of_a_clock):
+        raise UsageError(
+            "--timezone and --catch-up go with --cron. A follower has the ticks of what it follows."
+        )
+
+
+def _check_options(name: str, overlap: str, catch_up: str, params: Mapping[str, Any]) -> None:
     if not _NAME.fullmatch(name):
         raise UsageError(
             f"A schedule's name is 1 to 100 letters, digits, _, . or -, not {quoted(name)}. "
             "Pass another with --name."
         )
     if overlap not in get_args(Overlap):
-        raise UsageError(f'overlap is "skip" or "allow", not {quoted(overlap)}.')
+        raise UsageError(f'overlap is "skip", "queue" or "allow", not {quoted(overlap)}.')
+    if catch_up not in get_args(CatchUp):
+        raise UsageError(f'catch_up is "latest" or "all", not {quoted(catch_up)}.')
     if TICK in params:
         raise UsageError(f'The schedule sets the parameter "{TICK}" itself. Leave it out.')
 
@@ -207,26 +272,24 @@ def _checked(graph: Graph, params: Mapping[str, Any], ship: bool) -> Graph:
     return graph
 
 
+def _of_graph(schedule: Schedule, graph: Graph) -> Schedule:
+    """With what must be known of the graph without reading it."""
+    settings = graph.settings
+    tasks = (task for each in (graph, *settings.children.values()) for task in each.tasks.values())
+    return structs.replace(
+        schedule,
+        project=project_of(settings),
+        graph_name=settings.name,
+        hooks=hooks_of(settings.webhook),
+        ordered=any(task.in_order for task in tasks),
+    )
+
+
 def _carrying_on(old: Schedule, new: Schedule, now: float) -> Schedule:
-    """A replacement loses neither a tick that is due nor sight of the last run."""
+    """A replacement loses neither a tick that is due or waits, nor sight of the runs."""
     same_times = (old.cron, old.timezone) == (new.cron, new.timezone)
-    next = old.next if same_times and old.next <= now else new.next
-    return structs.replace(new, next=next, firing=old.firing, last=old.last, last_run=old.last_run)
-
-
-def _last(schedule: Schedule) -> Fired | None:
-    if (last := schedule.last) is None:
-        return None
-    tick = Ticks(schedule.cron, schedule.timezone).text(last.time)
-    return Fired(schedule.name, tick, last.run, last.note)
-
-
-def _view(schedule: Schedule, now: float) -> ScheduleView:
-    due = schedule.due
-    return ScheduleView(
-        *(schedule.name, schedule.cron, schedule.timezone, schedule.overlap),
-        *(schedule.params, schedule.path),
-        Ticks(schedule.cron, schedule.timezone).text(due),
-        due < now - 60,
-        _last(schedule),
+    kept = {name: getattr(old, name) for name in _CARRIED_ON}
+    kept["added"] = old.added if old.after == new.after else now
+    return structs.replace(
+        new, next=old.next if same_times and old.next <= now else new.next, **kept
     )

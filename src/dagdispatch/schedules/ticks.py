@@ -1,9 +1,10 @@
 """When a cron expression fires. Times are seconds since the epoch."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import takewhile
+from math import ceil
 from typing import Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -11,6 +12,7 @@ from cronsim import CronSim, CronSimError
 
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import quoted
+from dagdispatch.state.schedules import Schedule, Schedules
 
 _SHORTHANDS: Final = {
     "@hourly": "0 * * * *",
@@ -21,6 +23,7 @@ _SHORTHANDS: Final = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+_MOST_LEAPS: Final = 1000
 _DAYS: Final = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _FORM: Final = 'Write minute, hour, day, month and weekday, such as "30 2 * * mon-fri".'
 
@@ -40,36 +43,62 @@ def _expression(cron: str) -> str:
 
 
 class Ticks:
-    def __init__(self, cron: str, timezone: str) -> None:
+    """With `others`, only the ticks that all have in common."""
+
+    def __init__(self, cron: str, timezone: str, others: Sequence["Ticks"] = ()) -> None:
         self._cron = cron
+        self._others = others
         try:
-            self._zone = ZoneInfo(timezone)
+            self.zone = ZoneInfo(timezone)
         except (ZoneInfoNotFoundError, ValueError, OSError):
             raise UsageError(
                 f"There is no time zone {quoted(timezone)}. Use a name such as Europe/Paris or UTC."
             ) from None
 
-    def after(self, moment: float) -> float:
+    def after(self, moment: float) -> int:
         for tick in self._from(moment):
             return tick
+        if self._others:
+            raise UsageError("The schedules that it follows have no tick in common.")
         raise UsageError(f"The cron expression {quoted(self._cron)} never fires.")
 
-    def latest(self, due: float, now: float) -> float:
-        """The last tick up to `now`, given that `due` is one."""
-        window = 60
+    def before(self, tick: int) -> int | None:
+        return next(iter(self.last(1, 86400, tick - 1)), None)
+
+    def between(self, first: float, last: float) -> Iterator[int]:
+        """Both ends included."""
+        return takewhile(lambda tick: tick <= last, self._from(ceil(first) - 1))
+
+    def last(self, most: int, first: float, last: float) -> list[int]:
+        """The latest of those, the oldest first."""
+        window = 2 * most
         while True:
-            since = max(due, now - window)
-            found = deque(takewhile(lambda tick: tick <= now, self._from(since)), maxlen=1)
-            if found or since == due:
-                return found[0] if found else due
-            window *= 8
+            since = max(first, last - window)
+            found = deque(self.between(since, last), maxlen=most)
+            if len(found) == most or since == first:
+                return [*found]
+            window *= 4
 
     def text(self, tick: float) -> str:
         """ISO 8601 with the zone's offset, which tells the two halves of a repeated hour apart."""
-        return datetime.fromtimestamp(tick, self._zone).isoformat()
+        return datetime.fromtimestamp(tick, self.zone).isoformat()
 
-    def _from(self, moment: float) -> Iterator[float]:
-        start = datetime.fromtimestamp(moment, self._zone)
+    def _from(self, moment: float) -> Iterator[int]:
+        if not self._others:
+            yield from self._own(moment)
+            return
+        leaps = 0
+        while leaps < _MOST_LEAPS:
+            firsts = [next(each._own(moment), 0) for each in (self, *self._others)]
+            if not all(firsts):
+                return
+            moment, leaps = max(firsts) - 1, leaps + 1
+            if min(firsts) == max(firsts):
+                yield firsts[0]
+                moment, leaps = firsts[0], 0
+
+    def _own(self, moment: float) -> Iterator[int]:
+        start = datetime.fromtimestamp(moment, self.zone)
         try:
             times = CronSim(_expression(self._cron), start)
         except (CronSimError, ValueError) as error:
@@ -78,4 +107,23 @@ class Ticks:
                 f"The cron expression {quoted(self._cron)} cannot be read: {cause}. {_FORM}"
             ) from None
         # From inside a repeated hour, cronsim offers that hour's first pass again.
-        return (tick for time in times if (tick := time.timestamp()) > moment)
+        return (tick for time in times if (tick := round(time.timestamp())) > moment)
+
+
+def followed(store: Schedules, after: Sequence[str]) -> dict[str, Schedule]:
+    """These schedules, those that they follow, and so on."""
+    names, found = [*after], dict[str, Schedule]()
+    for name in names:
+        if name not in found and (entry := store.get(name)):
+            found[name] = entry.schedule
+            names += entry.schedule.after
+    return found
+
+
+def ticks_of(store: Schedules, schedule: Schedule) -> Ticks:
+    """A follower's are those of the schedules that it follows, in the zone of the first."""
+    sources = followed(store, schedule.after).values() if schedule.after else [schedule]
+    clocks = [*dict.fromkeys((each.cron, each.timezone) for each in sources if each.cron)]
+    if not clocks:
+        raise UsageError(f"The schedules that {quoted(schedule.name)} follows are gone.")
+    return Ticks(*clocks[0], [Ticks(*each) for each in clocks[1:]])

@@ -10,7 +10,7 @@ from dagdispatch.state.codec import encode
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.past import past_calls
 from dagdispatch.state.stored import RunInfo
-from dagdispatch.state.ticks import ended_fact
+from dagdispatch.state.ticks import ended_fact, noting
 
 
 def remembering(
@@ -25,7 +25,7 @@ def remembering(
     yield from past_calls(keys, info, header, records)
     if origin := info.origin:
         fact = ended_fact(info, header, () if header.state == SUCCESS else passed)
-        yield "ZADD", keys.ticks(origin.schedule), origin.tick, encode(fact)
+        yield from noting(keys, origin.schedule, [fact])
 
 
 def announcing(keys: Keys, info: RunInfo, now: float) -> Iterator[Call]:

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Final, NamedTuple
@@ -16,7 +16,7 @@ from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError
 from dagdispatch.model.records import Record
 from dagdispatch.state.channel import Call, StaleError, pairs, script
-from dagdispatch.state.codec import encode
+from dagdispatch.state.codec import DamageError, encode
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.fleet import (
     Fleet,
@@ -27,11 +27,12 @@ from dagdispatch.state.fleet import (
     read_memory,
 )
 from dagdispatch.state.messages import FleetChanged, Message, decode_message
+from dagdispatch.state.order import Order
 from dagdispatch.state.rq import RQFailure
 from dagdispatch.state.runs import Runs, RunSource, Summary
 from dagdispatch.state.schedules import Schedules
 from dagdispatch.state.server import Server
-from dagdispatch.state.stored import LeaderInfo
+from dagdispatch.state.stored import LeaderInfo, RunInfo
 from dagdispatch.state.submit import delete_call
 
 log = logging.getLogger("dagdispatch.dispatcher")
@@ -160,7 +161,17 @@ class Leadership:
         return self.keys.rq.failures(self.channel, queue, now)
 
     def a_tick_is_due(self, now: float) -> bool:
-        return Schedules(self.keys, self.channel).any_due(now)
+        return Schedules(self.keys, self.channel).next_due() <= now
+
+    def in_turn(
+        self, behind: Mapping[str, Sequence[str]], infos: Mapping[str, RunInfo]
+    ) -> Iterator[tuple[str, str]]:
+        """Those `inOrder` tasks, given by run, whose turn has come."""
+        order = Order(self.keys, self.channel, self._runs)
+        for run, tasks in behind.items():
+            with suppress(DamageError, DecodeError):  # They wait, and other runs go on.
+                held = order.holdups(infos[run], tasks)
+                yield from ((run, task) for task in tasks if task not in held)
 
     def stand_in(self, run: str) -> Summary:
         return self._runs.stand_in(run)

@@ -59,8 +59,9 @@ def past_calls(
     families, origin, ended = defaultdict[str, list[Record]](list), info.origin, header.ended or 0
     for task, record in records.items():
         families[family(task)].append(record)
-    tasks = {n: _task(each, header.started) for n, each in islice(families.items(), KEPT_TASKS)}
-    redone = header.started > info.created or bool(origin and origin.take > 1)
+    since = header.started if header.started > info.created else 0
+    tasks = {n: _task(each, since) for n, each in islice(families.items(), KEPT_TASKS)}
+    redone = bool(since) or bool(origin and origin.take > 1)
     what = info.id, info.label, origin.text if origin else None, header.state
     times = info.created, header.started, ended, info.is_late(header, 0)
     text = encode(PastRun(*what, *times, redone, tasks))

@@ -1,19 +1,34 @@
 """Schedules, and the checked graph that each keeps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from math import ceil, inf
+from typing import Any, Final, Literal, NamedTuple
 
 from msgspec import Struct, json
 
 from dagdispatch.model.graph import Graph
-from dagdispatch.state.channel import PAGE, Channel, script
+from dagdispatch.state.channel import PAGE, Call, Channel, script
 from dagdispatch.state.codec import decode_graph, encode, encode_settings
+from dagdispatch.state.commit import flat
+from dagdispatch.state.endings import ring
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.messages import Shipment
+from dagdispatch.state.past import KEPT_SECONDS
+from dagdispatch.state.stored import Hook
 from dagdispatch.state.submit import UPLOAD_SECONDS
+from dagdispatch.state.ticks import TickLog
 
-Overlap = Literal["skip", "allow"]
+Overlap = Literal["skip", "allow", "queue"]
+CatchUp = Literal["latest", "all"]
+Redo = Literal["failed", "all"]
+
+LIVE: Final = ""
+BEHIND: Final = "behind"
+"""Lanes, in which runs take their turns. Each backfill is one more, under its id."""
+MOST_TICKS: Final = 10_000
+"""In a queue, or in a backfill."""
+KEPT_FACTS: Final = 5 * MOST_TICKS
 
 
 class Tick(Struct, frozen=True):
@@ -23,11 +38,39 @@ class Tick(Struct, frozen=True):
     run: str | None = None
     note: str | None = None
     """Why it has no run."""
+    text: str = ""
+
+
+class Start(Struct, frozen=True):
+    """A tick that is to have a run, which may not exist yet."""
+
+    tick: int
+    take: int = 1
+    lane: str = LIVE
+    basis: str = ""
+
+
+class Going(Struct, frozen=True, array_like=True):
+    tick: int
+    run: str
+    lane: str
+
+
+class StoredBackfill(Struct, frozen=True):
+    id: str
+    first: int
+    last: int
+    total: int
+    max_runs: int
+    redo: Redo | None
+    todo: tuple[tuple[int, int], ...]
+    """Each tick that it has yet to start, with the take that its run would be."""
 
 
 class Schedule(Struct, frozen=True):
     name: str
     cron: str
+    """Empty for a follower."""
     timezone: str
     overlap: Overlap
     params: dict[str, Any]
@@ -37,17 +80,50 @@ class Schedule(Struct, frozen=True):
     graph: str
     """The id of the stored graph."""
     next: float
-    firing: float | None = None
-    """A tick that is to have a run, which may not exist yet."""
+    firing: Start | float | None = None
+    """Format 1 has only the tick."""
     last: Tick | None = None
     last_run: str | None = None
     shipment: Shipment = Shipment()
     project: str = ""
+    graph_name: str = ""
+    hooks: tuple[Hook, ...] = ()
+    ordered: bool = False
+    """Its graph has an `inOrder` task."""
+    after: tuple[str, ...] = ()
+    catch_up: CatchUp = "latest"
+    added: float = 0.0
+    paused: bool = False
+    queue: tuple[int, ...] = ()
+    """Ticks that wait for their turn, the oldest first."""
+    behind: tuple[int, ...] = ()
+    """The same for those of a follower that follow a backfill's runs."""
+    backfills: tuple[StoredBackfill, ...] = ()
+    going: tuple[Going, ...] = ()
+    """Its runs that may not have ended."""
+    last_success: float | None = None
+    left_out: int = 0
+    """How many ticks got no run, apart from those of a pause."""
 
     @property
-    def due(self) -> float:
-        """The tick to deal with next."""
-        return self.firing or self.next
+    def starting(self) -> Start | None:
+        firing = self.firing
+        return Start(round(firing)) if isinstance(firing, float | int) else firing
+
+    @property
+    def owed(self) -> set[int]:
+        """The ticks that will get a run, and have yet to."""
+        waiting = (tick for each in self.backfills for tick, _ in each.todo)
+        starting = [self.starting.tick] if self.starting else []
+        return {*self.queue, *self.behind, *waiting, *starting}
+
+
+class TickEnding(NamedTuple):
+    """Word that a schedule's run has ended."""
+
+    schedule: str
+    tick: int
+    stored: bytes
 
 
 class StoredSchedule(NamedTuple):
@@ -70,22 +146,59 @@ class Schedules:
         text = self._channel.one("HGET", self._keys.schedules, name)
         return _entry(text) if text else None
 
-    def any_due(self, now: float) -> bool:
-        return bool(self._channel.one("ZCOUNT", self._keys.schedules_due, "-inf", now))
+    def log(self, name: str) -> TickLog:
+        return TickLog(self._keys, self._channel, name)
 
-    def due(self, now: float) -> list[StoredSchedule]:
+    def next_due(self) -> float:
+        """When there is next something to do."""
+        first, endings = self._channel.call(
+            ("ZRANGE", self._keys.schedules_due, 0, 0, "WITHSCORES"),
+            ("EXISTS", self._keys.tick_endings),
+        )
+        return 0 if endings else float(first[1]) if first else inf
+
+    def due(self, now: float) -> list[Schedule]:
         names = self._channel.one("ZRANGEBYSCORE", self._keys.schedules_due, "-inf", now)
-        found = (_entry(text) for text in self._channel.fields(self._keys.schedules, names) if text)
-        # Another caller may have fired one between the two reads.
-        return [each for each in found if each.schedule.due <= now]
+        return [_entry(t).schedule for t in self._channel.fields(self._keys.schedules, names) if t]
 
-    def swap(self, old: StoredSchedule | None, new: Schedule) -> StoredSchedule | None:
-        """Store `new`, unless the schedule has changed since `old` was read."""
-        entry = StoredSchedule(new, encode(new))
-        return entry if self._change(new.name, old, entry) else None
+    def endings(self) -> list[TickEnding]:
+        found = self._channel.one("ZRANGE", self._keys.tick_endings, 0, -1)
+        decoded = zip(map(json.decode, found), found, strict=True)
+        return [TickEnding(name, tick, text) for (name, tick, _), text in decoded]
+
+    def forget(self, ending: TickEnding) -> None:
+        self._channel.one("ZREM", self._keys.tick_endings, ending.stored)
+
+    def last_ring(self) -> bytes:
+        last = self._channel.one("XREVRANGE", self._keys.bell, "+", "-", "COUNT", 1)
+        return bytes(last[0][0]) if last else b"0-0"
+
+    def await_ring(self, after: bytes, seconds: float) -> None:
+        """Until a schedule's run ends or a schedule is changed."""
+        if seconds > 0:
+            read = "XREAD", "BLOCK", ceil(seconds * 1000), "STREAMS", self._keys.bell, after
+            self._channel.call(read, blocks=seconds)
+
+    def swap(
+        self, old: StoredSchedule | None, new: Schedule, calls: Iterable[Call] = ()
+    ) -> StoredSchedule | None:
+        """Store `new` and make the calls, unless the schedule has changed since `old` was read.
+
+        It is then due until someone has seen to it, and lets it `rest`.
+        """
+        entry, log = StoredSchedule(new, encode(new)), self._keys.ticks(new.name)
+        # A backfill's ticks are the oldest, and it needs them.
+        trim = "ZREMRANGEBYRANK", log, 0, -1 - KEPT_FACTS * (2 if new.backfills else 1)
+        more = [*calls, trim, ("PERSIST", log), ring(self._keys)]
+        return entry if self._change(new.name, old, entry, 0, more) else None
+
+    def rest(self, entry: StoredSchedule) -> bool:
+        schedule = entry.schedule
+        return self._change(schedule.name, entry, entry, schedule.next if schedule.cron else inf)
 
     def remove(self, old: StoredSchedule) -> bool:
-        return self._change(old.schedule.name, old, None)
+        name = old.schedule.name
+        return self._change(name, old, None, 0, [("EXPIRE", self._keys.ticks(name), KEPT_SECONDS)])
 
     def upload(self, id: str, graph: Graph) -> None:
         """Store a graph, a page at a time. It lapses unless a schedule soon takes it."""
@@ -102,13 +215,21 @@ class Schedules:
             parts.append(text)
         return decode_graph(parts[0], parts[1:])
 
-    def _change(self, name: str, old: StoredSchedule | None, new: StoredSchedule | None) -> bool:
+    def _change(
+        self,
+        name: str,
+        old: StoredSchedule | None,
+        new: StoredSchedule | None,
+        due: float,
+        calls: Iterable[Call] = (),
+    ) -> bool:
         keys = self._keys
         graphs = [keys.scheduled_graph(each.schedule.graph if each else "") for each in (new, old)]
         texts = [each.text if each else b"" for each in (old, new)]
-        due = new.schedule.due if new else 0
         involved = [keys.schedules, keys.schedules_due, *graphs]
-        return bool(self._channel.one(*script("schedule", involved, name, *texts, due)))
+        return bool(
+            self._channel.one(*script("schedule", involved, name, *texts, due, *flat(calls)))
+        )
 
 
 def _entry(text: bytes) -> StoredSchedule:

@@ -43,6 +43,7 @@ class Origin(Struct, omit_defaults=True, frozen=True):
     previous: int | None = None
     """The schedule's tick before it."""
     backfill: bool = False
+    zone: str = "UTC"
 
 
 class Hook(Struct, omit_defaults=True, frozen=True):

@@ -4,14 +4,15 @@ Facts are only ever added, to a sorted set by tick, so those who write them need
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
 from typing import Final, NamedTuple
 
 from msgspec import Struct, json
 
 from dagdispatch.model.records import Header
-from dagdispatch.model.states import FAILED, RUNNING
-from dagdispatch.state.channel import Channel, pages
+from dagdispatch.model.states import FAILED, RUNNING, SUCCESS
+from dagdispatch.state.channel import Call, Channel, pages
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.stored import RunInfo
 
@@ -36,8 +37,11 @@ class Ended(Struct, array_like=True, tag="ended", frozen=True):
     started: float
     ended: float
     late: bool
+    backfill: bool
     passed: tuple[str, ...] = ()
     """If it did not succeed: the `inOrder` tasks that let the next tick's go all the same."""
+    note: str | None = None
+    """Why it could not be submitted, and so has no `run`."""
 
 
 class LeftOut(Struct, array_like=True, tag="left", frozen=True):
@@ -66,8 +70,21 @@ class TickRecord(NamedTuple):
 
 def ended_fact(info: RunInfo, header: Header, passed: Iterable[str] = ()) -> Ended:
     assert info.origin and header.ended is not None
-    times = header.started, header.ended, info.is_late(header, 0)
+    times = header.started, header.ended, info.is_late(header, 0), info.origin.backfill
     return Ended(info.origin.tick, info.origin.take, info.id, header.state, *times, (*passed,))
+
+
+def basis_of(leaders: Sequence[TickRecord | None]) -> str | None:
+    """What a follower's run of a tick would rest on. None unless all that it follows succeeded."""
+    endings = [each.ending for each in leaders if each and each.ending and each.state == SUCCESS]
+    if len(endings) < len(leaders):
+        return None
+    return sha256(json.encode(sorted((e.run, e.started) for e in endings))).hexdigest()[:12]
+
+
+def noting(keys: Keys, schedule: str, facts: Sequence[Fact]) -> Iterator[Call]:
+    for page in pages(facts):
+        yield "ZADD", keys.ticks(schedule), *(w for f in page for w in (f.tick, json.encode(f)))
 
 
 class TickLog:
@@ -86,7 +103,7 @@ class TickLog:
             facts = defaultdict[int, list[Fact]](list)
             for fact in map(_decode, texts):
                 facts[fact.tick].append(fact)
-            runs = [*{f.run for each in facts.values() for f in each if type(f) is not LeftOut}]  # type: ignore[union-attr]
+            runs = [*{f.run for e in facts.values() for f in e if not isinstance(f, LeftOut)}]
             active = self._active_among(runs)
             records = {tick: _record(each, active) for tick, each in facts.items()}
             if all(each.ending or each.state != FAILED for each in records.values()):
@@ -96,14 +113,16 @@ class TickLog:
             if before == texts:
                 return records
 
-    def first(self) -> int | None:
-        found = self._channel.one("ZRANGE", self._key, 0, 0)
-        return _decode(found[0]).tick if found else None
-
-    def reach(self, facts: int) -> int | None:
-        """The tick at which the latest so many facts begin, if there are that many."""
-        found = self._channel.one("ZREVRANGE", self._key, facts, facts)
-        return _decode(found[0]).tick if found else None
+    def latest(self, most: int, since: float) -> dict[int, TickRecord]:
+        """The last `most` ticks that it knows, from `since` on."""
+        facts = 2 * most
+        while True:
+            edge = self._channel.one("ZREVRANGE", self._key, facts, facts)
+            first = max(_decode(edge[0]).tick if edge else 0, since)
+            found = self.between(first, float("inf"))
+            if len(found) >= most or first == since:
+                return dict([*found.items()][-most:])
+            facts *= 2
 
     def runs_starting(self, prefix: str) -> dict[str, str]:
         """The latest run of each tick whose text begins so. `prefix` has no wildcard."""
@@ -132,4 +151,4 @@ def _record(facts: list[Fact], active: set[str]) -> TickRecord:
     if not own:
         return TickRecord(FAILED, run, take, "how its run ended is not known", None, basis)
     last = max(own, key=lambda each: each.ended)
-    return TickRecord(last.state, run, take, None, last, basis, len(endings) - 1)
+    return TickRecord(last.state, run or None, take, last.note, last, basis, len(endings) - 1)

@@ -31,6 +31,7 @@ from dagdispatch.submission.shipping import Say
 MEASURED_TASKS: Final = 20_000
 """Larger graphs are not worth reading the times of earlier runs for."""
 REMEMBERED_RESUMES: Final = 20
+_MAY_WAIT: Final = frozenset({"requests", "delay", "poll", "in_order"})
 _IMPORTERS: Final = (("dagdispatch.worker.calls", "load"), ("dagdispatch.manifest.modules", "_run"))
 
 
@@ -93,7 +94,7 @@ def submit(
             kept = resumed.kept
             expected = (
                 None
-                if kept or _has_requests(graph)
+                if kept or _has_unknown_waits(graph)
                 else expected_seconds(graph, order, slots, measured)
             )
             workers.await_joining()
@@ -134,8 +135,8 @@ def _of_a_schedule(session: Session, owner: str, stored: Shipment, holder: str) 
     return shipping.for_another_run(stored)
 
 
-def _has_requests(graph: Graph) -> bool:
-    return any("requests" in task.__dict__ for task in graph.tasks.values())
+def _has_unknown_waits(graph: Graph) -> bool:
+    return not all(_MAY_WAIT.isdisjoint(task.__dict__) for task in graph.tasks.values())
 
 
 @contextmanager

@@ -1,0 +1,36 @@
+"""The value of `webhook`. No message quotes it, since a URL may hold a password or a token."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Final
+
+from dagdispatch.manifest import actions, values
+from dagdispatch.manifest.values import BadValueError
+from dagdispatch.model.states import EVENTS, USUAL_EVENTS
+
+MOST: Final = 10
+NAME: Final = "^[A-Za-z0-9_]{1,64}$"
+_FORM: Final = "Write {url: https://HOST/PATH, on: [failed, late]}, or name: NAME in place of url."
+
+
+def webhooks(value: Any) -> str | list[dict[str, Any]]:
+    if isinstance(value, str):
+        return actions.url(value)
+    listed = value if isinstance(value, list | tuple) else [value]
+    if len(listed) > MOST:
+        raise BadValueError(f"lists more than {MOST}", "Have one receiver pass it on.")
+    return [_one({"url": each} if isinstance(each, str) else each) for each in listed]
+
+
+def _one(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or {*given} - {"on"} not in ({"url"}, {"name"}):
+        raise BadValueError("takes either url or name, and perhaps on", _FORM)
+    events = values.list_of(values.text)(given.get("on", USUAL_EVENTS))
+    if not events or not {*events} <= {*EVENTS}:
+        raise BadValueError("has an empty or unknown event in on", f"Use {', '.join(EVENTS)}.")
+    if "url" in given:
+        return {"url": actions.url(given["url"]), "on": events}
+    if not re.fullmatch(NAME, name := values.text(given["name"])):
+        hint = "The name oncall stands for the dispatcher's DAGDISPATCH_WEBHOOK_ONCALL."
+        raise BadValueError("has a name that is not 1 to 64 letters, digits or _", hint)
+    return {"name": name, "on": events}

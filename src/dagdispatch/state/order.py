@@ -1,0 +1,102 @@
+"""Whether an `inOrder` task's turn has come. The dispatcher asks it, and so does `why`."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Final, Literal, NamedTuple
+
+from dagdispatch.model.rules import counts_as
+from dagdispatch.model.states import FINISHED, PENDING, RUNNING, SKIPPED, SUCCESS
+from dagdispatch.state.channel import Channel
+from dagdispatch.state.keys import Keys
+from dagdispatch.state.runs import Runs
+from dagdispatch.state.schedules import Schedules
+from dagdispatch.state.stored import RunInfo
+from dagdispatch.state.ticks import TickRecord, basis_of
+
+_MOST_SKIPS: Final = 100
+
+
+class Holdup(NamedTuple):
+    tick: int
+    kind: Literal["task", "gone", "start", "leader"]
+    """The task itself; the tick's run, which is not kept; its start; or a schedule it follows."""
+    state: str = PENDING
+    name: str | None = None
+    """The run, or the schedule that it follows."""
+
+
+class Order:
+    """For one moment. A tick is owed before it is in the log, so schedules are read first."""
+
+    def __init__(self, keys: Keys, channel: Channel, runs: Runs) -> None:
+        self._schedules = Schedules(keys, channel)
+        self._runs = runs
+        self._get = cache(self._schedules.get)
+
+    def holdups(self, info: RunInfo, tasks: Sequence[str]) -> dict[str, Holdup]:
+        """Of those that have to wait. Beyond a skip, only what has yet to end holds one up."""
+        found, origin = dict[str, Holdup](), info.origin
+        for skips in range(_MOST_SKIPS):
+            if not (tasks and origin and origin.previous):
+                break
+            tick = origin.previous
+            coming, record = self._outlook(origin.schedule, tick)
+            if coming or not (record and record.take):
+                holdups = dict.fromkeys(tasks, coming) if coming else {}
+                origin = None
+            elif summaries := self._runs.summaries([record.run] if record.run else []):
+                states = self._states(summaries[0].info.id, record, tasks)
+                holdups = {
+                    task: Holdup(tick, "task", state, record.run)
+                    for task, state in states.items()
+                    if state not in (SUCCESS, SKIPPED)
+                }
+                tasks = [task for task, state in states.items() if state == SKIPPED]
+                origin = summaries[0].info.origin
+            else:
+                passed = {*(record.ending.passed if record.ending else ())}
+                stuck = [task for task in tasks if record.state != SUCCESS and task not in passed]
+                holdups, origin = dict.fromkeys(stuck, Holdup(tick, "gone", record.state)), None
+            found |= {t: h for t, h in holdups.items() if not (skips and h.state in FINISHED)}
+        return found
+
+    def _states(self, run: str, record: TickRecord, tasks: Sequence[str]) -> dict[str, str]:
+        """As they count. One that the run does not have, and never will, counts as skipped."""
+        rows, states = self._runs.rows(run, tasks), {}
+        for task, own in zip(tasks, self._runs.reader.records(run, tasks), strict=True):
+            if task in rows:
+                states[task] = counts_as(own.state, rows[task].task.allow_failure)
+            elif record.state == SUCCESS or "/" not in task:
+                states[task] = SKIPPED
+            else:  # It is in a child graph that was not expanded.
+                states[task] = PENDING if record.state == RUNNING else record.state
+        return states
+
+    def _outlook(
+        self, name: str, tick: int, depth: int = 0
+    ) -> tuple[Holdup | None, TickRecord | None]:
+        """What a run that the tick will get is waiting for, and what the tick has had so far."""
+        entry = self._get(name)
+        schedule = entry.schedule if entry and depth < _MOST_SKIPS else None
+        leaders = {
+            each: self._outlook(each, tick, depth + 1)
+            for each in (schedule.after if schedule else ())
+        }
+        own = self._schedules.log(name).get(tick)
+        if schedule and (tick in schedule.owed or (schedule.cron and tick >= schedule.next)):
+            return Holdup(tick, "start"), own
+        if not (schedule and leaders) or not all(c or (r and r.take) for c, r in leaders.values()):
+            return None, own
+        for leader, (coming, record) in leaders.items():
+            if (coming and coming.state not in FINISHED) or (record and record.state == RUNNING):
+                return Holdup(tick, "leader", name=leader), own
+        records = [record for _, record in leaders.values()]
+        if all(r and r.ending and r.ending.ended < schedule.added for r in records):
+            return None, own
+        if basis := basis_of(records):
+            unheard = own is None or (own.run and basis != own.basis)
+            return Holdup(tick, "start") if unheard else None, own
+        for leader, (coming, record) in leaders.items() if own is None else ():
+            if coming or (record and record.state != SUCCESS):
+                return coming or Holdup(tick, "leader", record.state if record else "", leader), own
+        return None, own

@@ -1,0 +1,204 @@
+"""Past ticks get one run each, in order, with their followers, whoever dies."""
+
+import json
+from datetime import date, timedelta
+
+import pytest
+from click.testing import CliRunner
+
+from dagdispatch import DagDispatchError, Graph
+from dagdispatch.cli import main
+from tests.e2e.test_manual import DOCS, run_session, steady
+from tests.support.fleet import Fleet
+from tests.support.manual import blocks
+from tests.support.waiting import wait_until
+
+DAY = "${DAGDISPATCH_PARAM_TICK:0:10}"
+NEW_YEAR = "0 0 1 1 *"
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    fleet = Fleet(tmp_path_factory.mktemp("backfills"))
+    fleet.quick_clocks(0.5)
+    yield fleet.start(4)
+    fleet.close()
+
+
+def add(fleet, graph, cron=None, **options):
+    """Paused, so that no live tick falls into a test."""
+    name = fleet.client.schedules.add(graph, cron, **options).name
+    return fleet.client.schedules.pause(name) if cron else None
+
+
+def lines(fleet, name):
+    file = fleet.folder / name
+    return file.read_text().split() if file.exists() else []
+
+
+def published(name, **keys):
+    """It fails while the file NAME-bad-DAY exists."""
+    script = f"test ! -e {name}-bad-{DAY}; echo {DAY} >> {name}"
+    return Graph(name).add_node("publish", run=script, in_order=True, **keys)
+
+
+def held_up(fleet, run, words):
+    def text():
+        try:
+            return str(fleet.client.run(run).why("publish"))
+        except DagDispatchError:
+            return ""
+
+    return wait_until(lambda: words in (said := text()) and said, timeout=60, what=words)
+
+
+def cli(fleet, *words, code=0):
+    result = CliRunner().invoke(main, [*words, "--redis-url", fleet.url])
+    assert result.exit_code == code, result.output
+    return result
+
+
+def test_sixty_days_are_published_once_and_in_order_while_leaders_are_killed(fleet):
+    client, folder = fleet.client, fleet.folder
+    days = [str(date(2025, 3, 1) + timedelta(n)) for n in range(60)]
+    awaited, bad = days[10], days[29]  # On the 30th, Paris has no 02:30.
+    for day in {*days} - {awaited}:
+        (folder / f"in-{day}").touch()
+    (folder / f"bad-{bad}").touch()
+    elt = (
+        Graph("elt")
+        .add_node("arrived", run=f"test -e in-{DAY}", poll=0.05, timeout=600)
+        .add_node("load", run=f"test ! -e bad-{DAY}", depends_on="arrived")
+        .add_node("publish", run=f"echo {DAY} >> elt", depends_on="load", in_order=True)
+    )
+    add(fleet, elt, "30 2 * * *", timezone="Europe/Paris")
+    add(fleet, published("report"), after="elt")
+
+    def kill_the_leader(after):
+        fleet.dispatcher()
+        wait_until(lambda: len(lines(fleet, "elt")) >= after, timeout=90)
+        leader = fleet.leader()
+        leader.kill()
+        leader.wait()
+
+    backfill = client.backfill("elt", days[0], days[-1], max_runs=3)
+    assert len(backfill.planned) == 60 and backfill.planned[29] == "2025-03-30T03:00:00+02:00"
+    kill_the_leader(after=4)
+    held_up(fleet, f"elt@{days[12]}", "where it is pending")
+    wait_until(
+        lambda: lines(fleet, "elt") == days[:10] and backfill.progress().counts["running"] == 3
+    )
+    assert backfill.progress().counts == {"success": 10, "running": 3, "queued": 47}
+    (folder / f"in-{awaited}").touch()
+    kill_the_leader(after=18)
+    assert "retry --run" in held_up(fleet, f"elt@{days[30]}", "was blocked by a failure")
+    assert lines(fleet, "elt") == days[:29]
+    (folder / f"bad-{bad}").unlink()
+    wait_until(lambda: client.backfill("elt", days[0], days[-1], redo="failed").planned)
+    kill_the_leader(after=40)
+    assert backfill.wait(100).succeeded
+    wait_until(lambda: client.history("report").counted == 60, timeout=90)
+
+    assert lines(fleet, "elt") == lines(fleet, "report") == days
+    runs = client.find_runs("elt", limit=100).runs
+    assert len(runs) == 61 and {run.tick for run in runs} == {*backfill.planned}
+    assert client.run(f"elt@{awaited}").task("arrived").attempts == 1
+    history = client.history("elt", since=days[0])
+    assert [(t.tick[:10], t.redone) for t in history.ticks if t.redone] == [(bad, 1)]
+    load = next(task for task in history.tasks if task.task == "load")
+    assert (history.redone, load.runs, load.failures, load.retries) == (1, 61, 1, 0)
+    assert fleet.audit() == []
+
+
+def test_a_skip_lets_the_next_go_and_a_deleted_failure_does_not(fleet):
+    client = fleet.client
+    add(fleet, published("yearly"), NEW_YEAR)
+    for year in (2001, 2003):
+        (fleet.folder / f"yearly-bad-{year}-01-01").touch()
+    backfill = client.backfill("yearly", "2001-01-01", "2004-01-01")
+    held_up(fleet, "yearly@2002", "where it failed")
+    client.run("yearly@2001").mark("publish", "skipped")
+    held_up(fleet, "yearly@2004", "where it failed")
+    client.run("yearly@2003").delete()
+    assert "--redo all" in held_up(fleet, "yearly@2004", "failed and is not kept")
+    (fleet.folder / "yearly-bad-2003-01-01").unlink()
+    assert client.backfill("yearly", "2001-01-01", "2004-01-01").planned == []
+    client.backfill("yearly", "2003-01-01", "2003-01-01", redo="failed")
+    assert backfill.wait(60).succeeded
+    assert lines(fleet, "yearly") == ["2002-01-01", "2003-01-01", "2004-01-01"]
+
+
+def test_a_follower_waits_for_all_and_runs_again_when_one_is_redone(fleet):
+    client = fleet.client
+    add(fleet, Graph("north").add_node("a"), NEW_YEAR)
+    add(fleet, published("south"), "0 0 1 1,7 *")
+    add(fleet, published("joined"), after=["north", "south"])
+    (fleet.folder / "south-bad-2001-01-01").touch()
+    assert client.backfill("north", "2001-01-01", "2002-01-01").wait(60).succeeded
+    assert not client.backfill("south", "2001-01-01", "2001-01-01").wait(60).succeeded
+    assert client.backfill("south", "2002-01-01", "2002-07-01").wait(60).succeeded
+    held_up(fleet, "joined@2002", "until that of south is redone")
+    (fleet.folder / "south-bad-2001-01-01").unlink()
+    client.run("south@2001").retry()
+    wait_until(lambda: lines(fleet, "joined") == ["2001-01-01", "2002-01-01"])
+    client.backfill("north", "2002-01-01", "2002-01-01", redo="all")
+    wait_until(lambda: lines(fleet, "joined")[2:] == ["2002-01-01"])
+    assert len(client.find_runs("joined").runs) == 3
+    with pytest.raises(DagDispatchError, match="First remove"):
+        client.schedules.remove("north")
+    with pytest.raises(DagDispatchError, match="circle"):
+        client.schedules.add(Graph("north"), after="joined", replace=True)
+
+
+def test_the_command_plans_detaches_cancels_and_fills_the_rest(fleet):
+    add(fleet, Graph("gated").add_node("a", run="test -e gate", poll=0.05, timeout=600), NEW_YEAR)
+    range_ = "backfill", "gated", "--from", "2001-01-01", "--to", "2003-06-01"
+    assert cli(fleet, *range_, "--dry-run").stdout.split() == [
+        f"{year}-01-01T00:00:00+00:00" for year in (2001, 2002, 2003)
+    ]
+    assert not fleet.client.schedules.get("gated").backfills
+    cli(fleet, *range_, "--detach")
+    wait_until(lambda: "1 of 3 started" in cli(fleet, "schedule", "list").stdout)
+    assert cli(fleet, "backfill", "gated", "--cancel").stdout == "Cancelled 3 ticks.\n"
+    assert fleet.client.run("gated@2001").wait(60).state == "cancelled"
+    (fleet.folder / "gate").touch()
+    assert "1 cancelled, 2 success" in cli(fleet, *range_, code=1).stdout
+    assert json.loads(cli(fleet, *range_, "--redo", "failed", "--json").stdout)["succeeded"]
+    shown = cli(fleet, "history", "gated").stdout
+    assert "redone 1 time" in shown and "back to 2004-01-01" in shown
+
+
+def test_what_makes_no_sense_is_refused(fleet):
+    add(fleet, Graph("minutely"), "* * * * *")
+    add(fleet, Graph("noon"), "0 12 * * *")
+    for words, arguments in {
+        "No such schedule": ("nobody", "2001-01-01", "2001-01-02"),
+        "is after": ("noon", "2001-01-02", "2001-01-01"),
+        "has no tick": ("noon", "2001-01-01T13:00", "2001-01-01T14:00"),
+        "more than 10,000": ("minutely", "2001-01-01", "2020-01-01"),
+        "in the future": ("noon", "2001-01-01", "2100-01-01"),
+        "between the years": ("noon", "0201-01-01", "2001-01-01"),
+        "not a time": ("noon", "2001-02-30", "2001-03-01"),
+    }.items():
+        with pytest.raises(DagDispatchError, match=words):
+            fleet.client.backfill(*arguments)
+    add(fleet, Graph("dawn"), "0 6 * * *")
+    for words, options in {
+        "No such schedule": {"after": "nobody"},
+        "no tick in common": {"after": ["noon", "dawn"]},
+        "circle": {"after": "graph"},
+        "not both": {"after": "noon", "cron": "@daily"},
+        "go with --cron": {"after": "noon", "catch_up": "all"},
+    }.items():
+        with pytest.raises(DagDispatchError, match=words):
+            fleet.client.schedules.add(Graph(), **options)
+
+
+def test_the_manuals_backfill_runs_with_no_server(laptop):
+    graph, session, *_ = blocks(DOCS / "schedules.md", "yaml", "console")
+    laptop.write(graph.file, graph.text)
+    steps = [step.split("\n", 1) for step in f"\n{session.text}".split("\n$ ")[1:]]
+    outputs = run_session([step[0] for step in steps], laptop)
+    for (command, *shown), output in zip(steps, outputs, strict=True):
+        printed = iter(steady(output))
+        assert all(line in printed for line in steady("".join(shown))), f"{command}\n{output}"
