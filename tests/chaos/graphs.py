@@ -7,13 +7,14 @@ from tests.chaos.tasks import PERIOD, SHELL, SIZES, STARTS
 
 ITEMS = [1, 2, 3]
 WORK = "tests.chaos.tasks:work"
+BRISK = "tests.chaos.tasks:brisk"
 CACHED = "cached"
 UNMARKED = (CACHED, "pick", "memo")
 SCHEDULED = "scheduled"
 SPARED = "spared"
 """A queue whose worker meets only the server's faults. Of a start that both the server and its
 worker have lost, nobody can know."""
-COPIES = {"copy": "source", "each": "source", "memo": "pick"}
+COPIES = {"copy": "source", "each": "source", "memo": "pick", "locked23": "locked11"}
 """Each task whose result must be that of another."""
 
 
@@ -50,6 +51,11 @@ def make(random, folder):
 
     gate = some()
     tasks |= {f"tiny{n}": _task([f"tiny{n - 20}"] if n >= 20 else gate) for n in range(60)}
+    for name, limit in {"locked": {"mutex": ["db"]}, "capped": {"build": True}}.items():
+        for n in range(24):
+            needs = [f"{name}{n - 12}"] if n >= 12 else gate
+            reads = {"result": f"${{{{ results.{needs[0]} }}}}" if n >= 12 else n}
+            tasks[f"{name}{n}"] = _task(needs, args=reads, call=BRISK, **limit)
     tasks |= {f"rated{n}": _task(some(), category="api") for n in range(3)}
     for n in range(5):
         requests = {"gpu": random.choice([1, 1, 2]), "disk": random.choice([1, 3])}

@@ -61,6 +61,11 @@ def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False, *
     return result
 
 
+def brisk(**keys):
+    """Under this name it is always tiny, and so goes in batches."""
+    return work(**keys)
+
+
 def requests_beyond_the_offer(locks):
     worker = os.environ.get("WORKER")
     for id in filter(None, os.environ.get("DAGDISPATCH_RESOURCE_GPU", "").split(",")):
