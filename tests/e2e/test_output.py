@@ -148,3 +148,25 @@ def test_the_page_on_decorators_can_be_followed(fleet, cli, tmp_path):
     printed = cli("submit", str(tmp_path / flow.file), "-p", "day=monday", "--output", "grouped")
     assert printed.startswith("==> announce <==\n22 rows on monday\n")
     exec(unit_test.text, {})
+
+
+def test_a_poll_shows_its_last_answer_and_can_be_debugged(fleet, tmp_path):
+    gate = tmp_path / "gate"
+    script = f"if [ -e {gate} ]; then echo there; else echo not there so far; exit 1; fi"
+    graph = Graph().add_node("go", external=True).add_node("a", run=script, poll=0.1, timeout=90, depends_on="go")  # fmt: skip
+    run = fleet.client.submit(graph)
+    outputs, layout = Outputs(run.session, run.id, live=True), Layout("prefixed")
+    run.mark("go", "success", wait=60)
+    wait_until(lambda: any(event.text == "not yet" for event in run.events()))
+    assert run.debug("a").error == "not yet"
+    assert set(layout.text(outputs.news())) <= {b"a | not there so far\n"}
+    gate.touch()
+    run.wait(60)
+    assert [*layout.text(outputs.news())] == [b"a | there\n"]
+
+
+def test_a_schedule_keeps_the_types_of_params(fleet, tmp_path):
+    (tmp_path / "typed.py").write_text("from dagdispatch import graph, shell\n@graph(deadline='1h')\ndef typed(n: int): shell('true')")  # fmt: skip
+    fleet.client.schedules.add(load(tmp_path / "typed.py"), "0 0 1 1 *", params={"n": "3"})
+    assert CliRunner().invoke(main, ["schedule", "trigger", "typed", "--redis-url", fleet.url]).exit_code == 0  # fmt: skip
+    assert fleet.client.run().status().params["n"] == 3

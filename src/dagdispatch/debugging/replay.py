@@ -18,6 +18,7 @@ from dagdispatch.debugging.attempt import Orders
 from dagdispatch.debugging.files import Say
 from dagdispatch.debugging.job import ReplayedJob, Scene
 from dagdispatch.disk import remove_tree
+from dagdispatch.engine.polls import NOT_YET
 from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.local.session import LocalSession
 from dagdispatch.model.references import WORKER_KEYS, task_references
@@ -91,7 +92,10 @@ def replay(
             say("This shell has the task's folder and variables. Leave it with `exit`.")
         state, detail = _run(session, scene, pdb, shell, stdout)
     detail = detail or Detail()
-    if state == FAILED and detail.exit_code in task.skip_on_exit and not shell:
+    says_no = detail.exit_code == 1 or (task.call and detail.result == "false")
+    if task.poll and says_no and not shell:
+        state, detail = FAILED, Detail(error=NOT_YET, exit_code=detail.exit_code)
+    elif state == FAILED and detail.exit_code in task.skip_on_exit and not shell:
         state, detail = SKIPPED, Detail(note=detail.error, exit_code=detail.exit_code)
     result = json.loads(detail.result or "null")
     state = FAILED if state not in FINISHED else state
@@ -110,7 +114,8 @@ def _replayable(session: Session, run: str, id: str) -> TaskView:
     undone = view.state == PENDING and not all(
         record.state in FINISHED for record in tasks.records(view.task.depends_on)
     )
-    if undone or not view.record.attempts or view.task.expands:
+    was_tried = view.record.attempts or view.notes.note == NOT_YET
+    if undone or not was_tried or view.task.expands:
         why = Explainer(session, run).why(id).reasons[0].text
         raise RefusedError(f"Run {run} has no attempt at {quoted(id)} to replay. {why}")
     return view

@@ -30,6 +30,9 @@ class TaskKeys(TypedDict, total=False):
     """A param or a result, alone or compared with a value by == or !=."""
     finally_: bool
     completed: bool
+    delay: Duration
+    in_order: bool
+    poll: Duration
     retries: int
     retry_delay: Duration
     retry_max_delay: Duration
@@ -56,6 +59,7 @@ class GraphKeys(TypedDict, total=False):
     sorter: str
     filters: Names
     webhook: str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
+    deadline: Duration
     ship: bool | Patterns
     requirements: Path | Sequence[str]
     defaults: TaskKeys

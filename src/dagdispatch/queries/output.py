@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Final, NamedTuple
 
+from dagdispatch.engine.polls import NOT_YET
 from dagdispatch.errors import UsageError
 from dagdispatch.model.records import Record, member_ids
-from dagdispatch.model.states import FINISHED, RUNNING
+from dagdispatch.model.states import FINISHED, PENDING, RUNNING
 from dagdispatch.phrases import printable, quoted
 from dagdispatch.queries.following import Events, output_from
 from dagdispatch.queries.tasks import Tasks
@@ -96,6 +97,8 @@ class Outputs:
         """Each task's last attempt that has been read to its end, or is not wanted."""
         self._open: dict[str, tuple[int, int]] = {}
         """The number of each attempt that is running, and how much of it has been read."""
+        self._polling: set[str] = set()
+        """Those that have said "not yet". Their next event is that of their last answer."""
 
     def latest(self) -> Iterator[Piece]:
         """All that each task's latest attempt has written so far."""
@@ -115,10 +118,16 @@ class Outputs:
 
     def news(self) -> Iterator[Piece]:
         ended, read, opened = list[tuple[str, int, int]](), self._read, self._open
-        for _, task, state, attempt, _ in self._events.so_far():
+        for _, task, state, attempt, text in self._events.so_far():
             if task is None or task not in self._chosen:
                 continue
-            if task in opened and attempt >= opened[task][0] + (state == RUNNING):
+            if task in self._polling and attempt > read.get(task, 0):
+                self._polling.remove(task)
+                opened[task] = attempt, 0
+            if task in opened and state == PENDING and text == NOT_YET:
+                self._polling.add(task)
+                ended.append((task, *opened.pop(task)))
+            elif task in opened and attempt >= opened[task][0] + (state == RUNNING):
                 read[task] = opened[task][0]
                 ended.append((task, *opened.pop(task)))
             if state == RUNNING and attempt > read.get(task, 0):
@@ -135,7 +144,7 @@ class Outputs:
         records = self._session.patiently(lambda: self._session.runs.all_records(self._run))
         for task, record in records.items():
             unread = record.attempts > self._read.get(task, 0) and task in self._chosen
-            if unread and (record.ended or 0) >= self._since:
+            if unread and record.started and (record.ended or 0) >= self._since:
                 left.append((task, record.attempts, 0))
         yield from self._whole(left)
 
