@@ -16,6 +16,7 @@ from benchmarks import (
     idle,
     in_use,
     output,
+    over_time,
     placement,
     scale,
     shipping,
@@ -44,6 +45,7 @@ PARTS = {
     "cache": cache.cache,
     "placement": placement.placement,
     "output": output.output,
+    "time": over_time.over_time,
     "features": features.features,
 }
 
