@@ -47,6 +47,8 @@ def history(name: str, since: str | None, as_json: bool, url: str | None, namesp
         click.echo(
             "\n" + table(("TICK", "OUTCOME", "RUN", "TOOK", "NOTE"), _tick_rows(found.ticks))
         )
+    if found.more_ticks:
+        say("Older ticks are left out." + ("" if since else " --since lists more."), err=True)
 
 
 def _task_row(task: TaskHistory) -> Sequence[object]:

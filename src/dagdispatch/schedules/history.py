@@ -15,10 +15,11 @@ from dagdispatch.queries.times import When, moment
 from dagdispatch.schedules.ticks import Ticks, ticks_of
 from dagdispatch.session import Session
 from dagdispatch.state import past
-from dagdispatch.state.schedules import MOST_TICKS, Schedules
+from dagdispatch.state.schedules import Schedules
 from dagdispatch.state.ticks import TickRecord
 
 MISSING: Final = "missing"
+LISTED_TICKS: Final = 2500
 _RECENT: Final = 5
 _FEWEST: Final = 3
 _SLOWER: Final = 1.5
@@ -92,7 +93,9 @@ class History:
     redone: int
     """Those of them that were retried, or stand for an earlier run of their tick."""
     complete: bool
-    """False if older runs in that time have been forgotten."""
+    """False if older runs in that time may have been forgotten."""
+    more_ticks: bool
+    """There may be older ticks in that time than those listed."""
 
 
 def history(
@@ -110,7 +113,7 @@ def history(
     calendar = ticks_of(store, entry.schedule) if entry else None
     first = 0 if since is None else moment(since, now, calendar.zone if calendar else None)
     stored = past.read_past(channel, keys, name)
-    most = min(ticks, MOST_TICKS) if since is None else MOST_TICKS
+    most = min(ticks, LISTED_TICKS) if since is None else LISTED_TICKS
     records = store.log(name).latest(most, first)
     if not (entry or stored or records):
         raise unknown
@@ -118,6 +121,7 @@ def history(
     if entry and calendar:
         listed.update(sorted(tick for tick in owed if tick >= first)[:most])
         begin = max(first, min([*listed, entry.schedule.added or now])) if since is None else first
+        begin = max(begin, min(records)) if len(records) == most else begin
         listed.update(calendar.last(most, begin, now))
     endings = [each for each in stored if each.ended >= first]
     latest = {each.run: each for each in reversed(endings)}
@@ -131,6 +135,7 @@ def history(
         counted=len(latest),
         redone=sum(each.redone for each in latest.values()),
         complete=len(endings) < past.KEPT_RUNS,
+        more_ticks=len(listed) >= most,
     )
 
 
