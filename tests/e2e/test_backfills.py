@@ -36,16 +36,16 @@ def lines(fleet, name):
     return file.read_text().split() if file.exists() else []
 
 
-def published(name, **keys):
+def published(name):
     """It fails while the file NAME-bad-DAY exists."""
     script = f"test ! -e {name}-bad-{DAY}; echo {DAY} >> {name}"
-    return Graph(name).add_node("publish", run=script, in_order=True, **keys)
+    return Graph(name, params={"tick": None}).add_node("publish", run=script, in_order=True)
 
 
-def held_up(fleet, run, words):
+def held_up(fleet, run, words, task="publish"):
     def text():
         try:
-            return str(fleet.client.run(run).why("publish"))
+            return str(fleet.client.run(run).why(task))
         except DagDispatchError:
             return ""
 
@@ -202,3 +202,22 @@ def test_the_manuals_backfill_runs_with_no_server(laptop):
     for (command, *shown), output in zip(steps, outputs, strict=True):
         printed = iter(steady(output))
         assert all(line in printed for line in steady("".join(shown))), f"{command}\n{output}"
+
+
+def test_a_task_of_a_child_graph_waits_while_the_last_ticks_child_is_not_expanded(fleet):
+    graph = (
+        Graph("nested", params={"tick": None})
+        .add_node("first", run=f"test {DAY} != 2001-01-01")
+        .add_node(
+            "sub",
+            graph=published("inner"),
+            params={"tick": "${{ params.tick }}"},
+            depends_on="first",
+        )
+    )
+    add(fleet, graph, NEW_YEAR)
+    backfill = fleet.client.backfill("nested", "2001-01-01", "2002-01-01", max_runs=2)
+    held_up(fleet, "nested@2002", "where sub was blocked", "sub/publish")
+    fleet.client.run("nested@2001").mark("first", "success")
+    assert backfill.wait(60).succeeded and lines(fleet, "inner") == ["2001-01-01", "2002-01-01"]
+    assert "order" in fleet.client.run("nested@2002").report().split

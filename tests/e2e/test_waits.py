@@ -4,6 +4,7 @@ import pytest
 
 from dagdispatch import DagDispatchError, Graph, InvalidGraphError
 from dagdispatch.manifest.prepare import prepare
+from dagdispatch.planning.plan import make_plan
 from tests.support.waiting import wait_until
 
 
@@ -24,6 +25,7 @@ def test_a_poll_holds_nothing_spends_no_attempt_and_tells_of_itself_once(started
     there.touch()
     assert run.wait(60).state == "success" and run.result("call") is True
     assert {view.attempts for view in run.tasks().values()} == {1}
+    assert "poll" in run.report().split
     assert run.task("broken").error == "exit code 2"
     assert [event.state for event in run.events() if event.task == "script"].count("pending") == 1
 
@@ -140,3 +142,10 @@ def test_the_history_of_a_large_graph_is_bounded_and_has_its_failure(started):
     started.client.submit(graph).wait(60)
     tasks = started.client.history("large").tasks
     assert len(tasks) == 100 and (tasks[0].task, tasks[0].failure_rate) == ("last", 1)
+
+
+def test_a_plan_counts_delays(read):
+    text = "tasks: {a: {run: x, estimate: 1}, b: {graph: child.yaml, dependsOn: a, delay: 1m}}"
+    plan = make_plan(prepare(read(text, child="[{id: c, run: x, estimate: 2, delay: 1h}]")), 2)
+    assert plan.makespan_seconds == plan.critical_path_seconds == 3663
+    assert plan.critical_path == ["a", "b/c"]

@@ -40,9 +40,9 @@ def history(name: str, since: str | None, as_json: bool, url: str | None, namesp
     redone = f", {found.redone:,} of them redone" if found.redone else ""
     older = "" if found.complete else " Older ones are forgotten."
     say(f"{name}: {counted(found.counted, 'run')} ended{redone}.{older}")
-    if found.tasks:
+    if executed := [each for each in found.tasks if each.runs]:
         heads = "TASK", "RUNS", "FAILED", "RETRIED", "MEDIAN", "P95", "SLOWED"
-        click.echo("\n" + table(heads, map(_task_row, found.tasks)))
+        click.echo("\n" + table(heads, map(_task_row, executed)))
     if found.ticks:
         click.echo(
             "\n" + table(("TICK", "OUTCOME", "RUN", "TOOK", "NOTE"), _tick_rows(found.ticks))

@@ -21,6 +21,7 @@ _LABELS = {
     "paused": "paused",
     "dispatch": "in the dispatcher",
     "maxParallel": "waiting for maxParallel",
+    "order": "waiting for the previous tick",
     "requests": "waiting for room on a worker",
 }
 

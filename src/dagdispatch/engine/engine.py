@@ -231,8 +231,9 @@ class Engine:
     def give_turn(self, run_id: str, task: str) -> None:
         """To one of those that are `behind`."""
         run = self._runs[run_id]
-        run.in_turn.add(run.nodes[task])
-        deciding.wake(run, run.nodes[task])
+        run.in_turn.add(node := run.nodes[task])
+        run.annotate(node, node.notes._replace(lacked="order"))
+        deciding.wake(run, node)
 
     def survey(self, run: str) -> None:
         """Decide a run afresh from its tasks' states."""

@@ -49,9 +49,13 @@ def with_rank(order: int, rank: int) -> int:
 class Pace:
     """How long one kind of task has been taking, and so how many of them make one job."""
 
-    __slots__ = ("batch", "mean", "seen")
+    __slots__ = ("_longest_batch", "_longest_task", "batch", "mean", "seen")
 
-    def __init__(self) -> None:
+    def __init__(self, *, polled: bool = False) -> None:
+        """Polls come due together, again and again, and nobody waits on their "not yet"."""
+        self._longest_task, self._longest_batch = (
+            (SHORT, 2 * SHORT) if polled else (TINY, BATCH_SECONDS)
+        )
         self.mean = 0.0
         self.seen = 0
         self.batch = 0
@@ -61,8 +65,8 @@ class Pace:
         sample = min(seconds / tasks, 10 * TINY)
         self.mean += (sample - self.mean) * (tasks / (tasks + 4) if self.seen else 1)
         self.seen += tasks
-        fitting = int(BATCH_SECONDS / max(self.mean, 1e-6))
-        self.batch = 0 if self.mean > TINY else max(1, min(fitting, self.seen))
+        fitting = int(self._longest_batch / max(self.mean, 1e-6))
+        self.batch = 0 if self.mean > self._longest_task else max(1, min(fitting, self.seen))
 
     def batch_among(self, at_once: float, timeout: float | None) -> int:
         """Of a task that is not tiny, but so short that so many slots outrun the dispatcher."""
@@ -136,6 +140,7 @@ class Policies:
     def _make(self, task: Task, heft: int) -> Policy:
         fingerprinted, source = self._for_the_cache(task)
         self.ordered |= task.in_order
+        polled = bool(task.poll)
         alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
         # Its view has what the last holder of its mutex saw, so it is made when that has ended.
         alone = alone or bool(task.mutex and self._spec.shipped)
@@ -148,7 +153,7 @@ class Policies:
             has_items=task.for_each is not None,
             resolved=task.expands or task.when is not None or bool(task.delay or task.in_order),
             calls=bool(task.call),
-            pace=self._paces.setdefault((task.call, task.category), Pace()),
+            pace=self._paces.setdefault((task.call, task.category, polled), Pace(polled=polled)),
             batchable=not alone and heft <= _HEAVIEST_IN_A_BATCH,
             heft=heft,
             fingerprinted=fingerprinted,

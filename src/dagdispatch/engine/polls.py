@@ -32,7 +32,10 @@ def waiting(node: Node, asked: float, now: float) -> Notes:
     due, period = notes.due or asked + (task.timeout or 0), task.poll or 0
     grain = min(period / 20, _COARSEST)
     again = min(ceil((now + period) / grain) * grain, due)
-    return notes._replace(due=due, retry_at=again, note=NOT_YET, error=None, exit_code=None)
+    first = notes.first_started or asked
+    return notes._replace(
+        due=due, retry_at=again, first_started=first, note=NOT_YET, error=None, exit_code=None
+    )
 
 
 def without_repeats(events: list[RawEvent], polling: set[str]) -> list[RawEvent]:

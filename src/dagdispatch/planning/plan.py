@@ -33,7 +33,7 @@ from dagdispatch.planning.simulation import (
 )
 
 CRITICAL_PATH: Final = "critical_path"
-_UNUSUAL: Final = frozenset({"finally_", "trigger", "completed"})
+_UNUSUAL: Final = frozenset({"finally_", "trigger", "completed", "delay"})
 _MOST_TRIED: Final = 8
 _MOST_STEPS: Final = 200_000
 
@@ -140,7 +140,7 @@ def make_plan(graph: Graph, workers: int | None = None, offer: Offer | None = No
     tasks, ran = flat.tasks, set(run.started)
 
     # What follows asks what else could have been, of the quick simulation.
-    steps, shape = _shapes(run, flat)
+    steps, shape, delays = _shapes(run, flat)
     added = len(shape.dependencies) - len(ids)
     order += range(len(ids), len(ids) + added)
     own = [row.task for row in rows.values()]
@@ -148,6 +148,8 @@ def make_plan(graph: Graph, workers: int | None = None, offer: Offer | None = No
     demands = demands_of(own, limits) + [None] * added
     whole = Workload(shape, [*map(duration_of, own), *[0] * added], demands, limits, workers or inf)
     work = whole.only([id in ran for id in ids] + [False] * added)
+    if delays:
+        work = work._replace(durations=[delays.get(at, d) for at, d in enumerate(work.durations)])
     whole = whole._replace(shape=steps).only([id not in groups for id in ids] + [False] * added)
     unlimited, waves = simulate(work.unlimited(), order), _waves(whole, order, ids)
 
@@ -227,21 +229,24 @@ def _flattened(
     return graph, resorted(graph, top[:], graph.settings.sorter)
 
 
-def _shapes(run: Rehearsal, flat: Graph) -> tuple[Shape, Shape]:
+def _shapes(run: Rehearsal, flat: Graph) -> tuple[Shape, Shape, dict[int, float]]:
     """What each task waits for: first all that it could, then given how tasks ended in the run.
 
     After the tasks come steps of no length: a group starts, its `finally` tasks may, a rule holds.
+    Only those that stand for a `delay` have one, which is given too.
     """
     rows, records, index = run.rows, run.records, flat.edges.index
     skipped = {id for id, record in records.items() if record.state == SKIPPED}
     plain = _UNUSUAL.isdisjoint
     if not skipped and all(row.group is None and plain(row.task.__dict__) for row in rows.values()):
-        return (Shape(flat.edges.dependencies, flat.edges.dependents),) * 2
+        shape = Shape(flat.edges.dependencies, flat.edges.dependents)
+        return shape, shape, {}
     members: defaultdict[str | None, list[str]] = defaultdict(list)
     for id, row in rows.items():
         members[row.group].append(id)
     every: list[list[int]] = [[] for _ in rows]
     enough: dict[int, list[int]] = {}
+    delays: dict[int, float] = {}
     start_of: dict[str | None, list[int]] = {None: []}
     last_stage: dict[str | None, int] = {}
     for id, row in rows.items():
@@ -265,11 +270,14 @@ def _shapes(run: Rehearsal, flat: Graph) -> tuple[Shape, Shape]:
                 last_stage[row.group] = len(every)
                 every.append([index[t] for t in members[row.group] if not rows[t].task.finally_])
             every[at].append(last_stage[row.group])
+        if row.task.delay and id not in skipped:
+            delays[len(every)] = round(row.task.delay * SECOND)
+            every.append(every[at])
+            every[at] = [len(every) - 1]
     actual = [enough.get(at, needs) for at, needs in enumerate(every)]
     triggers = dict.fromkeys(enough, "one_success")
-    return Shape(every, dependents_of(every)), Shape(
-        actual, dependents_of(actual), triggers=triggers
-    )
+    as_it_went = Shape(actual, dependents_of(actual), triggers=triggers)
+    return Shape(every, dependents_of(every)), as_it_went, delays
 
 
 def _decides_alone(trigger: str, skipped: bool, dependencies: int) -> bool:

@@ -68,15 +68,17 @@ class Rehearsal:
         return ()
 
     def decode(self, row: Row) -> Row:
+        if row.task.delay:
+            row = row._replace(task=row.task.with_keys(delay=round(row.task.delay * SECOND)))
         if self._walks and not row.task.has_action:
             row = row._replace(task=row.task.with_keys(run="true"))
         if row.task.ready_timeout:
             row = row._replace(task=row.task.with_keys(ready_timeout=None))
-        if row.task.delay:
-            row = row._replace(task=row.task.with_keys(delay=round(row.task.delay * SECOND)))
         return row
 
     def encode(self, row: Row) -> Row:
+        if row.task.delay:
+            return row._replace(task=row.task.with_keys(delay=row.task.delay / SECOND))
         return row
 
     def size(self, row: Row) -> int:

@@ -18,6 +18,8 @@ SLOWEST: Final = 10
 _TRIFLE: Final = 32 << 20
 WORKER: Final = "worker"
 RETRY: Final = "retry"
+DELAY: Final = "delay"
+POLL: Final = "poll"
 CLAIM: Final = "claim"
 DISPATCH: Final = "dispatch"
 
@@ -32,8 +34,8 @@ class Step:
     ended: float
     seconds: dict[str, float]
     """`running`, and each thing that it waited for: `mutex`, `cap`, `budget`, `rate`,
-    `maxParallel`, `requests`, `worker`, `retry`, `claim` (an external task), `paused` or
-    `dispatch`."""
+    `maxParallel`, `requests`, `worker`, `retry`, `claim` (an external task), `delay`, `poll`,
+    `order`, `paused` or `dispatch`."""
 
 
 @dataclass(frozen=True)
@@ -222,10 +224,13 @@ class _Walk:
         external = _external(self._snapshot, task)
         lacked = notes.lacked or (CLAIM if external else WORKER)
         stages: list[tuple[str, float]] = [(RETRY, self._retried)] if ended > self._retried else []
+        row = self._snapshot.rows.get(task)
+        if row and row.task.delay and notes.ready_at:
+            stages.append((DELAY, notes.ready_at + row.task.delay))
         if first := notes.first_started:
             # Earlier attempts are known only by their sum, so they count as one.
             stages += [(lacked, first), (RUNNING, first + notes.ran_before)]
-            lacked = RETRY
+            lacked = POLL if row and row.task.poll else RETRY
         elif record.ended and not (record.queued or external):
             lacked = DISPATCH
         stages += [(lacked, record.queued or ended), (WORKER, record.started or ended)]

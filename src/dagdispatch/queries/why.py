@@ -187,18 +187,19 @@ class Explainer:
         order = Order(session.keys, session.channel, session.runs)
         if not (holdup := order.holdups(info, [view.id]).get(view.id)):
             return None
-        tick, kind, state, name = holdup
+        tick, kind, state, name, task = holdup
         schedule, when = (
             info.origin.schedule,
             datetime.fromtimestamp(tick, ZoneInfo(info.origin.zone)).isoformat(),
         )
         lead = f"In order, after {schedule}@{when}"
+        it = "it" if task == view.id else task
         if kind == "task" and state in FINISHED:
             retry = session.command("retry", "--run", name or "")
-            skip = session.command("mark", view.id, SKIPPED, "--run", name or "")
-            text = f"{lead}, where it {_ENDED[state]}. Redo that with `{retry}`, or `{skip}`"
+            skip = session.command("mark", task, SKIPPED, "--run", name or "")
+            text = f"{lead}, where {it} {_ENDED[state]}. Use `{retry}`, or `{skip}`"
         elif kind == "task":
-            text = f"{lead}, where it is {state}"
+            text = f"{lead}, where {it} is {state}"
         elif kind == "gone":
             again = session.command(
                 "backfill", schedule, "--from", when, "--to", when, "--redo", "all"
@@ -208,7 +209,7 @@ class Explainer:
             text = f"{lead}, which has no run until that of {name} is redone: it {_ENDED[state]}"
         else:
             text = f"{lead}, which {f'waits for {name}' if name else 'has yet to start'}"
-        tasks, run = ((view.id,), name) if kind == "task" else ((), None)
+        tasks, run = ((task,), name) if kind == "task" else ((), None)
         return Reason("order", text, tasks, run=run)
 
     def _in_flight(self, view: TaskView) -> Reason:

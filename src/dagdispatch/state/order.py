@@ -1,5 +1,6 @@
 """Whether an `inOrder` task's turn has come. The dispatcher asks it, and so does `why`."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Final, Literal, NamedTuple
@@ -23,6 +24,8 @@ class Holdup(NamedTuple):
     state: str = PENDING
     name: str | None = None
     """The run, or the schedule that it follows."""
+    task: str = ""
+    """The same task, or else the one that has not expanded into it."""
 
 
 class Order:
@@ -45,13 +48,13 @@ class Order:
                 holdups = dict.fromkeys(tasks, coming) if coming else {}
                 origin = None
             elif summaries := self._runs.summaries([record.run] if record.run else []):
-                states = self._states(summaries[0].info.id, record, tasks)
+                states = self._states(summaries[0].info.id, tasks)
                 holdups = {
-                    task: Holdup(tick, "task", state, record.run)
-                    for task, state in states.items()
+                    task: Holdup(tick, "task", state, record.run, standing)
+                    for task, (standing, state) in states.items()
                     if state not in (SUCCESS, SKIPPED)
                 }
-                tasks = [task for task, state in states.items() if state == SKIPPED]
+                tasks = [task for task, (_, state) in states.items() if state == SKIPPED]
                 origin = summaries[0].info.origin
             else:
                 passed = {*(record.ending.passed if record.ending else ())}
@@ -60,16 +63,19 @@ class Order:
             found |= {t: h for t, h in holdups.items() if not (skips and h.state in FINISHED)}
         return found
 
-    def _states(self, run: str, record: TickRecord, tasks: Sequence[str]) -> dict[str, str]:
-        """As they count. One that the run does not have, and never will, counts as skipped."""
-        rows, states = self._runs.rows(run, tasks), {}
-        for task, own in zip(tasks, self._runs.reader.records(run, tasks), strict=True):
-            if task in rows:
-                states[task] = counts_as(own.state, rows[task].task.allow_failure)
-            elif record.state == SUCCESS or "/" not in task:
-                states[task] = SKIPPED
-            else:  # It is in a child graph that was not expanded.
-                states[task] = PENDING if record.state == RUNNING else record.state
+    def _states(self, run: str, tasks: Sequence[str]) -> dict[str, tuple[str, str]]:
+        """The task that stands for each, and how that counts. With none, it counts as skipped."""
+        lines = {task: _with_owners(task) for task in tasks}
+        rows = self._runs.rows(run, [*{each for line in lines.values() for each in line}])
+        records = dict(zip(rows, self._runs.reader.records(run, [*rows]), strict=True))
+        states = {}
+        for task, line in lines.items():
+            nearest = next((each for each in line if each in rows), None)
+            if nearest is None or (nearest != task and records[nearest].notes.members is not None):
+                states[task] = task, SKIPPED
+            else:
+                tolerated = any(rows[each].task.allow_failure for each in line if each in rows)
+                states[task] = nearest, counts_as(records[nearest].state, tolerated)
         return states
 
     def _outlook(
@@ -100,3 +106,8 @@ class Order:
             if coming or (record and record.state != SUCCESS):
                 return coming or Holdup(tick, "leader", record.state if record else "", leader), own
         return None, own
+
+
+def _with_owners(task: str) -> list[str]:
+    """`a[0]/b`, `a[0]` and `a`."""
+    return [task, *(task[: each.start()] for each in reversed([*re.finditer(r"/|\[\d+]", task)]))]
