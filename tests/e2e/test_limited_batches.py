@@ -1,11 +1,12 @@
 """Tiny tasks go in batches under limits too, and with results. Marks show what really happened."""
 
+import asyncio
 import time
 from itertools import pairwise
 
 import pytest
 
-from dagdispatch import Graph, context
+from dagdispatch import Graph, Skip, context
 from tests.support.marks import mark
 
 HERE = "tests.e2e.test_limited_batches"
@@ -82,6 +83,26 @@ def test_a_rate_counts_each_task_of_a_batch(started):
         later - earlier >= 0.49 for earlier, later in zip(starts, starts[300:], strict=False)
     )
     assert len(jobs_of(run)) < 700
+
+
+def skip_odd(number):
+    if number % 2:
+        raise Skip
+
+
+def test_a_rate_does_not_count_what_a_batch_hands_back(started):
+    keys = {"call": f"{HERE}:skip_odd", "args": ["${{ item }}"], "category": "hourly"}
+    graph = Graph(rates={"hourly": "120/h"}).add_node("each", for_each=[*range(120)], **keys)
+    assert started.client.submit(graph).wait(60).state == "success"
+
+
+async def schedules_and_returns():
+    asyncio.get_running_loop().call_soon(mark, "called", context().task_id)
+
+
+def test_what_an_async_call_schedules_last_is_done_before_it_ends(started):
+    run = started.client.submit(many(1, call=f"{HERE}:schedules_and_returns"))
+    assert (run.wait(60).state, started.marks.all()) == ("success", [("called", "t0")])
 
 
 def test_a_stream_of_batches_lets_another_run_have_the_mutex(started):

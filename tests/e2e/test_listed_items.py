@@ -42,7 +42,10 @@ def test_lines_are_the_same_however_the_file_was_saved(started, tmp_path, text):
 @pytest.mark.parametrize(
     ("source", "error"),
     [
-        ({"glob": "rwa/*.fq"}, 'there is no folder "rwa"'),
+        ({"glob": "rwa/*.fq"}, 'no file or folder "rwa"'),
+        ({"glob": "{rwa,.}/*.fq"}, 'no file or folder "rwa"'),
+        ({"glob": "missing.fq"}, 'no file or folder "missing.fq"'),
+        ({"glob": "!wide"}, "only has patterns of what to leave out"),
         ({"lines": "missing"}, "No such file"),
         ({"lines": "wide"}, "save it as UTF-8"),
         ({"lines": "long"}, "more than 100,000 lines"),
@@ -78,6 +81,55 @@ def test_the_tasks_rule_and_inputs_stand_in_a_child_graph_too(started, tmp_path)
     assert run.status().state == "success"
     assert run.result("child/each") == [{"broken": "failed"}] * 2
     assert (states(run)["child/never"], run.result("child/some")) == ("skipped", [None, "y"])
+
+
+@pytest.mark.parametrize(
+    ("glob", "items"),
+    [
+        ("raw/**", ["raw/a.x", "raw/in/b"]),
+        ("raw", ["raw"]),
+        ("raw/a.{x,y}", ["raw/a.x"]),
+        ("raw/*.z", []),
+    ],
+)
+def test_what_a_glob_gives(started, tmp_path, glob, items):
+    write(tmp_path, {"raw/a.x": "", "raw/in/b": ""})
+    assert (
+        outcome(
+            started, Graph().add_node("each", for_each={"glob": glob}, cwd=tmp_path, **ITEM)
+        ).result("each")
+        == items
+    )
+
+
+UNFINISHED = """
+defaults: {queue: one}
+tasks:
+  a: {run: echo a > log}
+  b: {run: echo b > log}
+  each: {forEach: {lines: list}, call: "builtins:int", args: ["${{ item }}"], inputs: [], dependsOn: [a, b]}
+  child: {forEach: {glob: "li*"}, graph: child.yaml}
+  last: {run: exit 1, dependsOn: each, inputs: []}
+"""
+BESIDE = {"child.yaml": "[{id: x, run: ':', queue: two}]", "list": "1\n"}
+
+
+def test_a_shipped_run_resumes_with_a_list_that_was_edited(far, tmp_path):
+    run = far.finish(tmp_path, UNFINISHED, BESIDE, "failed")
+    assert run.tasks()["child:items"].task.queue == "two"
+    run = far.finish(tmp_path, UNFINISHED, {"other": ""}, "failed", resume=run.id)
+    assert run.tasks()["each[0]"].notes.how == "resumed"
+    assert far.finish(tmp_path, UNFINISHED, {"list": "1\n2"}, "failed", resume=run.id).result(
+        "each"
+    ) == [1, 2]
+
+
+def test_a_local_run_resumes_with_a_list_that_was_edited(laptop):
+    write(laptop.folder, {"graph.yaml": UNFINISHED, **BESIDE})
+    run = laptop.json("submit", "graph.yaml", code=1)["run"]
+    write(laptop.folder, {"list": "1\n2"})
+    tasks = laptop.tasks(laptop.json("submit", "graph.yaml", "--resume", run, code=1)["run"])
+    assert (tasks["each"]["result"], tasks["child[0]/x"]["how"]) == ([1, 2], "resumed")
 
 
 def test_a_new_file_runs_only_its_own_cached_item_on_any_worker(far, tmp_path):

@@ -298,7 +298,10 @@ def test_a_sweep_removes_only_this_namespaces_folders_of_deleted_runs(tmp_path):
         "printenv PWD",
     ],
 )
-@pytest.mark.parametrize("env", [{}, {"PWD": "/"}, {"BASH_ENV": "start.sh"}])
+@pytest.mark.parametrize(
+    "env",
+    [{}, {"PWD": "/"}, {"BASH_ENV": "start.sh"}, {"HOME": ".", "PATH": "~/own:/usr/bin:/bin"}],
+)
 def test_a_script_does_what_bash_would_even_if_it_needs_none(common_slot, script, env):
     slot, folder = common_slot
     outcome, output = slot.run({"run": script, "env": env})
@@ -320,7 +323,8 @@ def common_slot(tmp_path_factory):
     tool = """#!/bin/sh\nfor each; do echo "[$each]$X"; done\n"""
     write(folder, {"tool": tool, "plain.sh": 'echo "$@"', "data.sh": "", "folder/x": ""})
     write(folder, {"start.sh": "export X=started"})
-    for name in ("tool", "plain.sh"):
+    write(folder, {"own/printenv": tool})
+    for name in ("tool", "plain.sh", "own/printenv"):
         (folder / name).chmod(0o755)
     slot = OneSlot(folder)
     yield slot, folder

@@ -454,9 +454,11 @@ def _most_at_once(ready: ReadyQueue[T]) -> float:
 
 
 def _is_uncontended(ready: ReadyQueue[T]) -> bool:
-    """Whether it fits, and no other demand or run needs any of its limits."""
+    """Whether it fits, and no other demand or run needs any of its limits. A rate is always
+    needed: a job that is recalled has used a start."""
     return all(
-        limit.size == inf or (limit.ready_queues == 1 and limit.fits(ready, amount))
+        limit.size == inf
+        or (limit.kind != RATE and limit.ready_queues == 1 and limit.fits(ready, amount))
         for limit, amount in ready.needs
     )
 

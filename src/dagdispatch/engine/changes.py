@@ -8,9 +8,9 @@ from dagdispatch.model.views import Layer
 
 RawEvent = tuple[float, str | None, str, int, str | None]
 """The fields of an `Event`. A bare tuple is several times quicker to make."""
-RawAttempt = tuple[str, int, float | None, bool, Any, int, bool]
+RawAttempt = tuple[str, int, float | None, bool, Any, int, bool, bool]
 """A task, the attempt's number and timeout, if its inputs are plain, its stored row, its basis,
-and if its inputs are small."""
+if its inputs are small, and if they have all ended."""
 
 
 class RunChanges:

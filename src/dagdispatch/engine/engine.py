@@ -15,7 +15,7 @@ from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, TypeVar
 from dagdispatch.engine import commands, deciding, fingerprints, jobs, polls
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
-from dagdispatch.engine.nodes import LONGEST_BATCH, PLAIN, SMALL
+from dagdispatch.engine.nodes import ANY, LONGEST_BATCH, PLAIN, SMALL
 from dagdispatch.engine.outline import outline
 from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
 from dagdispatch.errors import UsageError
@@ -545,6 +545,7 @@ class Engine:
                     node.row,
                     node.whole_basis(),
                     node.inputs == SMALL,
+                    node.inputs != ANY or not any(each.unfinished for each in node.lineage()),
                 )
                 for node in nodes
             ]

@@ -109,6 +109,9 @@ def report(
 ) -> None:
     """Accept a report. With a task still `running`, the others are handed back."""
     _accept(run, live, outcomes, worker)
+    if live.job.period:
+        begun = len(live.job.tasks) - len(live.tasks) + (running is not None)
+        _start_rate(run, live, run.context.now, begun)
     if running is None:
         close(run, live)
         return
@@ -132,7 +135,7 @@ def close(run: Run, live: LiveJob, *, lost: bool = False) -> None:
     for node in run.nodes_of(live) if live.tasks else ():
         _hand_back(run, live, node, lost=lost)
     if job.period:
-        _start_rate(run, live, context.now)
+        _start_rate(run, live, context.now, len(job.tasks) if lost or live.inherited else 1)
     del context.jobs[job.token]
     changes = context.changes
     changes.amended.pop(job.token, None)
@@ -200,7 +203,7 @@ def marked(run: Run, node: Node, state: str, result: str | None) -> Notes:
 
 def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> None:
     if live.job.period:
-        _start_rate(run, live, when)
+        _start_rate(run, live, when, 1)
     live.worker = worker
     if live.job.demand.queue != EXTERNAL:
         run.context.admission.claimed(live.allocation, worker)
@@ -214,14 +217,17 @@ def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> Non
         run.stop_job(live)
 
 
-def _start_rate(run: Run, live: LiveJob, when: float) -> None:
-    """Begin the period for which a rate counts this job. All that will start of it has."""
+def _start_rate(run: Run, live: LiveJob, when: float, begun: int) -> None:
+    """Begin the period for which a rate counts the tasks that have `begun`. No others will."""
     job = live.job
     category, until = job.demand.category or "", when + job.period
     amend(run, live, job._replace(period=0.0))
-    for start in starts_of(job.token, len(job.tasks)):
+    starts = starts_of(job.token, min(begun, len(job.tasks)))
+    for start in starts:
         run.context.changes.cooling.append((start, category, until))
         run.context.timers.set(("cool", (start, category)), until)
+    for _ in job.tasks[len(starts) :]:
+        run.context.admission.cool(category)
 
 
 def starts_of(token: str, tasks: int) -> list[str]:

@@ -242,8 +242,10 @@ class Commit:
         # The fields of `Attempt` and `JobPayload`, as tuples because those are quicker to make.
         whole, queue = codec.values.whole if codec.values else bytes, job.queue
         attempts = [
-            (task, n, timeout, plain, Raw(whole(row)), basis, small, place)
-            for place, (task, n, timeout, plain, row, basis, small) in enumerate(new.attempts)
+            (task, n, timeout, plain, Raw(whole(row)), basis, small, ended, place)
+            for place, (task, n, timeout, plain, row, basis, small, ended) in enumerate(
+                new.attempts
+            )
         ]
         rate = (job.demand.category, job.period) if job.period else None
         head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context

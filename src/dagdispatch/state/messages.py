@@ -58,6 +58,8 @@ class Attempt(Struct, array_like=True, gc=False):
     """See `stamp_of`."""
     small_inputs: bool = False
     """Every dependency succeeded with a small result or none, so a batch fetches them at once."""
+    inputs_ended: bool = False
+    """So its basis tells all about them."""
     place: int = 0
     """In its job. Its fence is higher than the job's by so much."""
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import inf
-from posixpath import join, normpath
+from posixpath import dirname, join, normpath
 from typing import Final, NamedTuple
 
 from dagdispatch.errors import UsageError
@@ -154,17 +154,33 @@ class Patterns:
                     if is_folder:
                         stack.append((path, depth - 1, (*above, real)))
 
-    def outright(self) -> Iterator[str]:
-        """The paths that they match, from the current folder, without what lies in a folder."""
+    def outright(self, root: str) -> Iterator[str]:
+        """The paths that they match under `root`, without what lies in a folder that they match."""
         from wcmatch import glob
 
         seen = set[str]()
         for each in self.wanted:
-            found = glob.iglob(each.written, flags=_flags()) if each.wild else ()
-            for path in [each.literal] if os.path.lexists(each.literal) else map(normpath, found):
+            found: Iterable[str] = [each.literal]
+            if not os.path.lexists(join(root, each.literal)):
+                flags = _flags() | (glob.NODIR if each.written.endswith("**") else 0)
+                found = map(normpath, glob.iglob(each.written, flags=flags, root_dir=root))
+            for path in found:
                 if not (path in seen or self.excludes(path) or _BYTECODE in path.split("/")):
                     seen.add(path)
                     yield path
+
+    def missing_start(self, root: str) -> str | None:
+        """The first path that one of them spells out before any wildcard, and that is missing."""
+        from bracex import iexpand
+
+        for each in self.wanted:
+            wild_name = _SPECIAL.search(each.written.rpartition("/")[2])
+            for form in () if os.path.lexists(join(root, each.literal)) else iexpand(each.written):
+                stem = _read(form, ".").stem
+                stem = dirname(stem) or "." if wild_name and stem == normpath(form) else stem
+                if not os.path.lexists(join(root, stem)):
+                    return stem
+        return None
 
     def lacking(self, root: str) -> list[str]:
         """Those, as they were written, that match nothing under `root`."""

@@ -1,4 +1,4 @@
-"""Which cached successes of a run cannot be kept, since their files have changed."""
+"""Which successes of a run cannot be kept, since their files have changed."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from dagdispatch.session import Session
 from dagdispatch.state.messages import Shipment
 from dagdispatch.state.stored import RunInfo
 from dagdispatch.storage.trees import GONE, LINK, Entry, read_trees
+from dagdispatch.submission.stale_lists import Lists
 
 
 def stale_successes(
@@ -29,11 +30,13 @@ def stale_successes(
         for id, record in records.items()
         if record.state == SUCCESS and record.notes.sources and id in rows
     }
+    lists = Lists(session, run, rows, records)
     if old := run.shipment.snapshot:
         edited = edited_since(session, old, shipment.snapshot or old, records)
-        return [id for id, sources in noted.items() if sources.include(*edited)]
+        return [*lists.resting_on(*edited), *(id for id in noted if noted[id].include(*edited))]
     digests, disks = Digests(), dict[str, Files]()
-    stale, unseen, altered = list[str](), list[str](), list[str]()
+    stale = [*lists.changed_here()] if session.on_demand else []
+    unseen, altered = list[str](), list[str]()
     for id, sources in noted.items():
         if not (sources.are_here and os.path.isdir(sources.folder)):
             unseen.append(id)

@@ -80,9 +80,11 @@ def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
     loop = _event_loop()
     main = loop.create_task(coroutine)
     try:
-        loop.stop()  # So it takes one turn, in which a call that never waits ends.
+        loop.stop()  # So it takes one turn, in which a call that schedules nothing ends.
         loop.run_forever()
-        return main.result() if main.done() else loop.run_until_complete(main)
+        if main.done() and not getattr(loop, "_ready", True):
+            return main.result()
+        return loop.run_until_complete(main)
     except Stopped:
         waiting: Any = coroutine
         frames = []

@@ -79,7 +79,8 @@ class CommandFiles:
                     _offer(pipes, self.task, lambda: _with_key(inputs()) + tail)
                     yield
                 return
-            final = all(each.state in FINISHED for each in given.values())
+            final = context.basis is not None
+            final &= all(each.state in FINISHED for each in given.values())
             self._known = version if final else None, (text := inputs()), _with_key(text)
         self.inputs.write(self._known[1])
         self.task.write(self._known[2], tail)

@@ -79,8 +79,9 @@ class Context:
         return self.job.fence + self._attempt.place
 
     @property
-    def basis(self) -> int:
-        return self._attempt.basis
+    def basis(self) -> int | None:
+        """The same for attempts that have the same inputs. None if those may yet change."""
+        return self._attempt.basis if self._attempt.inputs_ended else None
 
     @cached_property
     def params(self) -> Mapping[str, Any]:

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from time import sleep
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from msgspec import json
+from msgspec import DecodeError, json
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import MissingBlobError, ServerError, StorageError
@@ -34,7 +34,7 @@ _PLAIN_INPUT = Input(SUCCESS, None, None)
 def _read_small(text: bytes) -> Any:
     try:
         return json.decode(text)  # It takes a tenth of the time.
-    except ValueError:
+    except (ValueError, DecodeError):
         return read_result(text)
 
 

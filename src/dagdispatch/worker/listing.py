@@ -13,28 +13,34 @@ from dagdispatch.storage.patterns import Patterns
 from dagdispatch.worker.endings import TaskError
 
 
-def glob(written: list[Any]) -> list[str]:
-    """A reference to a list stands for its items."""
-    texts = [as_text(v) for each in written for v in (each if isinstance(each, list) else [each])]
+def glob(written: list[Any], folder: str = ".") -> list[str]:
     try:
-        patterns = Patterns(texts)
+        patterns = Patterns(texts_of(written))
+        if not patterns.wanted:
+            raise TaskError("its glob only has patterns of what to leave out")
+        if (missing := patterns.missing_start(folder)) is not None:
+            raise TaskError(f"there is no file or folder {quoted(missing)} for its glob")
     except UsageError as error:
         raise TaskError(str(error)) from None
-    for each in patterns.wanted:
-        if each.wild and not os.path.isdir(each.stem):
-            raise TaskError(f"there is no folder {quoted(each.stem)} for {quoted(each.written)}")
-    return sorted(_limited(patterns.outright(), "files"))
+    return sorted(_limited(patterns.outright(folder), "files"))
 
 
-def lines(path: Any) -> list[str]:
+def lines(path: Any, folder: str = ".") -> list[str]:
     """Blank ones are left out."""
     try:
-        with open(as_text(path), encoding="utf-8-sig") as file:
+        with open(os.path.join(folder, as_text(path)), encoding="utf-8-sig") as file:
             return _limited((line.removesuffix("\n") for line in file if line.strip()), "lines")
     except OSError as error:
         raise TaskError(f"cannot read the lines of {quoted(path)}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise TaskError(f"cannot read the lines of {quoted(path)}: save it as UTF-8") from None
+
+
+def texts_of(given: Any) -> list[str]:
+    """A reference to a list stands for its items."""
+    if isinstance(given, list):
+        return [text for each in given for text in texts_of(each)]
+    return [as_text(given)]
 
 
 def _limited(items: Iterable[str], what: str) -> list[str]:

@@ -25,7 +25,11 @@ def without_shell(
 ) -> tuple[list[str], Mapping[bytes, bytes]] | None:
     """The arguments and variables that the program would get, if that is all there is to it."""
     words = _words(script)
-    if not words or b"PATH" not in env or _STEERS_THE_SHELL.search(b"\0".join([b"", *env])):
+    if (
+        not words
+        or b"~" in env.get(b"PATH", b"~")
+        or _STEERS_THE_SHELL.search(b"\0".join([b"", *env]))
+    ):
         return None
     here, said = os.getcwdb(), env.get(b"PWD", b"")
     if said != here and not (said.startswith(b"/") and os.path.realpath(said) == here):

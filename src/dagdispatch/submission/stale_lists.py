@@ -1,0 +1,60 @@
+"""Which lists of files or lines that a run made for a `forEach` would now be others."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from posixpath import join, normpath
+from typing import Any
+
+from dagdispatch.caching.sources import Sources
+from dagdispatch.manifest.listers import LISTS
+from dagdispatch.model.errors import ExpansionError
+from dagdispatch.model.expansion import lookup_for
+from dagdispatch.model.records import Record, Row
+from dagdispatch.model.references import expand
+from dagdispatch.model.results import loaded
+from dagdispatch.model.states import SUCCESS
+from dagdispatch.model.task import Task
+from dagdispatch.queries.results import json_or_null
+from dagdispatch.session import Session
+from dagdispatch.state.stored import RunInfo
+from dagdispatch.storage.trees import WORK
+from dagdispatch.worker import listing
+from dagdispatch.worker.endings import TaskError
+
+
+class Lists:
+    def __init__(
+        self, session: Session, run: RunInfo, rows: Mapping[str, Row], records: Mapping[str, Record]
+    ) -> None:
+        self._session = session
+        self._run = run
+        self._result = partial(session.runs.reader.result, run.id)
+        done = (
+            rows[id].task for id in records.keys() & rows.keys() if records[id].state == SUCCESS
+        )
+        self._listers = [task for task in done if (task.call or "").startswith(LISTS)]
+
+    def resting_on(self, paths: Collection[str], links: Mapping[str, str]) -> Iterator[str]:
+        """In a shipped run, of which these paths were edited."""
+        for task, given in self._with_arguments():
+            folder = normpath(join(WORK, task.cwd or "."))
+            if Sources("", folder, listing.texts_of(given), (), (), {}).include(paths, links):
+                yield task.id
+
+    def changed_here(self) -> Iterator[str]:
+        """In a local run. Not if the files are gone altogether, as after a task that cleans up."""
+        home = os.path.dirname(self._run.path) if self._run.path else os.getcwd()
+        load = partial(json_or_null, self._session.storage)
+        for task, given in self._with_arguments():
+            read = getattr(listing, (task.call or "").removeprefix(LISTS))
+            with suppress(TaskError):
+                now = read(given, os.path.join(home, task.cwd or "."))
+                if now and now != loaded(self._result(task.id), load):
+                    yield task.id
+
+    def _with_arguments(self) -> Iterator[tuple[Task, Any]]:
+        for task in self._listers:
+            with suppress(ExpansionError):
+                yield task, expand(task.args, lookup_for(task, self._run.params, self._result))[0]
