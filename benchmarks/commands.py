@@ -3,7 +3,7 @@
 import graphlib
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from urllib.request import urlopen
 
 import yaml
@@ -16,7 +16,7 @@ from tests.support.fleet import ROOT, Fleet
 from tests.support.redis_server import free_port
 from tests.support.waiting import wait_until
 
-SMALL, LARGE = 100, 100_000
+SIZES = SMALL, _, LARGE = 100, 10_000, 100_000
 Times = dict[str, float]
 
 
@@ -30,11 +30,13 @@ def tangle(n: int) -> Shape:
     }
 
 
-def side_by_side(small: Times, large: Times, sizes: str) -> Iterator[Row]:
-    for name in small:
-        yield Row(
-            f"{name} ({sizes})", f"{small[name] * 1000:,.1f} ms; {large[name] * 1000:,.0f} ms"
-        )
+def side_by_side(measure: Callable[[int], Times], sizes: Sequence[int]) -> Iterator[Row]:
+    """Each thing's time at each number of tasks."""
+    columns, heads = [*map(measure, sizes)], "; ".join(f"{size:,}" for size in sizes)
+    for name in columns[0]:
+        times = (1000 * column[name] for column in columns)
+        cells = (f"{each:,.{1 if each < 100 else 0}f} ms" for each in times)
+        yield Row(f"{name} ({heads} tasks)", "; ".join(cells))
 
 
 def _write(fleet: Fleet, n: int) -> str:
@@ -65,7 +67,8 @@ def _commands(fleet: Fleet, n: int) -> Times:
     run = fleet.client.run()
     last_blocked = [task for task, view in run.tasks().items() if view.state == "blocked"][-1]
     time("status")
-    time("status", "--tasks", "--json", name="status --tasks")
+    time("status", "--tasks", name="status --tasks")
+    time("status", "--tasks", "--json", name="status --tasks --json")
     time("why", last_blocked)
     time("logs", failing)
     for command in "events", "report", "doctor":
@@ -93,9 +96,9 @@ def _commands(fleet: Fleet, n: int) -> Times:
 
 def commands() -> Iterator[Row]:
     with running() as fleet:
-        small, large = _commands(fleet, SMALL), _commands(fleet, LARGE)
+        times = {n: _commands(fleet, n) for n in SIZES}
         text = (fleet.folder / "graph.yaml").read_bytes()
-    ours, theirs = large["`validate`"], seconds(lambda: yaml.load(text, yaml.CSafeLoader))
+    ours, theirs = times[LARGE]["`validate`"], seconds(lambda: yaml.load(text, yaml.CSafeLoader))
     beside, ratio = f"CSafeLoader {theirs:.1f} s", ours / theirs
     yield Row(
         "`validate`, 100,000 tasks",
@@ -105,7 +108,7 @@ def commands() -> Iterator[Row]:
         "at most 1/3",
         ratio <= 1 / 3,
     )
-    yield from side_by_side(small, large, "100; 100,000 tasks")
+    yield from side_by_side(times.__getitem__, SIZES)
 
 
 def _library(n: int) -> Times:
@@ -138,7 +141,7 @@ def _library(n: int) -> Times:
 
 def library() -> Iterator[Row]:
     _library(SMALL)
-    return side_by_side(_library(SMALL), _library(LARGE), "100; 100,000 tasks")
+    return side_by_side(_library, SIZES)
 
 
 def local_start() -> Iterator[Row]:

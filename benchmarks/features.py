@@ -1,15 +1,17 @@
 """The pipeline features, each from `submit` to the run's end, small and large."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from benchmarks import work
 from benchmarks.commands import Times, side_by_side
 from benchmarks.shapes import build, verify
 from benchmarks.stack import Row, graph_of, running, succeed
 from benchmarks.timing import seconds
-from dagdispatch import Client, Graph, RunHandle
+from dagdispatch import Graph, RunHandle
+from tests.support.fleet import Fleet
 
-SMALL, LARGE = 10, 10_000
+SIZES = 10, 1000, 10_000
 NOTHING = "time:sleep"
 
 
@@ -27,7 +29,9 @@ def _claim_all(run: RunHandle, n: int) -> None:
             n -= 1
 
 
-def _features(client: Client, n: int) -> Times:
+def _features(fleet: Fleet, n: int) -> Times:
+    client, listed = fleet.client, fleet.folder / "lines"
+    listed.write_text("".join(f"line {at}\n" for at in range(n)))
     source = Graph().add_node("source", call=work.items, args=[n])
     flag = Graph().add_node("source", call=work.items, args=[1])
     after, call = {"depends_on": "source"}, {"call": NOTHING, "args": [0]}
@@ -57,6 +61,14 @@ def _features(client: Client, n: int) -> Times:
         "`when`": time(_many(n, flag, when="${{ results.source }}", **after, **call), n + 1),
         "`matrix`": time(Graph().add_node("m", matrix={"i": list(range(n))}, **call), n),
         "`forEach`": time(source.add_node("f", for_each="source", **after, **call), n + 2),
+        "`forEach` over lines": time(
+            Graph().add_node("f", for_each={"lines": listed}, **call), n + 2
+        ),
+        "`forEach` of a command": time(
+            source.add_node("f", for_each="source", run=["true"], **after), n + 2
+        ),
+        "`delay` of 1 ms": time(_many(n, delay=0.001, **call), n),
+        "`poll` that is answered at once": time(_many(n, poll=60, timeout=600, **call), n),
         "`forEach` of a two-task `graph`": time(
             source.add_node("f", for_each="source", graph=child, **after), 3 * n + 2
         ),
@@ -71,9 +83,8 @@ def _features(client: Client, n: int) -> Times:
 
 def features() -> Iterator[Row]:
     with running() as fleet:
-        _features(fleet.client, SMALL + 1)
-        small, large = (_features(fleet.client, n) for n in (SMALL, LARGE))
-    return side_by_side(small, large, "10; 10,000 tasks")
+        _features(fleet, 11)
+        yield from side_by_side(partial(_features, fleet), SIZES)
 
 
 def hidden() -> Iterator[Row]:

@@ -170,6 +170,9 @@ def growth() -> Iterator[Row]:
             "50,000 tasks on 5,000 mutexes": lambda n: tasks(
                 n, lambda at: {"mutex": f"m{at % (n // 10)}"}
             ),
+            "5,000 tasks on two of three mutexes and their own": lambda n: tasks(
+                n // 10, lambda at: {"mutex": [f"m{at % 3}", f"m{(at + 1) % 3}", f"own{at}"]}
+            ),
             "1,000 runs of ten tasks at once": runs,
         }.items():
             measure(500)

@@ -10,9 +10,9 @@ from typing import Final, NamedTuple
 
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import quoted
+from dagdispatch.storage.trees import BYTECODE
 
 _SPECIAL: Final = re.compile(r"[*?\[{\\]")
-_BYTECODE: Final = "__pycache__"
 
 
 class Pattern(NamedTuple):
@@ -147,7 +147,7 @@ class Patterns:
             for name, is_folder in disk.listing(folder, pattern if depth == 1 else None):
                 path = name if folder == "." else join(folder, name)
                 if (matched := pattern.matches(path)) or (is_folder and depth > 1):
-                    if name == _BYTECODE or self.excludes(path):
+                    if name == BYTECODE or self.excludes(path):
                         continue
                     if matched:
                         yield path, is_folder
@@ -165,7 +165,7 @@ class Patterns:
                 flags = _flags() | (glob.NODIR if each.written.endswith("**") else 0)
                 found = map(normpath, glob.iglob(each.written, flags=flags, root_dir=root))
             for path in found:
-                if not (path in seen or self.excludes(path) or _BYTECODE in path.split("/")):
+                if not (path in seen or self.excludes(path) or BYTECODE in path.split("/")):
                     seen.add(path)
                     yield path
 

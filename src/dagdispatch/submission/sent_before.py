@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Final
 
 from msgspec import DecodeError, json
 
@@ -15,6 +17,7 @@ from dagdispatch.storage.blobs import name_of
 from dagdispatch.storage.trees import FILE, Entry
 from dagdispatch.storage.writer import Writer
 
+_KEPT_SECONDS: Final = 7 * 86400
 Found = Mapping[str, os.stat_result]
 
 
@@ -49,3 +52,6 @@ def note(root: str, found: Found, entries: Mapping[str, Entry], began: int) -> N
         text, partial = json.encode(noted), _place(root).with_suffix(f".{secrets.token_hex(4)}")
         partial.write_bytes(text)
         partial.rename(_place(root))
+        for old in machine_folder().glob("sent-*"):
+            if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                old.unlink()

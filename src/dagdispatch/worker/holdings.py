@@ -14,11 +14,11 @@ from pathlib import Path
 from time import sleep
 from typing import Final
 
+from dagdispatch.admission.limits import UNIT
 from dagdispatch.disk import try_lock
 from dagdispatch.model.offers import CPU, GPU, Offer, size_of
 
 _PAUSE: Final = 0.01
-_UNIT: Final = 10**6
 
 Devices = Mapping[str, list[str]]
 
@@ -38,7 +38,7 @@ class Holdings:
     """A worker's slots share it. Workers that are given one folder of `locks` share devices too."""
 
     def __init__(self, offer: Offer, locks: Path | None = None) -> None:
-        self._free = Counter({name: round(size_of(each) * _UNIT) for name, each in offer.items()})
+        self._free = Counter({name: round(size_of(each) * UNIT) for name, each in offer.items()})
         self._taken: set[str] = set()
         self._locks = locks
         self._lock = threading.Lock()
@@ -48,7 +48,7 @@ class Holdings:
         self, requests: Mapping[str, float], devices: Devices, waiting: Callable[[], None]
     ) -> Iterator[None]:
         """`waiting` is called again and again until all is free, and may raise."""
-        amounts = {name: round(amount * _UNIT) for name, amount in requests.items()}
+        amounts = {name: round(amount * UNIT) for name, amount in requests.items()}
         ids = {f"{name}={id}" for name in devices for id in devices[name]}
         while True:
             with ExitStack() as undo:
