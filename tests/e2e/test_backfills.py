@@ -8,7 +8,9 @@ from click.testing import CliRunner
 
 from dagdispatch import DagDispatchError, Graph
 from dagdispatch.cli import main
+from dagdispatch.schedules.firing import Firing
 from tests.e2e.test_manual import DOCS, run_session, steady
+from tests.e2e.test_schedules import make_due
 from tests.support.fleet import Fleet
 from tests.support.manual import blocks
 from tests.support.waiting import wait_until
@@ -221,3 +223,17 @@ def test_a_task_of_a_child_graph_waits_while_the_last_ticks_child_is_not_expande
     fleet.client.run("nested@2001").mark("first", "success")
     assert backfill.wait(60).succeeded and lines(fleet, "inner") == ["2001-01-01", "2002-01-01"]
     assert "order" in fleet.client.run("nested@2002").report().split
+
+
+def test_a_backfill_needs_no_one_to_fire_the_clock(tmp_path):
+    """As on a laptop where `schedule run` has not been running."""
+    away = Fleet(tmp_path)
+    try:
+        client = away.client
+        client.schedules.add(published("idle"), NEW_YEAR)
+        make_due(client, "idle", 2001)
+        client.backfill("idle", "2002-01-01", "2002-01-01")
+        (fired,) = Firing(client.session).fire_due({"idle"})
+        assert "order" not in {each.kind for each in client.run(fired.run).why("publish").reasons}
+    finally:
+        away.close()

@@ -27,6 +27,7 @@ class Timekeeper:
         self._store = store
         self._schedules = Schedules(store.keys, store.channel) if fires else None
         self._deadlines = Deadlines(store.keys, store.channel)
+        self._dismissed = False
         self._pause = pause_after_failure
         self._thread: threading.Thread | None = None
         self._child: subprocess.Popen[str] | None = None
@@ -39,6 +40,7 @@ class Timekeeper:
             self._thread.start()
 
     def dismiss(self) -> None:
+        self._dismissed = True
         if self._child and self._child.stdin:
             self._child.stdin.close()
 
@@ -69,6 +71,8 @@ class Timekeeper:
             errors="replace",
         ) as child:
             self._child = child
+            if self._dismissed:
+                self.dismiss()
             for line in child.stdout or ():
                 if line.startswith("Schedule "):
                     log.info("%s", line.rstrip())

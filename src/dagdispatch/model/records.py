@@ -26,6 +26,7 @@ class RunSpec:
     shipped: bool = False
     follows_a_tick: bool = False
     """So its `inOrder` tasks may have something to wait for."""
+    backfill: bool = False
 
 
 class Reset(NamedTuple):

@@ -88,7 +88,11 @@ class Backfill:
         if not self._session.on_demand:
             progress = self.progress()
             return ring, progress, progress.done
-        followers = [e.name for e in store.all() if self.schedule in followed(store, e.after)]
+        followers = [
+            e.name
+            for e in store.all()
+            if self.schedule in followed(store, e.after) and not e.paused
+        ]
         family = {self.schedule, *followers}
         for fired in self._firing.fire_due(family):
             tell(fired)

@@ -89,7 +89,7 @@ class Firing:
     def turns(self, schedule: Schedule) -> Turns:
         return Turns(self.store, schedule, {*self._session.runs.active()})
 
-    def finish_start(self, entry: StoredSchedule) -> Fired | None:
+    def finish_start(self, entry: StoredSchedule, *, detach: bool = False) -> Fired | None:
         """None if another caller got there first."""
         schedule, keys, start = entry.schedule, self._session.keys, entry.schedule.starting
         assert start
@@ -101,7 +101,7 @@ class Firing:
             origin = Origin(
                 schedule.name, start.tick, text, start.take, previous, backfill, ticks.zone.key
             )
-            run = self._submit(schedule, start, origin)
+            run = self._submit(schedule, start, origin, detach=detach)
         except ServerError:
             raise
         except DagDispatchError as error:
@@ -180,7 +180,7 @@ class Firing:
             self._session.summon_dispatcher()
             yield from queueing(keys, hooks, skipped_notice(keys, *about, now), now)
 
-    def _submit(self, schedule: Schedule, start: Start, origin: Origin) -> str:
+    def _submit(self, schedule: Schedule, start: Start, origin: Origin, *, detach: bool) -> str:
         from dagdispatch.submission.submit import submit  # Listing schedules needs none of it.
 
         session, key = self._session, run_key(schedule.name, start)
@@ -193,6 +193,7 @@ class Firing:
             graph,
             params=schedule.params | {TICK: origin.text},
             key=key,
+            detach=detach,
             id_from_key=session.server.shared,
             stored=(schedule.shipment, session.keys.scheduled_graph(schedule.graph)),
             project=schedule.project,

@@ -159,7 +159,7 @@ class Scheduling:
                 note = None if run else "it could not be submitted; `history` says why"
                 return Fired(name, ticks_of(firing.store, schedule).text(tick), run, note)
             if schedule.starting:
-                if (fired := firing.finish_start(entry)) and start:
+                if (fired := firing.finish_start(entry, detach=True)) and start:
                     return fired
             elif stored := firing.store.swap(entry, firing.turns(schedule).on_request(tick)):
                 start = stored.schedule.starting

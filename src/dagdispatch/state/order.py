@@ -89,7 +89,8 @@ class Order:
             for each in (schedule.after if schedule else ())
         }
         own = self._schedules.log(name).get(tick)
-        if schedule and (tick in schedule.owed or (schedule.cron and tick >= schedule.next)):
+        to_catch_up = schedule and schedule.catch_up == "all" and not (own or schedule.paused)
+        if schedule and (tick in schedule.owed or (to_catch_up and tick >= schedule.next)):
             return Holdup(tick, "start"), own
         if not (schedule and leaders) or not all(c or (r and r.take) for c, r in leaders.values()):
             return None, own

@@ -107,7 +107,8 @@ class RunInfo(Struct, omit_defaults=True, frozen=True):
     @property
     def spec(self) -> RunSpec:
         order = self.filters, self.pool, self.sorter, self.params
-        kinds = bool(self.shipment.snapshot), bool(self.origin and self.origin.previous)
+        origin = self.origin or Origin("", 0, "")
+        kinds = bool(self.shipment.snapshot), bool(origin.previous), origin.backfill
         return RunSpec(self.id, self.limits, self.fail_fast, *order, *kinds)
 
 

@@ -20,6 +20,7 @@ ODDITIES = (
     {"resources": {"gb": 7}},
     {"queue": "other"},
     {"weight": 5},
+    {"delay": 1},
 )
 
 
@@ -67,4 +68,6 @@ def _action(rng, children, oddness):
     for _ in range(3):
         if rng.random() < 0.5 * oddness:
             keys |= rng.choice(ODDITIES)
+    if "call" in keys and "on_lost" not in keys and rng.random() < 0.2 * oddness:
+        keys |= {"poll": 0.5, "timeout": 2, "ready_timeout": 2}
     return keys

@@ -48,7 +48,10 @@ class Judge:
 
     def ran(self, job, task, attempt):
         earlier = self.attempts.get((job.run, task), 0)
-        assert attempt > earlier, "an attempt's number is used again"
+        polled = self.store.runs[job.run].tasks[task].poll
+        assert attempt > earlier or (polled and attempt == earlier), (
+            "an attempt's number is used again"
+        )
         self.attempts[job.run, task] = attempt
 
     def before_commit(self, changes):
