@@ -9,7 +9,7 @@ import click
 from dagdispatch.cli.options import json_option, server_options
 from dagdispatch.cli.terminal import say, say_json, table
 from dagdispatch.errors import UsageError
-from dagdispatch.phrases import duration, some
+from dagdispatch.phrases import amount_of_bytes, duration, some
 
 if TYPE_CHECKING:
     from dagdispatch.queries.fleet import CapView, LockView
@@ -21,7 +21,7 @@ _NAMED = 3
 @server_options
 @json_option
 def workers(url: str | None, namespace: str, as_json: bool) -> None:
-    """Show the workers, what they run, and the backlog of each queue.
+    """Show the workers, what they run, each queue's backlog, and storage's use.
 
     \b
     Example:
@@ -32,9 +32,10 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
 
     with Client(url, namespace) as client:
         views, queues, leader = client.workers(), client.queues(), client.session.fleet().leader
+        storage = client.storage()
     if as_json:
         dispatcher = leader and {"host": leader.host, "pid": leader.pid}
-        say_json({"dispatcher": dispatcher, "workers": views, "queues": queues})
+        say_json({"dispatcher": dispatcher, "workers": views, "queues": queues, "storage": storage})
         return
     rows = [
         (
@@ -55,11 +56,13 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     if queues:
         loads = [(q.name, q.workers, q.slots, q.in_flight, q.backlog) for q in queues]
         click.echo("\n" + table(("QUEUE", "WORKERS", "SLOTS", "IN FLIGHT", "READY"), loads))
+    limit = f" of {amount_of_bytes(storage.limit)}" if storage.limit else ""
+    say(["", f"Storage in {storage.location} holds {amount_of_bytes(storage.used)}{limit}."])
     if not url:
-        click.echo("\nEach local run brings its own workers.")
+        click.echo("Each local run brings its own workers.")
         return
     leads = f"The dispatcher on {leader.host} (pid {leader.pid})" if leader else "No dispatcher"
-    click.echo(f"\n{leads} leads.")
+    click.echo(f"{leads} leads.")
 
 
 @click.command()
@@ -135,7 +138,7 @@ def cap(
     if as_json:
         say_json({"caps": views})
     elif views:
-        heads = "NAME", "KIND", "LIMIT", "USED", "READY", "OPERATOR'S LIMIT"
+        heads = "NAME", "KIND", "LIMIT", "USED", "READY", "OPERATOR'S LIMIT", "HELD BY"
         click.echo(table(heads, map(_cap_row, views)))
     else:
         click.echo("No limit is in force" + ("." if name is None else " for that name."))
@@ -144,7 +147,8 @@ def cap(
 def _cap_row(view: CapView) -> tuple[object, ...]:
     limit = f"{view.limit:.12g}" + (f"/{view.period:g}s" if view.period else "")
     operator = "-" if view.operator is None else f"{view.operator:.12g}"
-    return view.name, view.kind, limit, f"{view.used:.12g}", view.waiting, operator
+    held = some([f"{each.task} ({each.run})" for each in view.holders], most=_NAMED) or "-"
+    return view.name, view.kind, limit, f"{view.used:.12g}", view.waiting, operator, held
 
 
 @click.command()

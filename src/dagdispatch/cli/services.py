@@ -191,7 +191,8 @@ def worker(
     envvar="DAGDISPATCH_DASHBOARD_TOKEN",
     show_envvar=True,
     metavar="TOKEN",
-    help="What visitors must give. Prefer the variable: other users can read a command line.",
+    help="What visitors must give. Prefer the variable: other users can read a command line."
+    " Without one, only you get in.",
 )
 @server_options
 @log_options
@@ -204,6 +205,7 @@ def dashboard(port: int, host: str, token: str | None, url: str | None, namespac
     """
     from dagdispatch.client.client import Client
     from dagdispatch.dashboard.app import create_app
+    from dagdispatch.dashboard.guard import admit_only_this_user
     from dagdispatch.dashboard.serving import is_loopback, listen
 
     token = (token or "").strip()
@@ -213,7 +215,10 @@ def dashboard(port: int, host: str, token: str | None, url: str | None, namespac
             "Set DAGDISPATCH_DASHBOARD_TOKEN, for example to the output of `openssl rand -hex 32`."
         )
     client = Client(url, namespace)
-    listener = listen(create_app(client, token), host, port)
+    app = create_app(client, token)
+    if not token:
+        admit_only_this_user(app)
+    listener = listen(app, host, port, any_name=bool(token))
     log = logging.getLogger("dagdispatch.dashboard")
     log.info("The dashboard of %s is at %s", client.session.server, listener.url)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -6,15 +6,13 @@ from flask import Flask, Response, make_response, render_template, request
 from werkzeug.exceptions import NotFound
 
 from dagdispatch.client.client import Client
-from dagdispatch.dashboard.actions import ACTIONS
 from dagdispatch.dashboard.guard import protect
 from dagdispatch.dashboard.probes import add_health, add_metrics, connect_for_each_request
-from dagdispatch.dashboard.run_page import run_page
-from dagdispatch.dashboard.selection import Selection, number
+from dagdispatch.dashboard.run_routes import add_run_routes
+from dagdispatch.dashboard.selection import number
 from dagdispatch.dashboard.serving import plain
 from dagdispatch.dashboard.templating import set_up_templates
 from dagdispatch.errors import DagDispatchError, NotFoundError, RefusedError, ServerError
-from dagdispatch.queries.mirror import Mirrors
 from dagdispatch.queries.views import Status
 
 LISTED_RUNS: Final = 50
@@ -25,12 +23,12 @@ _STATUSES: Final = ((NotFoundError, 404), (RefusedError, 409), (ServerError, 503
 def create_app(client: Client, token: str | None = None) -> Flask:
     app = Flask(__name__)
     set_up_templates(app, client.session)
-    protect(app, token)
+    protect(app, token, str(client.session.server))
     connect_for_each_request(app, client.session)
     add_health(app, client.session, lambda: True)
     add_metrics(app, client.session)
     _add_fleet_pages(app, client)
-    _add_run_pages(app, client)
+    add_run_routes(app, client)
     app.register_error_handler(DagDispatchError, _explain)
     app.register_error_handler(NotFound, lambda _: _explain(NotFoundError("No such page.")))
     return app
@@ -51,6 +49,7 @@ def _add_fleet_pages(app: Flask, client: Client) -> None:
             more=min(4 * limit, MOST_RUNS) if len(latest) == limit < MOST_RUNS else None,
             fleet=session.fleet(),
             queues=client.queues(),
+            workers=client.workers(),
         )
 
     @app.get("/fleet")
@@ -62,31 +61,14 @@ def _add_fleet_pages(app: Flask, client: Client) -> None:
             workers=client.workers(),
             locks=client.locks(),
             caps=client.caps(),
+            storage=client.storage(),
         )
-
-
-def _add_run_pages(app: Flask, client: Client) -> None:
-    mirrors = Mirrors()
-
-    @app.get("/runs/<id>")
-    def run(id: str) -> str:
-        handle = client.run(None if id == "latest" else id)
-        return run_page(handle, mirrors, Selection.of(request.args))
-
-    @app.get("/runs/<id>/log")
-    def log(id: str) -> Response:
-        output = client.run(id).stream_logs(
-            request.args.get("task", ""), number(request.args, "attempt")
-        )
-        return Response(output, mimetype="text/plain")
-
-    @app.post(f"/runs/<id>/<any({', '.join(ACTIONS)}):action>")
-    def act(id: str, action: str) -> Response:
-        return plain(ACTIONS[action](client.run(id), request.args.get("task", "")))
 
 
 def _explain(error: DagDispatchError) -> Response:
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 400)
-    if request.method == "POST":
+    if request.endpoint == "static":  # It needs no token, and a page names the server.
+        return plain("Not found.", 404)
+    if request.method == "POST" or request.endpoint == "lines":
         return plain(str(error), status)
     return make_response(render_template("problem.html", problem=str(error)), status)

@@ -5,9 +5,9 @@ from typing import Final
 
 from flask import Flask, Response, make_response, redirect, render_template, request
 
+from dagdispatch.dashboard.peers import is_this_user
 from dagdispatch.dashboard.serving import plain
 
-COOKIE: Final = "dagdispatch"
 ACTION_HEADER: Final = "X-Dagdispatch"
 _OPEN: Final = frozenset({"healthz", "readyz", "static", "sign_in"})
 _HEADERS: Final = {
@@ -17,15 +17,31 @@ _HEADERS: Final = {
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
-    "Cross-Origin-Limit-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
 }
 
 
-def protect(app: Flask, token: str | None) -> None:
+def protect(app: Flask, token: str | None, server: str) -> None:
     app.before_request(_refuse_other_sites)
     app.after_request(_add_headers)
     if token:
-        _require(app, token)
+        _require(app, token, server)
+
+
+def admit_only_this_user(app: Flask) -> None:
+    """For loopback with no token. Metrics show no log, and a scraper is often another user."""
+
+    @app.before_request
+    def check() -> Response | None:
+        known = request.environ
+        peer = known["REMOTE_ADDR"], int(known["REMOTE_PORT"])
+        if request.endpoint in {*_OPEN, "metrics"} or is_this_user(peer, int(known["SERVER_PORT"])):
+            return None
+        return plain(
+            "Without a token, only the user who started this dashboard gets in. For others, or "
+            "behind a proxy, start it with DAGDISPATCH_DASHBOARD_TOKEN set.",
+            403,
+        )
 
 
 def _add_headers(response: Response) -> Response:
@@ -48,9 +64,14 @@ def _same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode(errors="replace"))
 
 
-def _require(app: Flask, token: str) -> None:
-    # Browsers send a cookie to every port of a host, so it is not the token itself.
-    pass_ = hmac.new(token.encode(errors="replace"), b"dashboard cookie", "sha256").hexdigest()
+def _require(app: Flask, token: str, server: str) -> None:
+    def derived(purpose: str) -> str:
+        return hmac.digest(token.encode(errors="replace"), purpose.encode(), "sha256").hex()
+
+    # Browsers send a cookie to every port of a host. So it is not the token itself, and each
+    # dashboard's has a name of its own.
+    cookie, pass_ = f"dagdispatch-{derived(f'name for {server}')[:8]}", derived("dashboard cookie")
+    app.jinja_env.globals["signed_in"] = True
 
     @app.before_request
     def check() -> Response | None:
@@ -58,7 +79,7 @@ def _require(app: Flask, token: str) -> None:
         if (
             request.endpoint in _OPEN
             or (scheme.lower() == "bearer" and _same(bearer, token))
-            or _same(request.cookies.get(COOKIE, ""), pass_)
+            or _same(request.cookies.get(cookie, ""), pass_)
         ):
             return None
         return _sign_in_page(request.full_path.removesuffix("?"), wrong=False)
@@ -70,12 +91,18 @@ def _require(app: Flask, token: str) -> None:
             return _sign_in_page(wanted, wrong=True)
         response = make_response(redirect(wanted if _is_own_page(wanted) else "/", 303))
         secure = request.headers.get("Origin", "").startswith("https:")
-        response.set_cookie(COOKIE, pass_, httponly=True, samesite="Lax", secure=secure)
+        response.set_cookie(cookie, pass_, httponly=True, samesite="Lax", secure=secure)
+        return response
+
+    @app.post("/sign-out")
+    def sign_out() -> Response:
+        response = plain("Signed out.")
+        response.delete_cookie(cookie)
         return response
 
 
 def _is_own_page(path: str) -> bool:
-    return path.startswith(("/runs/", "/fleet", "/?")) and path.isprintable()
+    return path.startswith(("/runs/", "/graphs", "/fleet", "/?")) and path.isprintable()
 
 
 def _sign_in_page(wanted: str, *, wrong: bool) -> Response:

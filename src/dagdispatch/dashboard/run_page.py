@@ -2,23 +2,23 @@
 
 import json
 import shlex
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from flask import render_template
 
 from dagdispatch.client.handle import RunHandle
 from dagdispatch.dashboard.diagram import draw
+from dagdispatch.dashboard.paging import paged
 from dagdispatch.dashboard.selection import Selection
 from dagdispatch.dashboard.timeline import chart
-from dagdispatch.errors import NotFoundError
-from dagdispatch.model.states import PENDING
+from dagdispatch.errors import NotFoundError, RefusedError, StorageAwayError, StorageError
+from dagdispatch.model.records import Header
+from dagdispatch.queries.files import ChangedFile, TaskFiles
 from dagdispatch.queries.following import attempt_of
-from dagdispatch.queries.mirror import Mirror, Mirrors
-from dagdispatch.queries.overview import last_lines
+from dagdispatch.queries.mirror import Mirrors
+from dagdispatch.queries.steering import offered_for_run, offered_for_task
 from dagdispatch.queries.views import TaskView, Why
-
-PAGE_SIZE: Final = 100
-LOG_LINES: Final = 300
+from dagdispatch.storage.views import Memory
 
 
 class Panel(NamedTuple):
@@ -27,7 +27,10 @@ class Panel(NamedTuple):
     view: TaskView
     why: Why
     attempt: int
-    log: list[str]
+    offered: dict[str, str]
+    files: list[ChangedFile]
+    no_files: str | None
+    """Why they cannot be listed."""
 
     @property
     def action(self) -> str | None:
@@ -40,47 +43,45 @@ class Panel(NamedTuple):
         result = self.view.result
         return None if result is None else json.dumps(result, ensure_ascii=False)
 
-    @property
-    def approvable(self) -> bool:
-        return awaits_approval(self.view, self.why)
 
-
-def awaits_approval(view: TaskView, why: Why) -> bool:
-    ready = any(reason.kind == "external" for reason in why.reasons)
-    return view.task.external and ready and view.state == PENDING
-
-
-def run_page(run: RunHandle, mirrors: Mirrors, selection: Selection) -> str:
-    overview, now = run.overview(), run.session.channel.now()
-    parts = _side(run, selection)
-    with mirrors.current(run.session.runs, run.id) as mirror:
+def run_page(run: RunHandle, mirrors: Mirrors, trees: Memory, selection: Selection) -> str:
+    session = run.session
+    # Read first, so that the buttons carry no later state than the page shows.
+    header = session.runs.summary(run.id).header
+    overview, fleet = run.overview(), session.fleet()
+    parts = _side(run, header, trees, selection)
+    with mirrors.current(session.runs, run.id) as mirror:
         if selection.view == "graph":
             parts["diagram"] = draw(mirror, selection)
         elif selection.view == "timeline":
-            report = mirror.report(run.session.runs, now)
+            report = mirror.report(session.runs, fleet.now)
             parts["timeline"] = chart(mirror, selection, report, overview)
         else:
-            parts |= _table(mirror, selection)
+            parts["listed"] = paged(mirror.by_urgency(selection.matches(mirror)))
+        parts |= {"offered": offered_for_run(header, mirror), "lost": fleet.lapsed}
         return render_template(
-            "run.html", overview=overview, selection=selection, mirror=mirror, now=now, **parts
+            "run.html",
+            overview=overview,
+            selection=selection,
+            mirror=mirror,
+            now=fleet.now,
+            **parts,
         )
 
 
-def _side(run: RunHandle, selection: Selection) -> dict[str, Any]:
+def _side(run: RunHandle, header: Header, trees: Memory, selection: Selection) -> dict[str, Any]:
     if selection.task is None:
         return {}
     try:
         view = run.task(selection.task)
         attempt = attempt_of(run.session, run.id, view.id, selection.attempt)
-        log = last_lines(run.session.runs.output(run.id, view.id, attempt).end, LOG_LINES)
     except NotFoundError as error:
         return {"not_found": str(error)}
-    return {"panel": Panel(view, run.why(view.id), attempt, log)}
-
-
-def _table(mirror: Mirror, selection: Selection) -> dict[str, Any]:
-    tasks = mirror.by_urgency(selection.matches(mirror))
-    pages = max(1, -(-len(tasks) // PAGE_SIZE))
-    page = min(selection.page, pages)
-    listed = tasks[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]
-    return {"listed": listed, "found": len(tasks), "page": page, "pages": pages}
+    try:
+        files, no_files = TaskFiles(run.session, trees, run.id, view.notes.changes).listed(), None
+    except (RefusedError, StorageError, StorageAwayError) as error:
+        files, no_files = [], str(error)
+    why = run.why(view.id)
+    return {
+        "panel": Panel(view, why, attempt, offered_for_task(header, view, why), files, no_files)
+    }

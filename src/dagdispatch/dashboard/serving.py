@@ -3,9 +3,10 @@
 import ipaddress
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Final, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from flask import Flask, Response, request
 from waitress.server import create_server
@@ -26,6 +27,16 @@ def plain(text: str, status: int = 200) -> Response:
     return Response(text + "\n", status, mimetype="text/plain")
 
 
+def download(name: str, parts: Iterator[bytes], size: int | None = None) -> Response:
+    """A browser saves it, and never shows or runs it. Trouble with the first part is raised."""
+    response = Response(chain([next(parts, b"")], parts), mimetype="application/octet-stream")
+    encoded = quote(name, safe="", errors="replace")
+    response.headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{encoded}"
+    if size is not None:
+        response.content_length = size
+    return response
+
+
 def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
@@ -33,8 +44,9 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def listen(app: Flask, host: str, port: int) -> Listener:
-    if is_loopback(host):
+def listen(app: Flask, host: str, port: int, *, any_name: bool = False) -> Listener:
+    """`any_name` is for an application that asks for a token."""
+    if is_loopback(host) and not any_name:
         app.before_request(_refuse_other_hosts)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

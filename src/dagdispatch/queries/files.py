@@ -1,15 +1,60 @@
 """The files that a shipped run has changed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from dagdispatch.errors import RefusedError, UsageError
+from dagdispatch.errors import NotFoundError, RefusedError, UsageError
+from dagdispatch.phrases import quoted
 from dagdispatch.queries.results import require_bytes
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.session import Session
 from dagdispatch.storage.pull import Pulled, pull
-from dagdispatch.storage.trees import RUN_DIR, WORK
-from dagdispatch.storage.views import Changes, Memory
+from dagdispatch.storage.trees import FILE, FOLDER, LINK, RUN_DIR, WORK, Entry, read_file
+from dagdispatch.storage.views import Changes, Memory, shown
+
+
+class ChangedFile(NamedTuple):
+    path: str
+    """As a tree has it."""
+    name: str
+    """As its task knew it."""
+    size: int | None
+    """None for a link, and for what was deleted."""
+    target: str | None
+    """Of a link."""
+
+
+class TaskFiles:
+    """What the latest attempt of a shipped run's task changed."""
+
+    def __init__(self, session: Session, memory: Memory, run: str, changes: str | None) -> None:
+        self._storage = session.storage
+        self._entries: dict[str, Entry] = {}
+        if changes:
+            require_bytes(session, run)
+            self._entries = memory.trees(self._storage, [changes])[0].entries
+
+    def listed(self) -> list[ChangedFile]:
+        return [
+            ChangedFile(
+                path,
+                shown(path),
+                each.size if each.kind == FILE else None,
+                each.content if each.kind == LINK else None,
+            )
+            for path, each in sorted(self._entries.items())
+            if each.kind != FOLDER
+        ]
+
+    def read(self, path: str) -> tuple[int, Iterator[bytes]]:
+        """A file's size, and its bytes a part at a time."""
+        entry = self._entries.get(path)
+        if entry is None or entry.kind != FILE:
+            raise NotFoundError(f"That task wrote no file {quoted(shown(path))}.")
+        if "+" in entry.blobs:
+            return entry.size, self._storage.stream(entry.blobs)
+        return entry.size, iter([read_file(self._storage, entry)])
 
 
 def pull_run(

@@ -15,7 +15,14 @@ from dagdispatch.model.states import RUNNING
 from dagdispatch.phrases import quoted, some
 from dagdispatch.queries.offers import held_by, placed
 from dagdispatch.session import Session
-from dagdispatch.state.fleet import InFlight, amounts_held, read_in_flight, set_ceiling
+from dagdispatch.state.fleet import (
+    InFlight,
+    amounts_held,
+    read_in_flight,
+    read_lost,
+    read_memory,
+    set_ceiling,
+)
 from dagdispatch.state.runs import Summary
 
 MOST: Final = 10**12
@@ -32,6 +39,8 @@ class Holder:
     since: float
     worker: str | None
     host: str | None
+    requests: dict[str, float]
+    devices: dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class WorkerView:
     queues: list[str]
     slots: int
     state: str
-    """`idle`, `busy`, `draining`, `suspended`, `unfit`, or `silent` past its lease."""
+    """`idle`, `busy`, `draining`, `suspended`, `unfit`, or `lost` past its lease."""
     stock: bool
     running: list[Holder]
     trouble: str | None
@@ -61,6 +70,10 @@ class WorkerView:
     offer: Offer
     held: dict[str, float]
     """How much of that its jobs have."""
+    holders: list[Holder]
+    """Those jobs, started or not."""
+    lost: float | None
+    """When its lease ran out. It stays listed for an hour."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,8 @@ class CapView:
     operator: float | None
     period: float | None
     """Of a rate, in seconds."""
+    holders: list[Holder]
+    waiters: list[Waiter]
 
 
 @dataclass(frozen=True)
@@ -94,6 +109,19 @@ class QueueView:
     in_flight: int
     backlog: int
     """Ready tasks of runs that are not paused, whether they wait for a slot or for a limit."""
+
+
+@dataclass(frozen=True)
+class StorageView:
+    """In bytes. A limit of 0 is none."""
+
+    location: str
+    used: int
+    limit: int
+    blobs: int
+    server_used: int
+    """The memory of Redis, for all its users."""
+    server_limit: int
 
 
 @dataclass(frozen=True)
@@ -112,21 +140,24 @@ class Operations:
     session: Session
 
     def workers(self) -> list[WorkerView]:
-        fleet, running = self.session.fleet(), defaultdict(list)
-        jobs = [*self._in_flight().jobs.values()]
-        on_each = placed(jobs)
-        for holder in self._holders(jobs).values():
+        """Those that are up, then those that were lately lost."""
+        session, running = self.session, defaultdict(list)
+        fleet, jobs = session.fleet(), [*self._in_flight().jobs.values()]
+        on_each, holders = placed(jobs), self._holders(jobs)
+        lost = read_lost(session.channel, session.keys, fleet)
+        up = {name: (worker, None) for name, worker in fleet.workers.items()}
+        for holder in holders.values():
             if holder.state == RUNNING:
                 running[holder.worker].append(holder)
         views = []
-        for name, worker in sorted(fleet.workers.items()):
+        for name, (worker, since) in (*sorted(up.items()), *sorted(lost.items())):
             if not worker.queues:
                 continue  # The lease of one job of a stock worker, which is listed itself.
             own = running[name]
             if worker.stock:
                 own = [h for by in running if by and by.startswith(f"{name}-") for h in running[by]]
-            if fleet.leases.get(name, fleet.now) < fleet.now:
-                state = "silent"
+            if since:
+                state = "lost"
             elif worker.trouble:
                 state = "unfit"
             elif not worker.slots:
@@ -135,8 +166,11 @@ class Operations:
                 state = "busy" if own else "suspended" if fleet.suspended else "idle"
             place = worker.host, worker.pid, worker.queues, worker.slots
             troubles = worker.trouble, worker.no_storage
-            use = worker.offer, dict[str, float](held_by(on_each.get(name, ())))
-            views.append(WorkerView(name, *place, state, worker.stock, own, *troubles, *use))
+            there = on_each.get(name, [])
+            use = dict[str, float](held_by(there)), _among(holders, there), since
+            views.append(
+                WorkerView(name, *place, state, worker.stock, own, *troubles, worker.offer, *use)
+            )
         return views
 
     def locks(self) -> list[LockView]:
@@ -160,6 +194,7 @@ class Operations:
         published = {(each.kind, each.name): each for each in in_flight.limits}
         used = amounts_held(in_flight.jobs.values())
         waiters, views = self._waiters(in_flight), []
+        holders = self._holders([job for job in in_flight.jobs.values() if job.demand.amounts()])
         for key in sorted(
             {key for key in published if key[0] not in (MUTEX, REQUESTS)} | ceilings.keys()
         ):
@@ -168,9 +203,9 @@ class Operations:
             waiting = sum(waiter.count for waiter in waiters.get(key, ()))
             rate = each if key[0] == RATE else None
             taken = rate.used if rate else round(used[key], 6)
-            views.append(
-                CapView(*key, limit, taken, waiting, operator, rate.period if rate else None)
-            )
+            period, held = (rate.period, []) if rate else (None, in_flight.holding(*key))
+            who = _among(holders, held), waiters.get(key, [])
+            views.append(CapView(*key, limit, taken, waiting, operator, period, *who))
         return views
 
     def set_cap(self, name: str, limit: float | None, *, budget: bool = False) -> None:
@@ -203,6 +238,14 @@ class Operations:
             QueueView(name, workers[name], slots[name], in_flight[name], backlog[name])
             for name in sorted({*slots, *in_flight, *backlog} - {EXTERNAL})
         ]
+
+    def storage(self) -> StorageView:
+        """Where bytes are kept, and how many."""
+        storage = self.session.storage
+        account = storage.ledger.account()
+        location = self.session.server.storage_folder or account.url or "Redis"
+        use = account.used, storage.budget(account), storage.ledger.count()
+        return StorageView(location, *use, *read_memory(self.session.channel))
 
     def doctor(self, *, finished: int | None = None) -> Checkup:
         """Audit the stored state, and look for settings and absences that endanger runs."""
@@ -261,13 +304,19 @@ class Operations:
         for job in jobs:
             if job.tasks:
                 by_run[job.run].append(job)
-        workers, holders = self.session.fleet().workers, {}
+        fleet, holders = self.session.fleet(), {}
+        workers = {**fleet.workers, **fleet.lapsed}
         for run, own in by_run.items():
             records = self.session.runs.reader.records(run, [t.tasks[0] for t in own])
             for job, record in zip(own, records, strict=True):
                 worker = workers.get(record.worker or "")
                 since, host = record.started or job.issued, worker.host if worker else None
+                share = dict(job.demand.requests), job.placement.devices if job.placement else {}
                 holders[job.token] = Holder(
-                    run, job.tasks[0], record.state, since, record.worker, host
+                    run, job.tasks[0], record.state, since, record.worker, host, *share
                 )
         return holders
+
+
+def _among(holders: dict[str, Holder], jobs: list[Job]) -> list[Holder]:
+    return [holders[job.token] for job in jobs if job.token in holders]

@@ -1,16 +1,19 @@
 """A run's tasks in memory: read once, then kept current from the run's events."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from math import inf
 from typing import Final
 
-from dagdispatch.model.records import Record, member_ids
+from dagdispatch.model.records import Event, Record, member_ids
+from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, FINISHED, IN_FLIGHT
 from dagdispatch.queries.report import TimeReport, read_pauses, summarize
 from dagdispatch.queries.shape import Shape
+from dagdispatch.queries.tasks import root_failures
+from dagdispatch.queries.views import TaskView
 from dagdispatch.state.runs import Runs
 from dagdispatch.state.snapshot import RunSnapshot
 from dagdispatch.state.stored import stream_position
@@ -24,6 +27,7 @@ URGENCY: Final = (
 )
 """Task states, by how much an operator wants to see them."""
 _RANK: Final = {state: at for at, state in enumerate(URGENCY)}
+_UNDONE: Final = frozenset({FAILED, BLOCKED, CANCELLED})
 
 
 class Mirror(RunSnapshot):
@@ -36,10 +40,56 @@ class Mirror(RunSnapshot):
         self.read_records()
         self.records = {task: self.record(task) for task in self.rows}
         self._pauses: list[tuple[float, float]] | None = None
+        self._endings: dict[tuple[str | None, int], Event] | None = None
 
     @cached_property
     def shape(self) -> Shape:
         return Shape(self.rows)
+
+    @cached_property
+    def causes(self) -> dict[str, tuple[str, ...]]:
+        """The root failures behind each task that has any."""
+        undone = ((task, each) for task, each in self.records.items() if each.state in _UNDONE)
+        return root_failures({task: TaskView(self.rows[task].task, each) for task, each in undone})
+
+    @cached_property
+    def blocked_by(self) -> dict[str, list[str]]:
+        """By root failure. A task is under each of its causes."""
+        blocked = defaultdict(list)
+        for task, record in self.records.items():
+            for cause in self.causes.get(task, ()) if record.state == BLOCKED else ():
+                blocked[cause].append(task)
+        return dict(blocked)
+
+    @cached_property
+    def has_undone(self) -> bool:
+        """Whether `retry` would find a task to run again."""
+        undone = (task for task, each in self.records.items() if each.state in _UNDONE)
+        return not all(map(self._is_tolerated, undone))
+
+    def _is_tolerated(self, task: str) -> bool:
+        state, row = self.records[task].state, self.rows[task]
+        if state == FAILED and row.task.allow_failure:
+            return True
+        while row.group is not None:
+            owner, row = self.records[row.group], self.rows[row.group]
+            if owner.notes.how == "marked" and owner.state != FAILED:
+                return True
+            if row.task.allow_failure and state != CANCELLED:
+                return True
+        return False
+
+    def ending(self, task: str, attempt: int) -> Event | None:
+        """How an earlier attempt ended, unless that event has been trimmed."""
+        if self._endings is None:
+            endings, cursor = dict[tuple[str | None, int], Event](), b"0-0"
+            while stream_position(cursor) < stream_position(self._cursor):
+                events, cursor = self._runs.events(self.run, cursor)
+                if not events:
+                    break
+                _note_endings(endings, events)
+            self._endings = endings
+        return self._endings.get((task, attempt))
 
     def by_urgency(self, tasks: Iterable[str]) -> list[str]:
         return sorted(tasks, key=lambda task: _RANK[self.record(task).state])
@@ -55,6 +105,7 @@ class Mirror(RunSnapshot):
 
         Events do not tell of the members that a retry drops, and old events are trimmed.
         """
+        self._runs = runs  # Each thread has its own.
         self._update(runs, self._changed(runs))
         counts = runs.summary(self.run).counts.states
         if runs.last_event(self.run) != self._cursor:
@@ -68,6 +119,8 @@ class Mirror(RunSnapshot):
             if not events:
                 break
             changed |= dict.fromkeys(event.task for event in events)
+            if self._endings is not None:
+                _note_endings(self._endings, events)
         if None in changed:
             self._pauses = None
         return [task for task in changed if task is not None]
@@ -80,7 +133,19 @@ class Mirror(RunSnapshot):
             self.records |= dict.fromkeys(rows, Record())
             for derived in ("shape", "groups"):
                 vars(self).pop(derived, None)
+        if any(
+            {each.state, self.record(task).state} & _UNDONE or each.notes.how == "marked"
+            for task, each in records.items()
+        ):
+            for derived in ("causes", "blocked_by", "has_undone"):
+                vars(self).pop(derived, None)
         self.records.update(item for item in records.items() if item[0] in self.rows)
+
+
+def _note_endings(endings: dict[tuple[str | None, int], Event], events: Iterable[Event]) -> None:
+    for event in events:
+        if event.state in FINISHED or (event.text and event.state not in IN_FLIGHT):
+            endings.setdefault((event.task, event.attempt), event)
 
 
 def _with_members(records: Mapping[str, Record]) -> Iterator[str]:

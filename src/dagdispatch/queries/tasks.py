@@ -1,5 +1,6 @@
 """Reads the tasks of one run, with the root failures behind those that are blocked."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from heapq import nsmallest
@@ -11,6 +12,7 @@ from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.model.records import NO_NOTES, Record
 from dagdispatch.model.results import loaded
 from dagdispatch.model.states import BLOCKED, FAILED, SKIPPED, SUCCESS
+from dagdispatch.model.task import Task
 from dagdispatch.phrases import quoted, some
 from dagdispatch.queries.results import preview
 from dagdispatch.queries.views import TaskView
@@ -23,6 +25,14 @@ SEARCHED: Final = 10_000
 """A question about one task reads about this many others at most."""
 _LEVELS: Final = 200
 _SUGGESTED_PAGES: Final = 3
+
+
+def item_of(task: Task) -> str | None:
+    """What a member of a `forEach` works on, as text."""
+    if "item" not in task.scope:
+        return None
+    item = task.scope["item"]
+    return item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
 
 
 def sources(view: TaskView) -> Sequence[str]:

@@ -2,10 +2,11 @@
 "use strict";
 
 const PERIOD_MS = 1000;
+const SILENCE_MS = 3000;
 const PATIENCE_MS = 30000;
 const OUTCOME_MS = 10000;
 const $ = (selector) => document.querySelector(selector);
-let timer, outcomeTimer, request;
+let timer, outcomeTimer, request, acting;
 
 // Changes only what differs, so that focus, scrolling and selected text survive a refresh.
 function patch(old, fresh) {
@@ -13,9 +14,10 @@ function patch(old, fresh) {
   if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) {
     return old.replaceWith(fresh);
   }
+  if (old.id === "log") return;
   if (old.nodeType !== Node.ELEMENT_NODE) return void (old.nodeValue = fresh.nodeValue);
   for (const name of old.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
@@ -37,6 +39,7 @@ async function load({ moved = false } = {}) {
   request?.abort();
   const own = (request = new AbortController());
   const began = performance.now();
+  const silence = setTimeout(showContact, SILENCE_MS, "The dashboard has not answered yet.");
   try {
     const signal = AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE_MS)]);
     const response = await fetch(location.href, { signal });
@@ -51,15 +54,15 @@ async function load({ moved = false } = {}) {
   } catch {
     if (own.signal.aborted) return;
     showContact("The dashboard does not answer.");
+  } finally {
+    clearTimeout(silence);
   }
   // A page that is slow to draw is asked for less often.
-  const pause = Math.max(PERIOD_MS, Math.min(4 * (performance.now() - began), 5 * PERIOD_MS));
+  const pause = Math.max(PERIOD_MS, Math.min(4 * (performance.now() - began), 2 * PERIOD_MS));
   timer = setTimeout(() => document.hidden || load(), pause);
 }
 
 function show(page, moved) {
-  const log = $("#log");
-  const following = !log || log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
   const focused = document.activeElement.getAttribute("href");
   patch($("main"), page.querySelector("main"));
   // A row that moved was drawn anew.
@@ -69,15 +72,18 @@ function show(page, moved) {
   document.title = page.title;
   const search = $("#search");
   if (search && search !== document.activeElement) search.value = search.defaultValue;
-  if (moved) reveal();
-  else if (following) showLogEnd();
+  if (moved) for (const form of document.forms) form.reset();
+  settle(moved);
 }
 
-const showLogEnd = () => $("#log")?.scrollTo(0, $("#log").scrollHeight);
-
-function reveal() {
-  $(".canvas .selected")?.scrollIntoView({ block: "nearest", inline: "nearest" });
-  showLogEnd();
+function settle(moved) {
+  const address = $("[data-address]")?.dataset.address;
+  if (address) history.replaceState(null, "", address);
+  if (moved && !document.activeElement.matches("input")) {
+    $(".canvas .selected")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    $(".chosen aside h2")?.scrollIntoView({ block: "nearest" });
+  }
+  fillLog();
 }
 
 function go(url, how = "pushState") {
@@ -86,7 +92,8 @@ function go(url, how = "pushState") {
 }
 
 async function act(button) {
-  if (button.dataset.confirm && !confirm(button.dataset.confirm)) return;
+  if (acting || (button.dataset.confirm && !confirm(button.dataset.confirm))) return;
+  acting = true;
   const outcome = $("#outcome");
   clearTimeout(outcomeTimer);
   outcome.textContent = "Waiting for the dispatcher…";
@@ -94,11 +101,24 @@ async function act(button) {
     const headers = { "X-Dagdispatch": "1" };
     const response = await fetch(button.dataset.post, { method: "POST", headers });
     outcome.textContent = response.status === 401 ? "Sign in first." : await response.text();
+    // Whoever retries wants to see the new attempt.
+    if (response.ok) history.replaceState(null, "", withQuery({ attempt: "" }));
   } catch {
     outcome.textContent = "The dashboard does not answer.";
   }
   outcomeTimer = setTimeout(() => (outcome.textContent = ""), OUTCOME_MS);
-  load();
+  await load();
+  acting = false;
+}
+
+// This page's address with these parts of its query changed. An empty one is dropped.
+function withQuery(changes) {
+  const url = new URL(location.href);
+  for (const [name, value] of Object.entries(changes)) {
+    if (value) url.searchParams.set(name, value);
+    else url.searchParams.delete(name);
+  }
+  return url;
 }
 
 function switchTheme() {
@@ -114,7 +134,8 @@ addEventListener("click", (event) => {
   if (!target || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
   if (target.id === "theme") return switchTheme();
   if (target.id === "zoom") return document.body.classList.toggle("fitted");
-  if (target.dataset.post) return act(target);
+  if (target.dataset.post) return event.detail > 1 || act(target);
+  if ("afresh" in target.dataset) $("#log").dataset.key = "";
   const url = new URL(target.getAttribute("href"), location.href);
   if (url.pathname === location.pathname && !url.hash) {
     event.preventDefault();
@@ -123,17 +144,12 @@ addEventListener("click", (event) => {
 });
 
 addEventListener("input", ({ target }) => {
-  if (target.id !== "search") return;
-  const url = new URL(location.href);
-  url.searchParams.delete("page");
-  if (target.value) url.searchParams.set("q", target.value);
-  else url.searchParams.delete("q");
-  go(url, "replaceState");
+  if (target.id === "search") go(withQuery({ q: target.value, page: "", at: "" }), "replaceState");
 });
 
 addEventListener("keydown", (event) => {
   if (event.metaKey || event.ctrlKey || event.altKey) return;
-  if (event.target.matches("input")) return void (event.key === "Escape" && event.target.blur());
+  if (event.target.matches("input, select")) return void (event.key === "Escape" && event.target.blur());
   const target = $(`[aria-keyshortcuts="${CSS.escape(event.key)}"]`);
   if (!target) return;
   event.preventDefault();
@@ -145,6 +161,6 @@ addEventListener("DOMContentLoaded", () => {
   if (!$("#contact")) return;
   addEventListener("popstate", () => load({ moved: true }));
   document.addEventListener("visibilitychange", () => document.hidden || load());
-  reveal();
+  settle(true);
   timer = setTimeout(load, PERIOD_MS);
 });
