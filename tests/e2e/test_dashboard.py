@@ -1,11 +1,21 @@
 """The dashboard's server, asked without a browser."""
 
+import html
+import os
 import re
+import socket
 from urllib.parse import urlencode
 
+import pytest
+
 from dagdispatch import Graph
+from dagdispatch.client.handle import RunHandle
+from dagdispatch.dashboard import peers
 from dagdispatch.dashboard.app import create_app
+from dagdispatch.errors import RefusedError
+from dagdispatch.model.seen import seen_of
 from dagdispatch.queries.mirror import Mirrors
+from tests.support.marks import until_opened
 from tests.support.waiting import wait_until
 from tests.support.web import fetch, start_dashboard
 
@@ -16,6 +26,10 @@ ONE = Graph().add_node("a", run="true")
 
 def boxes(page):
     return re.findall(r"<title>(.*?): ", page.partition("<main")[2])
+
+
+def button(page, action):
+    return html.unescape(re.search(rf'data-post="([^"]*/{action}\?[^"]*)"', page)[1])
 
 
 def test_another_address_needs_a_token(fleet):
@@ -29,6 +43,8 @@ def test_a_token_guards_all_but_the_health_checks(fleet):
     port = start_dashboard(fleet, DAGDISPATCH_DASHBOARD_TOKEN="sésame")
     assert [fetch(port, path).status for path in ("/healthz", "/readyz")] == [200, 200]
     assert fetch(port, f"/runs/{run.id}/cancel", "POST", **OURS).status == 401
+    assert fetch(port, "/static/x")[:2] == (404, "Not found.\n")
+    assert str(fleet.redis.port) not in fetch(port, "/nothing").text
 
     def sign_in(token, wanted):
         return fetch(port, "/sign-in", "POST", urlencode({"token": token, "next": wanted}), **FORM)
@@ -42,7 +58,7 @@ def test_a_token_guards_all_but_the_health_checks(fleet):
     for path in ("/", "/fleet", "/metrics", f"/runs/{run.id}", f"/runs/{run.id}/log?task=a"):
         assert fetch(port, path).status == 401
         assert fetch(port, path, Authorization="Bearer wrong").status == 401
-        assert fetch(port, path, Cookie="dagdispatch=wrong").status == 401
+        assert fetch(port, path, Cookie=f"{cookie}0").status == 401
         assert fetch(port, path, Authorization="Bearer sésame").status == 200
         assert fetch(port, path, Cookie=cookie).status == 200
 
@@ -57,14 +73,61 @@ def test_on_loopback_it_answers_no_other_name_and_says_when_the_server_is_away(f
     assert "Cannot reach the server" in answer.text
 
 
-def test_it_shows_local_runs_with_no_url(fleet):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+def test_with_no_token_another_user_gets_only_the_metrics(started):
+    port = start_dashboard(started)
+
+    def ask(path, user, method="GET"):
+        os.seteuid(user)  # A socket belongs to whoever makes it.
+        try:
+            connection = socket.socket()
+        finally:
+            os.seteuid(0)
+        with connection:
+            connection.connect(("127.0.0.1", port))
+            connection.sendall(
+                f"{method} {path} HTTP/1.0\r\nHost: localhost\r\nX-Dagdispatch: 1\r\n\r\n".encode()
+            )
+            return int(connection.recv(12).split()[1])
+
+    run = started.client.submit(ONE)
+    try:
+        for path in ("/", "/runs/latest", f"/runs/{run.id}/log.txt?task=a", "/nothing"):
+            assert ask(path, 65534) == 403 != ask(path, 0)
+        assert ask(f"/runs/{run.id}/retry", 65534, "POST") == 403
+        assert ask("/metrics", 65534) == ask("/healthz", 65534) == 200
+    finally:
+        started.processes[-1].terminate()
+
+
+@pytest.mark.parametrize("find", [peers.is_this_user, peers.by_own_processes])
+def test_a_connection_is_this_users_only_while_it_is_open(find):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        own = server.getsockname()
+        with socket.create_connection(own) as connection:
+            peer = connection.getsockname()
+            assert find(peer, own[1])
+            assert not find(peer, own[1] + 1)
+        assert not find(peer, own[1])
+
+
+def test_a_local_run_that_is_retried_from_the_page_outlives_the_dashboard(fleet):
     local = {"DAGDISPATCH_REDIS_URL": ""}
     port = start_dashboard(fleet, **local)
     assert "There is no run yet" in fetch(port, "/").text
-    (fleet.folder / "g.yaml").write_text("tasks: {hello: {run: echo from-a-local-run}}")
-    assert fleet.cli("submit", "g.yaml", env=fleet.env | local).returncode == 0
-    page = fetch(port, "/runs/latest?task=hello").text
-    assert re.search(r'id="log"[^>]*>from-a-local-run', page)
+    (fleet.folder / "g.yaml").write_text(
+        f"tasks:\n a:\n  run: |\n   echo local; [ $DAGDISPATCH_ATTEMPT = 2 ] || exit 1\n   {until_opened('go')}"
+    )
+    assert fleet.cli("submit", "g.yaml", env=fleet.env | local).returncode == 1
+    address = fetch(port, "/runs/latest").headers["Location"]
+    assert fetch(port, f"{address}/log.txt?task=a").text.startswith("local\n")
+    answer = fetch(port, button(fetch(port, address).text, "retry"), "POST", **OURS)
+    assert "1 task will run again" in answer.text
+    fleet.processes[0].kill()
+    fleet.processes[0].wait()
+    wait_until(lambda: "(attempt 2)" in fleet.cli("why", "a", env=fleet.env | local).stdout)
+    fleet.marks.open("go")
+    assert fleet.cli("wait", env=fleet.env | local).returncode == 0
 
 
 def test_actions_come_only_from_the_page_and_approve_only_what_waits_for_it(fleet):
@@ -76,11 +139,36 @@ def test_actions_come_only_from_the_page_and_approve_only_what_waits_for_it(flee
         assert web.post(f"{path}/cancel", headers=headers).status_code == 403
     assert web.get(f"{path}/cancel").status_code == 405
     assert "Access-Control-Allow-Origin" not in web.options(f"{path}/cancel").headers
+    cancel = button(web.get(path).text, "cancel")
     for task in ("a", "gate"):
-        assert web.post(f"{path}/approve?task={task}", headers=OURS).status_code == 409
+        approve = f"{cancel.replace('cancel', 'approve')}-pending&task={task}"
+        assert "is not waiting for approval" in web.post(approve, headers=OURS).text
+    assert web.post(f"{path}/cancel", headers=OURS).status_code == 400
+    assert web.post(cancel.replace(run.id, "latest"), headers=OURS).status_code == 404
     assert (run.status().state, run.status().counts["pending"]) == ("running", 2)
-    assert web.post(f"{path}/cancel", headers=OURS).status_code == 200
+    assert web.post(cancel, headers=OURS).status_code == 200
     assert run.wait(30).state == "cancelled"
+
+
+def test_the_dispatcher_refuses_an_approval_of_a_build_that_was_since_replaced(started):
+    graph = (
+        Graph().add_node("build", run="true").add_node("gate", external=True, depends_on="build")
+    )
+    run = started.client.submit(graph)
+
+    def seen():
+        wait_until(lambda: run.why("gate").reasons[-1].kind == "external")
+        header = run.session.runs.summary(run.id).header
+        return RunHandle(run.session, run.id, seen=seen_of(header, "pending"))
+
+    for replace in (lambda: run.retry("build"), lambda: run.mark("build", "success", "another")):
+        stale = seen()
+        replace()
+        fresh = seen()
+        with pytest.raises(RefusedError, match="changed since you saw it"):
+            stale.mark("gate", "success")
+    fresh.mark("gate", "success")
+    assert run.wait(30).state == "success"
 
 
 def test_a_bad_link_is_explained(fleet):
@@ -89,7 +177,12 @@ def test_a_bad_link_is_explained(fleet):
         ("/nothing", 404, "No such page"),
         ("/runs/zzz", 404, "No such run"),
         (f"/runs/{run.id}?view=pie", 400, "view is one of"),
-        (f"/runs/{run.id}?page=-1", 400, "page is a number"),
+        (f"/runs/{run.id}?view=tasks&page=-1", 400, "page is a number"),
+        (f"/runs/{run.id}/log?task=a&at=x", 400, "at is a number"),
+        (f"/runs/{run.id}/log", 404, "has no task"),
+        (f"/runs/{run.id}/log?task=a", 200, "0 B"),
+        (f"/runs/{run.id}/lines?task=a&after=99", 200, 'data-next="0"'),
+        (f"/runs/{run.id}/file?task=a&path=work/../x", 404, "wrote no file"),
         (f"/runs/{run.id}?task=b", 200, "has no task"),
         (f"/runs/{run.id}?task=a&attempt=7", 200, "has no attempt 7"),
         (f"/runs/{run.id}?view=tasks&group=gone&page=9", 200, "0 tasks"),
@@ -99,8 +192,8 @@ def test_a_bad_link_is_explained(fleet):
         assert (answer.status_code, text in answer.text) == (status, True), path
 
 
-def test_a_large_run_is_grouped_filtered_and_shown_around_its_failure(fleet):
-    fleet.start()
+def test_a_large_run_is_grouped_filtered_and_shown_around_its_failure(started):
+    fleet = started
     graph = Graph.from_mapping({f"part-{n}": [] for n in range(3000)}).add_node("bad", run="false")
     graph = graph.add_node("join", depends_on=[*(f"part-{n}" for n in range(3000)), "bad"])
     run = fleet.client.submit(graph)
@@ -117,10 +210,13 @@ def test_a_large_run_is_grouped_filtered_and_shown_around_its_failure(fleet):
     assert re.findall(r'<tr data-key="(.*?)"', page("view=tasks"))[:2] == ["bad", "join"]
     assert "Page 30 of 30" in page("view=tasks&group=part-7&page=30")
     assert 'data-key="bad" class="critical' in page("view=timeline")
+    assert "Page 1 of 31" in page("view=tasks&needed_by=join")
+    retry = button(page("task=part-7").partition("<aside")[2], "retry")
+    assert "3 tasks will run again" in web.post(retry, headers=OURS).text
 
 
-def test_a_mirror_follows_an_expansion_and_reads_again_only_when_members_are_dropped(fleet):
-    fleet.start()
+def test_a_mirror_follows_an_expansion_and_reads_again_only_when_members_are_dropped(started):
+    fleet = started
     graph = Graph().add_node("list", external=True)
     run = fleet.client.submit(
         graph.add_node("each", run="true", for_each="list", depends_on="list")

@@ -1,6 +1,13 @@
 """Asks the HTTP servers that a test has started, on loopback."""
 
+import select
+import socket
+import ssl
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -37,6 +44,37 @@ def start_dashboard(fleet, **env):
     port = free_port()
     fleet.spawn("dagdispatch", "dashboard", "--port", port, env=env)
     return listening(port)
+
+
+@contextmanager
+def tls_proxy(folder, port):
+    """Gives the port of a proxy that ends TLS and passes every header on as it is."""
+    pem = folder / "proxy.pem"
+    make = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    )
+    subprocess.run([*make.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+
+    class Relay(BaseRequestHandler):
+        def handle(self):
+            with (
+                suppress(OSError),
+                context.wrap_socket(self.request, server_side=True) as outer,
+                socket.create_connection(("127.0.0.1", port)) as inner,
+            ):
+                while True:
+                    source = select.select([outer, inner], [], [])[0][0]
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    (inner if source is outer else outer).sendall(data)
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server.server_address[1]
+        server.shutdown()
 
 
 def scrape(port):

@@ -1,10 +1,11 @@
 import re
 from graphlib import TopologicalSorter
-from itertools import combinations
+from itertools import combinations, product
 from random import Random
 
 import pytest
 
+from dagdispatch.dashboard.labels import told_apart
 from dagdispatch.dashboard.layout import HEIGHT, WIDTH, lay_out
 from dagdispatch.model.records import Row
 from dagdispatch.model.task import Task
@@ -40,6 +41,15 @@ def test_boxes_never_overlap_and_every_edge_runs_rightwards_between_its_boxes(se
         numbers = [int(number) for number in re.findall(r"\d+", path)]
         assert x1 < x2
         assert numbers[:2] + numbers[-2:] == [x1 + WIDTH, y1 + HEIGHT // 2, x2, y2 + HEIGHT // 2]
+
+
+def test_long_ids_get_labels_that_differ():
+    ids = [f"integration[arch=x86_64,os={os},suite=everything]" for os in ("linux", "macos")]
+    assert told_apart([*ids, "lint"], 22) == ["integration…linux", "integration…macos", "lint"]
+    words = [f"{'a' * 20}{n}{'z' * 20}" for n in range(3)]
+    labels = told_apart([f"t[x={x},y={y}]" for x, y in product(words, words)], 22)
+    assert len(set(labels)) == 9
+    assert max(map(len, labels)) <= 22
 
 
 def test_like_named_tasks_of_a_wave_are_one_group():

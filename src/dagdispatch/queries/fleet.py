@@ -164,12 +164,15 @@ class Operations:
                 state = "draining"
             else:
                 state = "busy" if own else "suspended" if fleet.suspended else "idle"
-            place = worker.host, worker.pid, worker.queues, worker.slots
-            troubles = worker.trouble, worker.no_storage
             there = on_each.get(name, [])
-            use = dict[str, float](held_by(there)), _among(holders, there), since
             views.append(
-                WorkerView(name, *place, state, worker.stock, own, *troubles, worker.offer, *use)
+                WorkerView(
+                    *(name, worker.host, worker.pid, worker.queues, worker.slots, state),
+                    *(worker.stock, own, worker.trouble, worker.no_storage, worker.offer),
+                    held=dict[str, float](held_by(there)),
+                    holders=_among(holders, there),
+                    lost=since,
+                )
             )
         return views
 
