@@ -69,7 +69,8 @@ def visit(context, fleet):
     faults = []
 
     def visit(path, home=f"http://127.0.0.1:{fleet.port}", width=1280):
-        page = context.new_page(); page.set_default_timeout(8000)
+        page = context.new_page()
+        page.set_default_timeout(8000)
         page.set_viewport_size({"width": width, "height": 800})
         page.on("dialog", lambda dialog: dialog.accept())
         page.on("pageerror", lambda error: faults.append(error))

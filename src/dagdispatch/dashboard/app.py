@@ -6,17 +6,15 @@ from flask import Flask, Response, make_response, render_template, request
 from werkzeug.exceptions import NotFound
 
 from dagdispatch.client.client import Client
+from dagdispatch.dashboard.graph_routes import add_graph_routes
 from dagdispatch.dashboard.guard import protect
 from dagdispatch.dashboard.probes import add_health, add_metrics, connect_for_each_request
 from dagdispatch.dashboard.run_routes import add_run_routes
-from dagdispatch.dashboard.selection import number
+from dagdispatch.dashboard.runs_page import runs_page
 from dagdispatch.dashboard.serving import plain
 from dagdispatch.dashboard.templating import set_up_templates
 from dagdispatch.errors import DagDispatchError, NotFoundError, RefusedError, ServerError
-from dagdispatch.queries.views import Status
 
-LISTED_RUNS: Final = 50
-MOST_RUNS: Final = 1000
 _STATUSES: Final = ((NotFoundError, 404), (RefusedError, 409), (ServerError, 503))
 
 
@@ -29,6 +27,7 @@ def create_app(client: Client, token: str | None = None) -> Flask:
     add_metrics(app, client.session)
     _add_fleet_pages(app, client)
     add_run_routes(app, client)
+    add_graph_routes(app, client)
     app.register_error_handler(DagDispatchError, _explain)
     app.register_error_handler(NotFound, lambda _: _explain(NotFoundError("No such page.")))
     return app
@@ -39,18 +38,7 @@ def _add_fleet_pages(app: Flask, client: Client) -> None:
 
     @app.get("/")
     def runs() -> str:
-        """Unfinished runs come first, however old they are."""
-        limit = min(number(request.args, "limit") or LISTED_RUNS, MOST_RUNS)
-        latest = session.runs.latest(limit)
-        summaries = session.runs.summaries(list({*session.runs.active()[:MOST_RUNS], *latest}))
-        return render_template(
-            "runs.html",
-            runs=sorted(map(Status.of, summaries), key=lambda s: (bool(s.ended), -s.created)),
-            more=min(4 * limit, MOST_RUNS) if len(latest) == limit < MOST_RUNS else None,
-            fleet=session.fleet(),
-            queues=client.queues(),
-            workers=client.workers(),
-        )
+        return runs_page(client, request.args)
 
     @app.get("/fleet")
     def fleet() -> str:

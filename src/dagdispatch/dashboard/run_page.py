@@ -76,7 +76,8 @@ def _side(run: RunHandle, header: Header, trees: Memory, selection: Selection) -
         view = run.task(selection.task)
         attempt = attempt_of(run.session, run.id, view.id, selection.attempt)
     except NotFoundError as error:
-        return {"not_found": str(error)}
+        # A graph's history has one row for all instances of a matrix, and that is no task.
+        return {} if selection.related == ("like", selection.task) else {"not_found": str(error)}
     try:
         files, no_files = TaskFiles(run.session, trees, run.id, view.notes.changes).listed(), None
     except (RefusedError, StorageError, StorageAwayError) as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Final, Self
 
 from dagdispatch.errors import UsageError
+from dagdispatch.model.labels import family
 from dagdispatch.model.states import TASK_STATES
 from dagdispatch.phrases import quoted
 from dagdispatch.queries.mirror import Mirror
@@ -13,6 +14,7 @@ from dagdispatch.queries.tasks import item_of
 VIEWS: Final = ("graph", "timeline", "tasks")
 RELATIONS: Final[dict[str, Callable[[Mirror, str], Iterable[str]]]] = {
     "group": lambda mirror, task: mirror.shape.group_of(task),
+    "like": lambda mirror, name: [task for task in mirror.rows if family(task) == name],
     "needed_by": lambda mirror, task: mirror.shape.needs.get(task, ()),
     "needing": lambda mirror, task: mirror.shape.consumers.get(task, ()),
     "blocked_by": lambda mirror, task: mirror.blocked_by.get(task, ()),

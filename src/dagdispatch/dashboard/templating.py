@@ -1,8 +1,7 @@
 """What the templates may use. They escape markup themselves."""
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Final
 from urllib.parse import quote, urlencode
@@ -14,10 +13,12 @@ from dagdispatch.dashboard import layout
 from dagdispatch.dashboard.labels import short, told_apart
 from dagdispatch.dashboard.paging import paged
 from dagdispatch.dashboard.selection import RELATIONS, VIEWS
+from dagdispatch.model.labels import param_text
 from dagdispatch.model.offers import shown, size_of, told
 from dagdispatch.phrases import amount_of_bytes, counted, duration, printable
 from dagdispatch.queries.mirror import URGENCY
 from dagdispatch.queries.tasks import item_of
+from dagdispatch.schedules.history import Cell, PastRun
 from dagdispatch.session import Session
 
 SIGNS: Final = {
@@ -41,8 +42,9 @@ def set_up_templates(app: Flask, session: Session) -> None:
     templates.filters |= {"seconds": _seconds, "clock": _clock, "n": _number, "short": short}
     templates.filters |= {"counted": counted, "bytes": amount_of_bytes, "told_apart": told_apart}
     templates.filters |= {"item": item_of, "size_of": size_of, "amounts": told, "paged": paged}
-    templates.filters |= {"value": _value, "around": _around}
+    templates.filters |= {"value": param_text, "ago": _ago, "spark": _spark, "around": _around}
     templates.globals |= {"link": link, "amount": shown, "RELATIONS": RELATIONS}
+    templates.globals |= {"graph_address": _graph_address, "cells_of": _cells_of}
     templates.globals |= {"here": _here, "SIGNS": SIGNS, "URGENCY": URGENCY}
     templates.globals |= {"server": str(session.server), "local": session.on_demand}
     templates.globals |= {"VIEWS": VIEWS, "BOX": (layout.WIDTH, layout.HEIGHT)}
@@ -64,8 +66,28 @@ def link(path: str, query: Mapping[str, object]) -> str:
     return f"{path}?{urlencode(given, errors='surrogateescape')}".removesuffix("?")
 
 
-def _value(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _graph_address(name: str) -> str:
+    if re.fullmatch(r"\w[\w .-]*", name):
+        return f"/graphs/{quote(name)}"
+    return link("/graphs/-", {"name": name})
+
+
+def _cells_of(runs: Sequence[PastRun], task: str) -> list[Cell | None]:
+    return [run.tasks.get(task) for run in runs]
+
+
+def _spark(cells: Sequence[Cell | None]) -> str:
+    """The points of a line through their durations, in a box of 100 by 20."""
+    times = {at: cell.seconds for at, cell in enumerate(cells) if cell and cell.seconds}
+    step, longest = 100 / max(1, len(cells) - 1), max(times.values(), default=0)
+    return " ".join(f"{at * step:.0f},{20 - 20 * each / longest:.1f}" for at, each in times.items())
+
+
+def _ago(time: float, now: float) -> str:
+    seconds = max(1, round(now - time))
+    if seconds >= 86400:
+        return _clock(time)[:16]
+    return f"{duration(seconds if seconds < 60 else seconds // 60 * 60)} ago"
 
 
 def _around(text: str, sought: str) -> list[str]:

@@ -1,6 +1,5 @@
 """Reads the tasks of one run, with the root failures behind those that are blocked."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from heapq import nsmallest
@@ -9,6 +8,7 @@ from typing import Any, Final
 
 from dagdispatch.collector import collector_paused
 from dagdispatch.errors import NotFoundError, RefusedError
+from dagdispatch.model.labels import param_text
 from dagdispatch.model.records import NO_NOTES, Record
 from dagdispatch.model.results import loaded
 from dagdispatch.model.states import BLOCKED, FAILED, SKIPPED, SUCCESS
@@ -29,10 +29,7 @@ _SUGGESTED_PAGES: Final = 3
 
 def item_of(task: Task) -> str | None:
     """What a member of a `forEach` works on, as text."""
-    if "item" not in task.scope:
-        return None
-    item = task.scope["item"]
-    return item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+    return param_text(task.scope["item"]) if "item" in task.scope else None
 
 
 def sources(view: TaskView) -> Sequence[str]:
