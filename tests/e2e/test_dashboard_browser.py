@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -445,10 +446,105 @@ def test_a_phone_shows_bars_whole_names_and_the_task_that_was_tapped(fleet, visi
     page.locator(".timeline a").last.click()
     expect(page.locator("aside h2")).to_be_in_viewport()
     home = page.url.partition("/runs")[0]
-    for path in ("/", "/fleet", f"/runs/{run.id}?view=tasks", f"/runs/{run.id}/log?task=load-1"):
+    for path in (
+        "/",
+        "/fleet",
+        "/graphs/nightly-warehouse",
+        f"/runs/{run.id}?view=tasks",
+        f"/runs/{run.id}/log?task=load-1",
+    ):
         page.goto(home + path)
         wide = "all => all.filter(each => each.scrollWidth > each.clientWidth).length"
         assert page.locator("html, .card, .canvas").evaluate_all(wide) == 0, path
+
+
+def test_runs_are_filtered_paged_and_told_apart_with_what_needs_a_person_first(fleet, visit):
+    client, graph = fleet.client, Graph("daily", params={"day": 0, "region": "eu"}).add_node("a")
+    waiting = client.submit(GATED)
+    late = client.submit(Graph("slow", deadline=0.01).add_node("a", run=FOR_EVER))
+    failed = ended(client.submit(graph.add_node("b", run="false"), params={"region": "south pole"}))
+    for run in [client.submit(graph, params={"day": day}) for day in range(1, 61)]:
+        run.wait(60)
+    page = visit("/")
+    needs, runs = (
+        page.get_by_role("region", name=name, exact=True) for name in ("Needs a person", "Runs")
+    )
+    for run, word in ((failed, "failed"), (late, "late"), (waiting, "1 to approve")):
+        expect(needs.get_by_role("row", name=run.id)).to_contain_text(word)
+        expect(needs.get_by_role("row", name=run.id)).to_be_in_viewport()
+    expect(runs).to_contain_text("2 unfinished runs on later pages")
+
+    page.get_by_label("Graph or schedule").fill("daily")
+    page.get_by_label("State", exact=True).select_option("success")
+    button(page, "Filter").click()
+    days = runs.locator(".param", has_text="day=")
+    expect(days).to_have_text([f"day={day}" for day in range(60, 10, -1)])
+    link(page, "Older runs").click()
+    expect(days).to_have_text([f"day={day}" for day in range(10, 0, -1)])
+    expect(link(page, "Older runs")).to_have_count(0)
+
+    link(page, "Clear").click()
+    expect(page.get_by_label("Graph or schedule")).to_have_value("")
+    day = datetime.fromtimestamp(failed.status().created, UTC).date()
+    for label, text, shown in (
+        ("Parameters", "region", "Write parameters as"),
+        ("Parameters", "region='south pole'", failed.id),
+        ("Until", str(day - timedelta(1)), "No run matches"),
+        ("Until", str(day), failed.id),
+        ("Submitted from", str(day + timedelta(1)), "No run matches"),
+    ):
+        page.get_by_label(label).fill(text)
+        with page.expect_navigation():
+            button(page, "Filter").click()
+        expect(runs).to_contain_text(shown)
+
+
+def test_a_schedule_is_backfilled_paused_and_triggered_and_its_grid_leads_to_a_failure(
+    fleet, visit
+):
+    script = 'case "$DAGDISPATCH_PARAM_TICK" in 2021*) echo no rows; exit 1; esac'
+    graph = Graph("yearly", params={"tick": None}).add_node("load", run=script)
+    schedules = fleet.client.schedules
+    schedules.add(graph.add_node("check", run="true", matrix={"n": [1, 2]}), "@yearly")
+    fleet.client.backfill("yearly", "2023-01-01", "2023-01-01").wait(60)
+    page = visit("/graphs")
+    link(page, "yearly").click()
+    schedule = page.get_by_role("region", name="Schedule", exact=True)
+    expect(schedule).to_contain_text(schedules.get("yearly").next)
+    expect(link(schedule, re.compile("2024-01-01.*missing"))).to_be_visible()
+
+    for to, shown in (("2019-01-01", "The range is empty"), ("2023-01-01", "3 ticks to run")):
+        page.get_by_label("From", exact=True).fill("2020-01-01")
+        page.get_by_label("To", exact=True).fill(to)
+        button(page, "Plan").click()
+        expect(page.get_by_role("region", name="Backfill")).to_contain_text(shown)
+    started = button(page, "Start the backfill").get_attribute("data-post")
+    button(page, "Start the backfill").click()
+    cells = page.locator(".grid tr[data-key=load] .cell")
+    expect(cells).to_have_class(
+        [f"cell {state}" for state in ("success", "failed", "success", "success")]
+    )
+    expect(page.locator(".grid .column rect")).to_have_count(4)
+
+    paused, triggered = (
+        button(page, name).get_attribute("data-post") for name in ("Pause", "Trigger")
+    )
+    button(page, "Trigger").click()
+    expect(cells).to_have_count(5)
+    for stale in (started, triggered):
+        assert fetch(fleet.port, stale, "POST", X_Dagdispatch="1").status == 409
+    button(page, "Pause").click()
+    expect(button(page, "Resume")).to_be_visible()
+    assert schedules.get("yearly").paused
+    assert fetch(fleet.port, paused, "POST", X_Dagdispatch="1").status == 409
+
+    cells.nth(1).click()
+    expect(page.locator("#log")).to_have_text("no rows")
+    expect(page.locator(".tick")).to_contain_text("2021-01-01")
+    link(page, "yearly").click()
+    page.locator(".grid tr[data-key=check] .cell").first.click()
+    expect(page.locator("tbody a")).to_have_text(["check[n=1]", "check[n=2]"])
+    schedules.remove("yearly")
 
 
 def test_zoom_brings_a_long_graph_into_view(fleet, visit):
