@@ -69,7 +69,7 @@ def test_every_line_is_read_whole_in_both_directions_and_found(log_of, seed):
     assert [line.number for line in found] == [n for n, text in enumerate(texts, 1) if "<N" in text]
     for line in found[::100]:
         assert line.text.removeprefix("…") in texts[line.number - 1]
-        assert [e.number for e in log.around(line.at).lines if e.at == line.at] == [line.number]
+        assert [e.number for e in log.around(line.at).lines if e.at <= line.at][-1] == line.number
 
 
 def test_a_part_that_is_gone_is_one_marked_line(log_of):

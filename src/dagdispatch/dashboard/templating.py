@@ -43,6 +43,7 @@ def set_up_templates(app: Flask, session: Session) -> None:
     templates.filters |= {"counted": counted, "bytes": amount_of_bytes, "told_apart": told_apart}
     templates.filters |= {"item": item_of, "size_of": size_of, "amounts": told, "paged": paged}
     templates.filters |= {"value": param_text, "ago": _ago, "spark": _spark, "around": _around}
+    templates.filters["breakable"] = _breakable
     templates.globals |= {"link": link, "amount": shown, "RELATIONS": RELATIONS}
     templates.globals |= {"graph_address": _graph_address, "cells_of": _cells_of}
     templates.globals |= {"here": _here, "SIGNS": SIGNS, "URGENCY": URGENCY}
@@ -64,6 +65,11 @@ def _here(**changes: object) -> str:
 def link(path: str, query: Mapping[str, object]) -> str:
     given = {name: str(value) for name, value in query.items() if value}
     return f"{path}?{urlencode(given, errors='surrogateescape')}".removesuffix("?")
+
+
+def _breakable(id: str) -> Markup:
+    """A long id wraps between its parts."""
+    return Markup("<wbr>").join(re.split(r"(?<=[\[,/])", printable(id)))
 
 
 def _graph_address(name: str) -> str:

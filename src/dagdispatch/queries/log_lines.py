@@ -83,8 +83,11 @@ class Log:
         return self._page(start, None, iter(pieces[first:]), whole=True)
 
     def around(self, at: int) -> Page:
-        earlier, later = self.before(at, PAGE_LINES // 8), self.after(at)
-        return later._replace(lines=earlier.lines + later.lines)
+        """From a little before the line that holds byte `at`."""
+        earlier = self.before(at, PAGE_LINES // 8).lines
+        last = earlier.pop() if earlier else Line(0, 1, "")  # It may go on past `at`.
+        later = self.after(last.at, last.number)
+        return later._replace(lines=earlier + later.lines)
 
     def search(self, text: str, start: int = 0, number: int | None = None) -> Page:
         """Lines that hold `text`, whatever the case of its ASCII letters, cut around the match."""
