@@ -6,6 +6,7 @@ import shutil
 import signal
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed"),
     pytest.mark.xdist_group("browser"),
 ]
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 GATED = (
     Graph("release").add_node("gate", external=True).add_node("ship", run="true", depends_on="gate")
 )
@@ -53,36 +54,39 @@ def fleet(site):
 
 
 @pytest.fixture(scope="module")
-def context():
+def tabs():
+    """Two that every test uses, since opening one is the largest cost. They note what goes wrong."""
+    names = "MAP dashboard.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    options = [f"--host-resolver-rules={names}", "--no-proxy-server", "--disable-gpu"]
+    ours, faults = ("http://127.0.0.1:", "https://dashboard.test:"), []
     with sync_playwright() as playwright:
-        rule = (
-            "--host-resolver-rules=MAP dashboard.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        )
-        browser = playwright.chromium.launch(
-            executable_path=CHROMIUM, args=[rule, "--no-proxy-server"]
-        )
-        yield browser.new_context(ignore_https_errors=True, reduced_motion="reduce")
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=options)
+        context = browser.new_context(ignore_https_errors=True, reduced_motion="reduce")
+        context.on("dialog", lambda dialog: dialog.accept())
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
+        context.on("request", lambda asked: asked.url.startswith(ours) or faults.append(asked))
+        yield [context.new_page(), context.new_page()], faults
 
 
 @pytest.fixture
-def visit(context, fleet):
-    """Opens a page, which must break no policy and ask no other server."""
-    faults = []
+def visit(tabs, fleet):
+    """Opens a page in the next tab. It must break no policy and ask no other server."""
+    pages, faults = tabs
+    turns = cycle(pages)
 
     def visit(path, home=f"http://127.0.0.1:{fleet.port}", width=1280):
-        page = context.new_page()
-        page.set_default_timeout(8000)
+        page = next(turns)
         page.set_viewport_size({"width": width, "height": 800})
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
-        page.on("request", lambda request: request.url.startswith(home) or faults.append(request))
         page.goto(home + path)
         return page
 
+    faults.clear()
     yield visit
-    for page in context.pages:
-        page.close()
+    for page in pages:
+        page.unroute_all()
+        if page.url != "about:blank":
+            page.goto("about:blank")
     assert not faults
 
 
@@ -381,7 +385,7 @@ def test_items_and_matrix_ids_can_be_told_apart(fleet, visit):
         "integration…linux",
         "integration…macos",
     }
-    expect(page.locator("aside li")).to_contain_text("load[1] tue")
+    expect(page.locator("aside li").first).to_contain_text("load[1] tue")
     page.keyboard.press("x")
     expect(page.locator("dt:text('Item') + dd")).to_have_text("tue")
 

@@ -59,4 +59,6 @@ def _explain(error: DagDispatchError) -> Response:
         return plain("Not found.", 404)
     if request.method == "POST" or request.endpoint == "lines":
         return plain(str(error), status)
-    return make_response(render_template("problem.html", problem=str(error)), status)
+    return make_response(
+        render_template("problem.html", problem=str(error), away=status >= 500), status
+    )

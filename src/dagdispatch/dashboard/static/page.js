@@ -44,6 +44,7 @@ async function load({ moved = false } = {}) {
     const signal = AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE_MS)]);
     const response = await fetch(location.href, { signal });
     if (response.status === 401) return location.reload();
+    if (response.redirected) history.replaceState(null, "", response.url);
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (response.status >= 500) {
       showContact(page.querySelector("#problem")?.textContent ?? "The dashboard met a fault.");
