@@ -8,6 +8,7 @@ from functools import cached_property
 from math import inf
 from typing import Final
 
+from dagdispatch.collector import collector_paused
 from dagdispatch.model.records import Event, Record, member_ids
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, FINISHED, IN_FLIGHT
 from dagdispatch.queries.report import TimeReport, read_pauses, summarize
@@ -43,10 +44,12 @@ class Mirror(RunSnapshot):
         self._endings: dict[tuple[str | None, int], Event] | None = None
 
     @cached_property
+    @collector_paused()
     def shape(self) -> Shape:
         return Shape(self.rows)
 
     @cached_property
+    @collector_paused()
     def causes(self) -> dict[str, tuple[str, ...]]:
         """The root failures behind each task that has any."""
         undone = ((task, each) for task, each in self.records.items() if each.state in _UNDONE)
