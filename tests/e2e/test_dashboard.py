@@ -15,7 +15,6 @@ from dagdispatch.dashboard.app import create_app
 from dagdispatch.errors import RefusedError
 from dagdispatch.model.seen import seen_of
 from dagdispatch.queries.mirror import Mirrors
-from tests.support.marks import until_opened
 from tests.support.waiting import wait_until
 from tests.support.web import fetch, start_dashboard
 
@@ -109,25 +108,6 @@ def test_a_connection_is_this_users_only_while_it_is_open(find):
             assert find(peer, own[1])
             assert not find(peer, own[1] + 1)
         assert not find(peer, own[1])
-
-
-def test_a_local_run_that_is_retried_from_the_page_outlives_the_dashboard(fleet):
-    local = {"DAGDISPATCH_REDIS_URL": ""}
-    port = start_dashboard(fleet, **local)
-    assert "There is no run yet" in fetch(port, "/").text
-    (fleet.folder / "g.yaml").write_text(
-        f"tasks:\n a:\n  run: |\n   echo local; [ $DAGDISPATCH_ATTEMPT = 2 ] || exit 1\n   {until_opened('go')}"
-    )
-    assert fleet.cli("submit", "g.yaml", env=fleet.env | local).returncode == 1
-    address = fetch(port, "/runs/latest").headers["Location"]
-    assert fetch(port, f"{address}/log.txt?task=a").text.startswith("local\n")
-    answer = fetch(port, button(fetch(port, address).text, "retry"), "POST", **OURS)
-    assert "1 task will run again" in answer.text
-    fleet.processes[0].kill()
-    fleet.processes[0].wait()
-    wait_until(lambda: "(attempt 2)" in fleet.cli("why", "a", env=fleet.env | local).stdout)
-    fleet.marks.open("go")
-    assert fleet.cli("wait", env=fleet.env | local).returncode == 0
 
 
 def test_actions_come_only_from_the_page_and_approve_only_what_waits_for_it(fleet):

@@ -1,5 +1,6 @@
 """The dashboard in Chromium. The tests share one browser, one fleet and one dashboard."""
 
+import json
 import os
 import re
 import shutil
@@ -288,6 +289,24 @@ def test_of_two_decisions_at_once_one_stands(fleet, visit):
     expect(pages["Approve"].locator("#outcome")).to_contain_text("Approved")
     expect(pages["Reject"].locator("#outcome")).to_contain_text("changed since you saw it")
     assert run.wait(30).state == "success"
+
+
+def test_a_local_run_that_is_retried_from_the_page_outlives_the_dashboard(fleet, visit):
+    local = {"DAGDISPATCH_REDIS_URL": ""}
+    page = visit("/", f"http://127.0.0.1:{start_dashboard(fleet, **local)}")
+    dashboard = fleet.processes[-1]
+    expect(page.locator("main")).to_contain_text("There is no run yet")
+    # It outlasts the time that its pool would take to notice a dead submitter.
+    script = f"test $DAGDISPATCH_ATTEMPT = 2 || exit 1; {until_opened('go')}; sleep 2"
+    (fleet.folder / "g.json").write_text(json.dumps({"tasks": {"a": {"run": script}}}))
+    assert fleet.cli("submit", "g.json", env=fleet.env | local).returncode == 1
+    page.goto(f"{page.url}runs/latest")
+    button(page, "Retry").click()
+    expect(page.locator("#outcome")).to_contain_text("1 task will run again")
+    dashboard.send_signal(signal.SIGHUP)
+    dashboard.wait()
+    fleet.marks.open("go")
+    assert fleet.cli("wait", env=fleet.env | local).returncode == 0
 
 
 def test_a_stale_page_changes_nothing(fleet, visit):
@@ -617,6 +636,7 @@ def test_behind_a_tls_proxy_a_link_survives_signing_in_and_a_neighbour_stays_sig
         assert [cookie["secure"] for cookie in first.context.cookies()] == [True, True]
         button(second, "Sign out").click()
         expect(second.get_by_label("token")).to_be_visible()
+        assert second.goto(f"https://dashboard.test:{two}/static/x").text() == "Not found.\n"
         button(first, "Approve").click()
         expect(box(first, "ship")).to_contain_class("success")
 
