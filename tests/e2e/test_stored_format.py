@@ -8,6 +8,7 @@ import pytest
 
 from dagdispatch import Graph
 from dagdispatch.state.keys import FORMAT
+from dagdispatch.state.migration import migrate
 from tests.stored_format import dump
 from tests.support.waiting import wait_until
 
@@ -27,9 +28,9 @@ def runs(fleet, format_):
     return {name: fleet.client.run(id) for name, id in snapshot["runs"].items()}
 
 
-def test_a_snapshot_opens_whole(fleet, runs):
+def test_a_snapshot_opens_whole(fleet, runs, format_):
     client, succeeded, failed = fleet.client, runs["succeeded"], runs["failed"]
-    assert len(client.runs()) == 7
+    assert len(client.runs()) == (7 if format_ == 1 else 9)
     for run in runs.values():
         assert all(run.why(task) for task in run.tasks())
         assert run.overview() and run.report()
@@ -45,7 +46,8 @@ def test_a_snapshot_opens_whole(fleet, runs):
     assert runs["running"].logs("each[0]") == b"waiting\n"
     assert [lock.holder.task for lock in client.locks()] == ["each[0]"]
     assert {cap.name: cap.limit for cap in client.caps()} == {"db": 1, "gb": 4}
-    assert [schedule.name for schedule in client.schedules.all()] == ["tick"]
+    schedules = ["tick"] if format_ == 1 else ["follower", "tick", "yearly"]
+    assert [schedule.name for schedule in client.schedules.all()] == schedules
 
 
 def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
@@ -72,4 +74,20 @@ def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
         run.run for run in client.find_runs(params={"who": "world"}).runs
     }
     assert client.history("failed").redone == 1 and client.history("succeeded").counted == 1
+    if format_ > 1:
+        wait_until(lambda: client.history("follower").counted == 3)
     assert fleet.audit() == []
+
+
+@pytest.mark.parametrize("format_", [1])
+def test_a_schedules_run_of_format_1_gets_its_tick(fleet, runs):
+    client, run, tick = fleet.client, runs["failed"], "2001-01-01T00:00:00+00:00"
+    channel, keys = client.session.channel, client.session.keys
+    info = json.loads(channel.one("HGET", keys.run(run.id).meta, "info"))
+    info |= {"key": "schedule:tick:978307200", "params": {"tick": tick}}
+    channel.one("HSET", keys.run(run.id).meta, "info", json.dumps(info))
+    assert [each.run for each in client.find_runs(state="failed").runs] == [run.id]
+    wait_until(lambda: not migrate(channel, keys))
+    assert client.run("tick@2001").id == run.id and run.status().label == f"tick@{tick}"
+    assert client.backfill("tick", tick, tick, dry_run=True).progress().counts == {"failed": 1}
+    assert [each.run for each in client.find_runs("tick", state="failed").runs] == [run.id]

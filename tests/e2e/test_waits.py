@@ -3,6 +3,7 @@
 import pytest
 
 from dagdispatch import DagDispatchError, Graph, InvalidGraphError
+from dagdispatch.cli.rendering import failures
 from dagdispatch.manifest.prepare import prepare
 from dagdispatch.planning.plan import make_plan
 from tests.support.waiting import wait_until
@@ -122,6 +123,7 @@ def test_history_tells_a_flaky_task_from_a_redone_run_and_outlives_the_runs(star
     )
     run = started.client.submit(graph)
     run.wait(60)
+    assert f"dagdispatch debug mended --run {run.id}" in [*failures(run.overview())][-1]
     run.retry()
     assert run.wait(60).state == "success"
     run.delete()

@@ -51,6 +51,7 @@ GRAPHS = {
           gate: {external: true}
           tidy: {run: 'true', finally: true}
     """,
+    "yearly": "[{id: a, run: 'test -e open', poll: 0.1, timeout: 1d}, {id: b, dependsOn: a, inOrder: true}]",
     "queued": "[{id: a, run: 'true', queue: other}]",
     "paused": "[{id: a, run: 'true', mutex: door}]",
     "submitted": "[{id: a, run: 'true'}]",
@@ -74,6 +75,13 @@ def _fill(fleet):
         client.submit(Graph(name="cached").add_node("a", run="true", cache={"outputs": []})).wait(
             60
         )
+    client.schedules.add(load(fleet.folder / "yearly.yaml"), "@yearly")
+    client.schedules.pause("yearly")
+    client.schedules.add(Graph(name="follower").add_node("a", delay=0.1), after="yearly")
+    client.backfill("yearly", "2001-01-01", "2003-01-01", max_runs=2)
+    wait_until(lambda: client.schedules.get("yearly").backfills[0].started == 2)
+    wait_until(lambda: client.history("yearly", since="2002-01-01").ticks[-1].run)
+    wait_until(lambda: client.run("yearly@2002").task("a").notes.due)
     running = submit("running")
     wait_until(lambda: client.locks() and running.logs("each[0]"))
     submit("paused").pause()
