@@ -11,6 +11,7 @@ from benchmarks import (
     against_peers,
     cache,
     commands,
+    dashboard,
     delay,
     features,
     idle,
@@ -46,6 +47,7 @@ PARTS = {
     "placement": placement.placement,
     "output": output.output,
     "time": over_time.over_time,
+    "dashboard": dashboard.dashboard,
     "features": features.features,
 }
 
