@@ -198,3 +198,19 @@ def test_tasks_that_each_need_two_of_three_mutexes_are_not_all_woken_by_each_rel
     for run in runs:
         ledger.admission.remove(run)
     assert not ledger.admission.limits
+
+
+@pytest.mark.parametrize(("slots", "share"), [(1, 1), (4, 0.5)])
+def test_the_runs_of_backfills_count_as_one_and_give_way(slots, share):
+    admission = Admission(slots)
+    for name, runs in (("backfill", 30), ("live", 1)):
+        for _ in range(runs):
+            run = RunQueues(Limits(), backfill=name == "backfill")
+            for order in range(100):
+                admission.offer(run, Demand("default"), name, order, 0)
+    flying, started = deque(admission.admit()), Counter()
+    for _ in range(40):
+        admission.release(ended := flying.popleft())
+        started.update(ended.items)
+        flying += admission.admit()
+    assert started["live"] == 40 * share

@@ -188,7 +188,7 @@ class Admission(Generic[T]):
             self.hosts.count(allocation.placement, _amounts(ready), -1)
         ready.in_flight -= 1
         ready.run.in_flight -= 1
-        ready.backlog.in_flight -= 1
+        ready.backlog.share.held -= 1
         ready.backlog.queue.used -= 1
         for limit, amount in ready.needs:
             if limit.kind != RATE:
@@ -385,7 +385,7 @@ class Admission(Generic[T]):
         ready = allocation.ready
         ready.in_flight += 1
         ready.run.in_flight += 1
-        ready.backlog.in_flight += 1
+        ready.backlog.share.held += 1
         ready.backlog.queue.used += 1
         if allocation.placement:
             self.hosts.count(allocation.placement, _amounts(ready), +1)
@@ -411,7 +411,7 @@ class Admission(Generic[T]):
         fit = self._fit(demand, run.shipped) if demand.requests and self._places else None
         needs += [(fit, UNIT)] if fit else []
         if demand.queue not in run.backlogs:
-            run.backlogs[demand.queue] = Backlog(self.queue(demand.queue))
+            run.backlogs[demand.queue] = Backlog(self.queue(demand.queue), backfill=run.backfill)
             self.queues[demand.queue].runs += 1
         ready = run.ready_queues[demand] = ReadyQueue(
             run, demand, run.backlogs[demand.queue], needs

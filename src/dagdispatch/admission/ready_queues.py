@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -23,11 +24,12 @@ class RunQueues(Generic[T]):
     """One run, as admission sees it."""
 
     __slots__ = (
-        "backlogs", "held", "in_flight", "parallel", "paused", "ready_queues", "settings",
-        "shipped",
+        "backfill", "backlogs", "held", "in_flight", "parallel", "paused", "ready_queues",
+        "settings", "shipped",
     )  # fmt: skip
 
-    def __init__(self, settings: Limits, *, shipped: bool = False) -> None:
+    def __init__(self, settings: Limits, *, shipped: bool = False, backfill: bool = False) -> None:
+        self.backfill = backfill
         self.settings = settings
         self.shipped = shipped
         self.ready_queues: dict[Demand, ReadyQueue[T]] = {}
@@ -135,27 +137,36 @@ def first(heap: ReadyHeap[T]) -> ReadyQueue[T] | None:
     return None
 
 
+@dataclass(slots=True)
+class Share:
+    """The slots of one queue that a run holds. All the runs of backfills have one together."""
+
+    held: float = 0
+
+
 class Backlog(Generic[T]):
     """One run's ready queues on one queue."""
 
-    __slots__ = ("in_flight", "queue", "ready_queues")
+    __slots__ = ("queue", "ready_queues", "share")
 
-    def __init__(self, queue: Queue[T]) -> None:
+    def __init__(self, queue: Queue[T], *, backfill: bool) -> None:
         self.queue = queue
         self.ready_queues: ReadyHeap[T] = []
-        self.in_flight = 0
+        self.share = queue.backfills if backfill else Share()
 
 
 class Queue(Generic[T]):
     """The slots of one worker pool, and who wants them."""
 
-    __slots__ = ("backlogs", "name", "runs", "slots", "urgent", "used")
+    __slots__ = ("backfills", "backlogs", "name", "runs", "slots", "urgent", "used")
 
     def __init__(self, name: str, slots: float) -> None:
         self.name = name
         self.slots = slots
         self.used = 0
         self.runs = 0
+        self.backfills = Share(0.5)
+        """The half gives a tie to any other run."""
         self.backlogs: OrderedDict[Backlog[T], None] = OrderedDict()
         """Least recently served first."""
         self.urgent: ReadyHeap[T] = []
@@ -175,9 +186,9 @@ class Queue(Generic[T]):
             ready = first(backlog.ready_queues)
             if ready is None:
                 drained.append(backlog)
-            elif best is None or backlog.in_flight < best.backlog.in_flight:
+            elif best is None or backlog.share.held < best.backlog.share.held:
                 best = ready
-                if not backlog.in_flight:
+                if not backlog.share.held:
                     break
         for backlog in drained:
             del self.backlogs[backlog]

@@ -111,7 +111,7 @@ class Run:
         self.spec = spec
         self.header = header
         self.source = source
-        self.queues = RunQueues[Node](spec.limits, shipped=spec.shipped)
+        self.queues = RunQueues[Node](spec.limits, shipped=spec.shipped, backfill=spec.backfill)
         self.nodes: dict[str, Node] = {}
         self.root = Group(self.id, None)
         self.positions = 0

@@ -259,7 +259,11 @@ class Runner:
             while self._output.poll(0) and len(output) < wire.LARGEST_PIPE:
                 output += wire.take(ends.output)
             record = encode((outcome, output, attempts.reads))
-            if ending != SUCCESS or attempts.spent or (watch and not watch.is_quiet()):
+            # A poll's "not yet" is no reason to hand the rest of its batch back.
+            well = ending == SUCCESS or (
+                detail and detail.exit_code == 1 and decode_task(attempt.row).poll
+            )
+            if not well or attempts.spent or (watch and not watch.is_quiet()):
                 break
         self._deadlines.release(self._index)
         return record
