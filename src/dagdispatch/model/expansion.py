@@ -2,13 +2,16 @@
 
 A member's `scope` says what its references mean: `item`, and inside a child graph `prefix` (of
 its siblings' ids), `params` and `matrices`. There it also has the child file's `folder`, and the
-ids of the `instances` of child graphs that it is in.
+ids of the `instances` of child graphs that it is in. An item that is the JSON form of something
+else has its `source`: a list as it was written, its place in that, and a digest of all the items.
 """
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
+from hashlib import sha256
 from itertools import repeat
 from typing import Any, NamedTuple, Self
 
@@ -26,7 +29,7 @@ from dagdispatch.model.references import (
     map_templates,
     task_references,
 )
-from dagdispatch.model.results import Load, gathered, inline_json
+from dagdispatch.model.results import Load, Packed, gathered, inline_json
 from dagdispatch.model.task import Task, keys_with
 from dagdispatch.phrases import quoted
 
@@ -99,8 +102,8 @@ def members(
     after = max(owner.path_ms - own, 0)
     tasks: Iterable[tuple[Task, float]]
     if task.for_each is not None:
-        items = _checked_items(expand(task.for_each, lookup))
-        size, tasks = len(items), zip(_items(task, items), repeat(own))
+        items, digest = _read_items(task, lookup)
+        size, tasks = len(items), zip(_items(task, items, digest), repeat(own))
     else:
         child = children(task.graph or "")
         size, tasks = child.size, _child_tasks(task, child, expand(task.params, lookup))
@@ -167,24 +170,38 @@ def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
     return task
 
 
-def _checked_items(items: Any) -> Sequence[Any]:
+def _read_items(task: Task, lookup: Lookup) -> tuple[Sequence[Any], str | None]:
+    """Their JSON forms, and a digest if a call can get more than that."""
+    read: list[Packed] = []
+
+    def load(packed: Packed) -> Any:
+        read.append(packed)
+        return lookup.load(packed)
+
+    items = expand(task.for_each, replace(lookup, load=load))
     if not isinstance(items, list | tuple):
         raise ExpansionError(f"forEach needs a list, but got {quoted(as_text(items))}")
     if len(items) > MAX_ITEMS:
         raise ExpansionError(f"forEach got {len(items):,} items; the limit is {MAX_ITEMS:,}")
-    return items
+    pickles = [*filter(None, (each.pickle or each.pickle_in for each in read))]
+    if not (pickles and task.call):
+        return items, None
+    return items, sha256(ascii([items, pickles]).encode()).hexdigest()[:16]
 
 
-def _items(task: Task, items: Sequence[Any]) -> Iterator[Task]:
+def _items(task: Task, items: Sequence[Any], digest: str | None) -> Iterator[Task]:
     shared = {key: value for key, value in vars(task).items() if key not in _DECIDED_FOR_THE_GROUP}
     if when_is_per_item(task):
         shared["when"] = task.when
     if task.items_depend_on is not None:
         shared["depends_on"] = task.items_depend_on
-    return (
-        Task.of({**shared, "id": f"{task.id}[{at}]", "scope": {**task.scope, "item": item}})
-        for at, item in enumerate(items)
-    )
+    written: Any = task.for_each
+    for at, item in enumerate(items):
+        scope = {**task.scope, "item": item}
+        if digest:
+            source = (written, at) if isinstance(written, str) else ([written[at]], 0)
+            scope["source"] = [*source, digest]
+        yield Task.of({**shared, "id": f"{task.id}[{at}]", "scope": scope})
 
 
 def _child_tasks(task: Task, child: Child, given: Mapping[str, Any]) -> Iterator[tuple[Task, int]]:

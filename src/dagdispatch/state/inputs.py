@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Final, NamedTuple, TypeVar, cast
 
@@ -140,7 +140,11 @@ class Reader:
             results[task] = value = read_result(self.rewrite(text or b"null"))
             if self.fetch and type(value) is Packed and value.json_in:
                 allowance.spend(value.size)
-                results[task] = json.loads((yield from self.fetch(value.json_in)))
+                whole = (yield from self.fetch(value.json_in)).decode()
+                pickled = value.pickle or value.pickle_in
+                results[task] = (
+                    replace(value, json=whole, json_in=None) if pickled else json.loads(whole)
+                )
         return results
 
     def _listed(

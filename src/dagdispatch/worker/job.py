@@ -10,18 +10,20 @@ from msgspec import DecodeError, json
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import MissingBlobError, ServerError, StorageError
 from dagdispatch.model.expansion import lookup_for
+from dagdispatch.model.literals import expand_arguments
 from dagdispatch.model.references import OPENING, Lookup, as_text, expand
 from dagdispatch.model.results import Packed, read_result
 from dagdispatch.model.states import SUCCESS
 from dagdispatch.model.task import Task
 from dagdispatch.state.codec import decode_task
 from dagdispatch.state.inputs import Input, Reader
-from dagdispatch.state.messages import Attempt, JobPayload, RunContext, decode_context
+from dagdispatch.state.messages import Attempt, JobPayload, RunContext, Site, decode_context
 from dagdispatch.state.server import Server
 from dagdispatch.storage.trees import RUN_DIR
 from dagdispatch.worker.endings import Ending, TaskError, succeeded
 from dagdispatch.worker.folders import RunFolders, instance_folder
 from dagdispatch.worker.holdings import variables
+from dagdispatch.worker.items import with_own_item
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.results import Results
 
@@ -128,7 +130,10 @@ class RunningJob:
         return task.with_keys(run=run, env=variables(task.requests, self.devices or {}) | env)
 
     def arguments(self, task: Task) -> Any:
-        return expand(task.args, self.lookup(task, self._setup.variables, unpickle=True))
+        lookup = self.lookup(task, self._setup.variables, unpickle=True)
+        if source := task.scope.get("source"):
+            lookup = with_own_item(lookup, source, (self.run, *(self.site or Site()).paths))
+        return expand_arguments(task.args, lookup)
 
     def load(self, packed: Packed, *, unpickle: bool, hands_back: bool = False) -> Any:
         load = partial(self.results.load, packed, unpickle=unpickle, hands_back=hands_back)
