@@ -11,6 +11,7 @@ import pytest
 
 from dagdispatch import RefusedError, UsageError, load
 from tests.support.islands import Islands, files_in, write
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("debug")
 
@@ -126,6 +127,18 @@ def test_what_cannot_be_replayed_is_refused(failed):
         run.debug("check")
 
 
+def test_an_input_that_ended_later_is_as_the_attempt_saw_it(far, tmp_path):
+    run = far.submit(tmp_path, """
+        tasks:
+          soon:
+          late: {external: true}
+          any: {dependsOn: [soon, late], trigger: one_success, run: 'cat "$DAGDISPATCH_INPUTS" > "$DAGDISPATCH_OUTPUT"'}
+    """)  # fmt: skip
+    wait_until(lambda: run.task("any").state == "success")
+    run.mark("late", "success", result=2, wait=60)
+    assert run.debug("any").result == run.result("any")
+
+
 def test_a_local_run_keeps_its_own_folder_as_it_is(laptop):
     laptop.write("steps.py", "def add(path):\n    open(path, 'a').write('+')\n    raise SystemExit(open(path).read())")  # fmt: skip
     laptop.write("graph.yaml", """
@@ -136,3 +149,30 @@ def test_a_local_run_keeps_its_own_folder_as_it_is(laptop):
     run = laptop.json("submit", "graph.yaml", code=1)["run"]
     assert laptop.json("debug", "add[0]", code=1, cwd="/")["error"] == "exit code 1: made++"
     assert (laptop.home / "runs" / run / "f").read_text() == "made+"
+
+
+def test_no_pickled_path_or_link_leads_into_the_runs_folder(laptop):
+    laptop.write("flow.py", """\
+import os
+from dagdispatch import context, graph, task
+
+@task
+def make():
+    (path := context().run_dir / "f").write_text("made")
+    path.with_name("link").symlink_to(path)
+    os.mkfifo(path.with_name("pipe"))
+    return {path, str(path), path.with_name("link")}
+
+@task
+def add(paths):
+    for path in paths:
+        with open(path, "a") as file:
+            file.write("+")
+    return open(path).read()
+
+@graph
+def flow(): add(make())
+""")  # fmt: skip
+    run = laptop.json("submit", "flow.py")["run"]
+    assert laptop.json("debug", "add")["result"] == "made++++++"
+    assert (laptop.home / "runs" / run / "f").read_text() == "made+++"

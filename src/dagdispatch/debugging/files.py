@@ -51,13 +51,27 @@ def in_place(
     scene = scene._replace(own_path=(project, *folders))
     own, copy = f"{runs}/{scene.run}", f"{scene.scratch}/run"
     if os.path.isdir(own):
-        shutil.copytree(own, copy, symlinks=True)
+        _copy_folder(own, copy)
         told = "a copy of the run's"
     else:
         os.mkdir(copy)
         told = f"empty, since there is no {own}" if session.server.shared else "empty"
     say(f"It works in {project}, since the run was not shipped. Its run folder is {told}.")
     return _with_packages(scene._replace(run_dir=(own, copy)), project, say)
+
+
+def _copy_folder(own: str, copy: str) -> None:
+    """Pipes and sockets are left out, and no link leads back into `own`."""
+
+    def special(folder: str, names: list[str]) -> list[str]:
+        paths = (Path(folder, name) for name in names)
+        return [p.name for p in paths if not (p.is_symlink() or p.is_file() or p.is_dir())]
+
+    shutil.copytree(own, copy, symlinks=True, ignore=special)
+    for link in [*filter(Path.is_symlink, Path(copy).rglob("*"))]:
+        if (target := link.readlink()).is_relative_to(own):
+            link.unlink()
+            link.symlink_to(copy / target.relative_to(own))
 
 
 def as_shipped(

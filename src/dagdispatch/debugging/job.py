@@ -2,17 +2,23 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from io import BytesIO
+from pathlib import PurePath
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from msgspec import Raw
 
+from dagdispatch.model.records import Record
+from dagdispatch.model.results import Packed
+from dagdispatch.model.states import PENDING, RUNNING
 from dagdispatch.model.task import Task
 from dagdispatch.session import Session
 from dagdispatch.state.codec import encode
+from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, JobPayload, RunContext, Site
 from dagdispatch.worker.endings import Ending, succeeded
 from dagdispatch.worker.job import RunningJob, Setup
@@ -29,6 +35,7 @@ class Scene(NamedTuple):
     run: str
     task: Task
     attempt: int
+    began: float | None
     variables: Mapping[str, str]
     """The terminal's, which `${{ env.NAME }}` reads."""
     scratch: str
@@ -50,6 +57,42 @@ class _Fetching:
         yield BytesIO(self._session.storage.read(handle))
 
 
+class _AsItWas(Reader):
+    """A rule such as `one_success` lets an attempt begin before all its inputs have ended."""
+
+    def __init__(self, session: Session, began: float | None) -> None:
+        super().__init__(session.server, session.channel)
+        self._began = began
+
+    def records(self, run: str, tasks: Sequence[str]) -> list[Record]:
+        return [*map(self._then, super().records(run, tasks))]
+
+    def _then(self, record: Record) -> Record:
+        if self._began is None or (record.ended or 0) <= self._began:
+            return record
+        return Record(RUNNING if record.started and record.started <= self._began else PENDING)
+
+
+def _relocated(value: Any, own: str, copy: str) -> Any:
+    """A copy, in which each text and path leads to another folder. A pickle cannot be edited."""
+
+    class Rewriter(pickle.Pickler):
+        def persistent_id(self, each: Any) -> Any:
+            is_text = type(each) is str or isinstance(each, PurePath)
+            if is_text and own in str(each):
+                moved.append(type(each)(str(each).replace(own, copy)))
+                return len(moved) - 1
+            return None
+
+    class Rereader(pickle.Unpickler):
+        def persistent_load(self, place: Any) -> Any:
+            return moved[place]
+
+    moved, stream = list[Any](), BytesIO()
+    Rewriter(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    return Rereader(BytesIO(stream.getvalue())).load() if moved else value
+
+
 class _Results(Results):
     def __init__(self, requests: Requests, scene: Scene) -> None:
         super().__init__(requests, scene.run, scene.site)
@@ -61,6 +104,10 @@ class _Results(Results):
             text = text.replace(own, copy)
         return super().localized(text)
 
+    def load(self, packed: Packed, *, unpickle: bool, hands_back: bool) -> Any:
+        value = super().load(packed, unpickle=unpickle, hands_back=hands_back)
+        return _relocated(value, *self._run_dir) if self._run_dir else value
+
 
 class ReplayedJob(RunningJob):
     def __init__(self, session: Session, scene: Scene) -> None:
@@ -69,7 +116,8 @@ class ReplayedJob(RunningJob):
         context = Raw(encode(scene.context))
         payload = JobPayload("", scene.run, False, False, 0, context, [attempt], site=scene.site)
         setup = cast(Setup, scene)  # Only its `variables` are read, given the methods below.
-        super().__init__(payload, b"", setup, session.runs.reader, requests, lambda *, on: None)
+        reader = _AsItWas(session, scene.began)
+        super().__init__(payload, b"", setup, reader, requests, lambda *, on: None)
         self.has_references = True
         self._scene = scene
 

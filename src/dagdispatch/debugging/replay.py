@@ -78,8 +78,9 @@ def replay(
     with ExitStack() as undo:
         scratch = os.path.realpath(tempfile.mkdtemp(prefix="dagdispatch-debug-"))
         undo.callback(remove_tree, scratch)
-        attempt = max(1, view.record.attempts)
-        scene = Scene(context, run, task, attempt, dict(os.environ), scratch)
+        record = view.record
+        began = record.started and max(record.started, record.queued or 0)
+        scene = Scene(context, run, task, max(1, record.attempts), began, dict(os.environ), scratch)
         project = code and os.path.abspath(code)
         try:
             if info.shipment.snapshot:
