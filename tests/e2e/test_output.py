@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from dagdispatch import Graph, RefusedError, load
 from dagdispatch.cli import main
 from dagdispatch.queries.output import Layout, Outputs
+from dagdispatch.state.ties import renew_tie, untie
 from tests.support.fleet import ROOT, Fleet
 from tests.support.manual import blocks
 from tests.support.waiting import wait_until
@@ -69,6 +71,13 @@ def test_each_attempt_is_printed_once_and_logs_has_the_files_order(fleet, cli):
     assert retried.splitlines()[:-1] == ["again (attempt 3) | try 3"]
 
 
+def test_a_childs_matrix_stands_for_its_instances(fleet):
+    child = Graph().add_node("lint", run="echo warning $DAGDISPATCH_MATRIX_P", matrix={"p": ["x", "y"]})  # fmt: skip
+    run = fleet.client.submit(Graph().add_node("web", graph=child))
+    run.wait(60)
+    assert run.logs("web/lint").decode() == LINT.replace("lint", "web/lint")
+
+
 def test_lines_come_live_and_whole(fleet, tmp_path):
     gate, graph = tmp_path / "gate", Graph()
     for id in "ab":
@@ -108,6 +117,28 @@ def test_a_run_can_end_with_its_submitter(fleet, tmp_path, how):
     run = fleet.client.run()
     assert (run.wait(60).state, run.task("tidy").state) == ("cancelled", "success")
     wait_until(lambda: not run.session.fleet().ties)
+
+
+def test_a_submitter_is_heard_of_while_the_server_is_full(fleet):
+    session = fleet.client.session
+    session.channel.one("CONFIG", "SET", "maxmemory", 1)
+    try:
+        renew_tie(session.channel, session.keys, "run")
+    finally:
+        session.channel.one("CONFIG", "SET", "maxmemory", 0)
+    assert "run" in session.fleet().ties
+    untie(session.channel, session.keys, "run")
+
+
+def test_a_signal_loses_no_output_that_a_slow_reader_has_yet_to_take(fleet, tmp_path):
+    (tmp_path / "graph.yaml").write_text("tasks: {a: {run: seq 200000}, b: {run: sleep 300}}")
+    words = "submit", tmp_path / "graph.yaml", "--cancel-on-exit", "--output", "grouped"
+    command = [sys.executable, "-m", "dagdispatch", *words]
+    with subprocess.Popen(command, env=fleet.env, stdout=subprocess.PIPE) as submitter:
+        assert submitter.stdout.readline() == b"==> a <==\n"
+        submitter.terminate()
+        assert fleet.client.run().wait(60).state == "cancelled"
+        assert submitter.stdout.readlines()[:-1] == [b"%d\n" % (n + 1) for n in range(200000)]
 
 
 def test_a_list_can_be_left_to_agents_who_renew_their_claims(fleet, cli):

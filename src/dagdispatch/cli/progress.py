@@ -1,6 +1,7 @@
 """Shows a run on standard error while it goes on, and then how it ended."""
 
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,7 +20,7 @@ from dagdispatch.cli.terminal import (
     say_json,
 )
 from dagdispatch.client.handle import RunHandle
-from dagdispatch.errors import RefusedError, WaitTimeoutError
+from dagdispatch.errors import RefusedError, ServerError, WaitTimeoutError
 from dagdispatch.model.records import Event
 from dagdispatch.model.states import BLOCKED, CANCELLED, FINISHED, PENDING, RUNNING, SUCCESS
 from dagdispatch.phrases import elapsed, some
@@ -146,12 +147,15 @@ class Echo:
         self._layout = Layout(mode)
         self._relay = Relay(err=err)
         self._earlier = earlier
+        self.is_showing = False
 
     def show(self, *, last: bool) -> None:
         outputs, earlier, self._earlier = self._outputs, self._earlier, False
+        self.is_showing = True
         before = outputs.earlier(every_attempt=True) if earlier else ()
         pieces = chain(before, outputs.rest() if last else outputs.news())
         self._relay.write(self._layout.text(pieces))
+        self.is_showing = False
 
 
 def overviews(run: RunHandle, period: float, until: float | None = None) -> Iterator[Overview]:
@@ -182,8 +186,19 @@ def see_through(
     journal = Journal(run, events, plain=bool(echo) or not is_terminal(err=True))
     until = None if timeout is None else time.monotonic() + timeout
     owned, interrupts = tied or run.session.hosts(run.id), 0
+
+    def interrupt(*_: object) -> None:
+        """Output that is on its way would be lost with an exception, and may take long to go."""
+        nonlocal interrupts
+        if interrupts >= 2 or not (echo and echo.is_showing):
+            raise KeyboardInterrupt
+        interrupts += 1
+        threading.Thread(target=_cancel_aside, args=(run, interrupts > 1)).start()
+
     if owned:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, interrupt)
+        if echo and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, interrupt)
     if tied:
         exit_cleanly_on(signal.SIGHUP)
     while True:
@@ -231,6 +246,13 @@ def _cancel(run: RunHandle, *, force: bool) -> None:
     say("Cancelling every task." if force else f"Cancelling. {again}", err=True)
     with suppress(RefusedError):  # It has just ended.
         run.cancel(force=force)
+
+
+def _cancel_aside(run: RunHandle, force: bool) -> None:
+    try:
+        _cancel(run, force=force)
+    except ServerError as error:
+        say(str(error), err=True)
 
 
 def _leave(run: RunHandle) -> NoReturn:

@@ -20,7 +20,7 @@ class Tie:
         self._session = Session(session.server)  # Its maker may close that one.
         self._run = run
         self._pid = os.getpid()
-        self._pause = Clocks.from_env().heartbeat / 2
+        self._pause = min(Clocks.from_env().heartbeat, Clocks.heartbeat) / 2
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._keep, name=f"tie-{run}", daemon=True)
         renew_tie(session.channel, session.keys, run)

@@ -12,6 +12,7 @@ from dagdispatch.model.states import FINISHED, PENDING, RUNNING
 from dagdispatch.phrases import printable, quoted
 from dagdispatch.queries.following import Events, output_from
 from dagdispatch.queries.tasks import Tasks
+from dagdispatch.queries.views import TaskView
 from dagdispatch.session import Session
 from dagdispatch.state.logs import Output, read_outputs
 from dagdispatch.storage.logs import Gap
@@ -35,9 +36,16 @@ def as_bytes(part: bytes | Gap) -> bytes:
     return f"\n[... {part} ...]\n".encode(errors="replace") if isinstance(part, Gap) else part
 
 
+def _named(tasks: Tasks, name: str) -> list[TaskView]:
+    """A task, or the instances of a matrix, which may be a child graph's."""
+    owners = [] if tasks.some([name]) else tasks.some([name.rpartition("/")[0]])
+    members = [id for owner in owners for id in owner.members if id.startswith(f"{name}[")]
+    return tasks.some(members) or tasks.named(name)
+
+
 def stands_for_others(session: Session, run: str, name: str) -> bool:
     """Whether it names a matrix, a fan-out or a child graph."""
-    view = Tasks(session.runs, run).named(name)[0]
+    view = _named(Tasks(session.runs, run), name)[0]
     return view.id != name or view.task.expands
 
 
@@ -47,7 +55,7 @@ class Selection:
     def __init__(self, session: Session, run: str, names: Sequence[str]) -> None:
         self._runs, self._run = session.runs, run
         tasks = Tasks(session.runs, run)
-        views = [view for name in names for view in tasks.named(name)]
+        views = [view for name in names for view in _named(tasks, name)]
         self._tops = dict.fromkeys(view.id for view in views)
         marks = ((view.id, "/" if view.task.for_each is None else "[") for view in views)
         self._groups = tuple(id + mark for id, mark in marks if tasks.one(id).task.expands)
