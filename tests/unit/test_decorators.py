@@ -21,7 +21,7 @@ from dagdispatch.manifest.tracing import KEYWORDS
 from tests.support.fleet import ROOT
 
 HEAD = """\
-import os
+import glob, json, os
 from dagdispatch import Graph, graph, shell, task
 @task
 def one(x=0, *, y=0): ...
@@ -111,8 +111,19 @@ def test_a_graph_is_what_its_file_would_be(python, read):
         ("two({'a': 1}[day])", "looked up"),
         ("two(os.path.join('a', day))", "as a path"),
         ("two(day == 'x')", "only when="),
-        ("two((1, 2))", "tuple"),
-        ("two({1: 2})", "keys are not all text"),
+        ("two(range(2))", "holds a range"),
+        ("two.map([(1, 2), 3])", "the items differ"),
+        ("p = f'{day}!'; two(p, json.dumps(p))", "worked on"),
+        ("p = f'{day}!'; two(p, p.encode().decode('ascii', 'ignore'))", "worked on"),
+        ("two(hash(f'{day}!'))", "reaches no task"),
+        ("two(when=1) if f'{day}.csv' == 'a.csv' else one()", "reaches no task"),
+        ("p = f'raw/{day}'; two.map(glob.glob(p + '/*'), p)", '{"glob": PATTERN}'),
+        ("p = f'out/{day}'; os.path.exists(p) or two(p)", "not known until the run"),
+        ("two(one() is None)", "with `is`"),
+        ("two(1 if one()['k'] is not None else 2)", "with `is`"),
+        ("found = one(); two(found is True)", "with `is`"),
+        ("two(isinstance(day, str))", "its type"),
+        ("two.options(matrix={'p': [1]})('${{ matrix.p }}')", "context().matrix"),
         ("two(float('nan'))", "JSON"),
         ("one(1, 2)", "too many positional"),
         ("one.map(day)", "from a str"),
@@ -145,8 +156,60 @@ def test_params_have_the_types_that_the_function_states(python):
     bound = {"n": 3, "on": False, "names": ["a"], "plain": "3", "rate": 0.1}
     assert prepare(flow, given).settings.params == bound
     assert "of the type int" in str(problem(prepare, flow, given | {"n": "1.5"}))
-    for param in ("day=None", "day: os.PathLike", "*days"):
+    for param in ("day: int | str", "day: int | None", "day: os.PathLike", "*days"):
         assert "the param" in str(problem(python, f"@graph\ndef flow({param}): one()"))
+
+
+def test_a_param_may_default_to_none(python, tmp_path):
+    flows = """
+        @graph
+        def inner(n: "int | None" = 1, plain=None): one(n)
+        @graph
+        def outer(n: int | None = None):
+            inner(n), inner(None)
+    """
+    outer, inner = python(flows, ":outer"), python(flows, ":inner")
+    assert prepare(outer).settings.params == {"n": None}
+    assert prepare(outer, {"n": "3"}).settings.params == {"n": 3}
+    assert prepare(inner, {"n": None}).settings.params == {"n": None, "plain": None}
+    helper = "def usual(day): return 'today' if day is None else day\n"
+    for text, line in (
+        ("@graph\ndef flow(day=None):\n    if day is None: day = 'today'\n    one(day)", 9),
+        (f"{helper}@graph\ndef flow(day=None): one(usual(day))", 7),
+        ("@graph\ndef flow(on: bool): one(on is True)", 8),
+    ):
+        found = problem(python, text)
+        assert "with `is`" in found.message and found.line == line
+
+
+def test_a_variable_that_may_hold_no_task_can_be_tested(python):
+    assert python("""
+        def step(after=None):
+            return one() if after is None else one(after)
+        @graph
+        def flow():
+            last, made = None, {}
+            for name in "ab":
+                earlier = made.get("a")
+                last = made[name] = step(last if earlier is not None else None)
+            extra = None if made else two()
+            if extra is None and last is not None:
+                two(last)
+    """).topo_sort() == ["one", "one-2", "two"]
+
+
+def test_a_child_gets_params_of_the_types_that_it_states(python, read):
+    inner = "@graph\ndef inner(n: int, day=''): return {'a': one(n), 'b': None, 'c': one.options(matrix={'p': [1]})()}\n"  # fmt: skip
+    for call, words in (
+        ("inner(k)", "of the type int, not str"),
+        ("inner('x')", "of the type int"),
+        ("inner(1, (1, 2))", "would not reach the child"),
+        ("two(inner(1)['c'])", "of no matrix"),
+    ):
+        assert words in str(problem(python, f"{inner}@graph\ndef outer(k): {call}", ":outer"))
+    outer = python(f"{inner}@graph\ndef outer(): two(inner(1)['b'])", ":outer")
+    assert [*outer["two"].args] == [None]
+    assert read("tasks: {a: {graph: 'flow.py:inner', params: {n: '3'}}}")["a"].params == {"n": 3}
 
 
 def test_a_graph_in_a_graph_is_a_child(python, read):
@@ -290,6 +353,26 @@ def test_an_instance_may_depend_on_its_counterparts(read):
     ):
         fault = problem(read, lint + keys)
         assert words in str(fault) and fault.line == 3
+
+
+def test_an_instance_may_read_its_counterparts_result(read):
+    def graph(reference):
+        return f"""
+            tasks:
+              lint: {{matrix: {{p: [a, b], os: [x]}}}}
+              build: {{matrix: {{p: [a, b], os: [x, y]}}}}
+              pack:
+                matrix: {{p: [a, b]}}
+                dependsOn: ["lint[p=${{{{ matrix.p }}}}]", "build[p=${{{{ matrix.p }}}}]"]
+                run: [echo, '${{{{ {reference} }}}}']
+        """
+
+    found = read(graph('results["lint[p=${{ matrix.p }}]"].size'))
+    assert found["pack[p=b]"].run == ["echo", '${{ results["lint[p=b,os=x]"].size }}']
+    for reference in ("results.lint", "results.lint[p=${{ matrix.p }}]"):
+        assert 'results["ID[p=${{ matrix.p }}]"]' in str(problem(read, graph(reference)))
+    with pytest.raises(InvalidGraphError, match="a result is one task's"):
+        read(graph('results["build[p=${{ matrix.p }}]"]'))
 
 
 def test_tasks_with_no_action_can_be_made_external(read):

@@ -24,6 +24,7 @@ def validate(file: str, params: tuple[str, ...], exec: str | None, as_json: bool
       dagdispatch validate graph.yaml -p day=2027-01-02
     """
     from dagdispatch.manifest.loading import load
+    from dagdispatch.manifest.param_types import missing
     from dagdispatch.manifest.prepare import parse_params, prepare
     from dagdispatch.model.errors import InvalidGraphError
     from dagdispatch.phrases import printable
@@ -31,7 +32,7 @@ def validate(file: str, params: tuple[str, ...], exec: str | None, as_json: bool
     given = parse_params(params)
     try:
         graph = load(file)
-        if given or None not in graph.settings.params.values():
+        if given or not missing(graph.settings.params, graph.settings.param_types):
             graph = prepare(graph, given, exec=exec)
         elif graph.settings.without_exec and exec is None:
             raise InvalidGraphError(graph.settings.without_exec)

@@ -23,7 +23,8 @@ from dagdispatch.manifest.names import (
     merged_limits,
     note_idle_limits,
 )
-from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
+from dagdispatch.manifest.params import check_passed
+from dagdispatch.manifest.problems import ProblemReport
 from dagdispatch.manifest.structure import check_structure
 from dagdispatch.manifest.templates import check_templates
 from dagdispatch.manifest.tracing import Trace, Traceable
@@ -66,7 +67,6 @@ class _Family:
         self._keys: dict[object, str] = {}
         self._children: dict[str, Graph] = {}
         self._sizes: dict[str, int] = {}
-        self._param_types: Mapping[str, str] = {}
 
     def graph(self) -> Graph:
         draft = Draft(self._report)
@@ -94,7 +94,6 @@ class _Family:
             children=self._children,
             without_exec=tuple(fault for each in self._drafts for fault in idle_keys(each)),
             path=self._path,
-            param_types=self._param_types,
             notes=tuple(self._report.notes),
         )
         return Graph.of(draft.tasks.values(), settings, checked=True)
@@ -110,10 +109,10 @@ class _Family:
             if isinstance(content, Graph):
                 folder = os.path.dirname(content.settings.path or "") or folder
                 known = content.settings.children or known
+                draft.param_types = content.settings.param_types
                 if draft is self._drafts[0]:
                     self._path = content.settings.path or self._path
                     self._folder = os.path.dirname(self._path or "") or self._folder
-                    self._param_types = content.settings.param_types
             expand_matrices(draft)
             check_structure(draft)
             check_templates(draft)
@@ -142,7 +141,7 @@ class _Family:
                 self._add_child(key, source, place)
         vars(task)["graph"] = key = self._keys[identity]
         if key in self._children:
-            _check_params(draft, task, self._children[key].settings.params)
+            check_passed(draft, task, self._children[key].settings)
 
     @contextmanager
     def _past_a_broken_child(self) -> Iterator[None]:
@@ -219,6 +218,7 @@ def _settings(draft: Draft, name: str) -> Settings:
         ship=top.get("ship") or False,
         requirements=top.get("requirements") or (),
         attrs=top.get("attrs", {}),
+        param_types=draft.param_types,
         matrices=draft.matrices,
         exec_defaults=draft.exec_defaults,
     )
@@ -255,15 +255,3 @@ def _why_not(child: str | Graph, place: _Place) -> tuple[str, str] | None:
     if len(place.chain) > MAX_CHILD_DEPTH:
         return f"nests graphs more than {MAX_CHILD_DEPTH} deep", "Flatten them."
     return None
-
-
-def _check_params(draft: Draft, task: Task, declared: Mapping[str, object]) -> None:
-    for name in task.params:
-        if name not in declared:
-            hint = did_you_mean(name, declared) or "Declare it under the child's params."
-            message = f"passes {quoted(name)}, which its child does not declare"
-            draft.refuse(task, "params", "param", message, hint)
-    given = {**declared, **task.params}
-    if missing := [name for name in declared if given[name] is None]:
-        message = f"does not pass {listed(missing)}, which its child requires"
-        draft.refuse(task, "params", "param", message, "Add it to the task's params.")

@@ -11,19 +11,23 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 from dagdispatch.manifest import signatures
 from dagdispatch.manifest.keywords import GraphKeys, TaskKeys
-from dagdispatch.manifest.stand_ins import Scope, StandIn, misuse
+from dagdispatch.manifest.misuse import Place, misuse
+from dagdispatch.manifest.param_types import MADE_FROM_TEXT, ParamType
+from dagdispatch.manifest.scope import Scope, as_item, has_tags
+from dagdispatch.manifest.stand_ins import StandIn
 from dagdispatch.manifest.tracing import (
     Given,
-    Place,
     Trace,
     Traceable,
     Tracer,
     caller,
     current_tracer,
     placed,
+    watched,
 )
 from dagdispatch.model.graph import Graph
-from dagdispatch.model.references import Reference
+from dagdispatch.model.literals import kind_of, tag
+from dagdispatch.model.references import LITERAL_OPENING, Reference
 from dagdispatch.phrases import quoted
 
 P = ParamSpec("P")
@@ -99,6 +103,7 @@ def _task_function(function: Any, keys: Keys, named: Any) -> Any:
     def options(**more: Any) -> Any:
         return _task_function(function, {**keys, **placed(more, caller())}, named or call)
 
+    @watched(False)
     def add(tracer: Tracer, args: Any, keywords: Any, action: dict[str, Any]) -> StandIn:
         given = signatures.arguments(function, args, keywords)
         if "external" in keys and keys["external"].value:
@@ -106,6 +111,9 @@ def _task_function(function: Any, keys: Keys, named: Any) -> Any:
         else:
             action |= {"call": _import_name(named or call, function)}
             action |= {"args": tracer.scope.argument(given)} if given else {}
+        if "matrix" in keys and re.search(rf"{re.escape(LITERAL_OPENING)} *matrix\.", str(action)):
+            hint = "Read context().matrix in the task, or use TASK.map(...)."
+            raise misuse("an argument names a matrix value, but its text is only text", hint)
         return tracer.add(function.__name__, keys, action)
 
     vars(call).update(map=map, options=options)
@@ -134,7 +142,8 @@ def _import_name(decorated: object, function: Any) -> str:
 
 
 def _fan_out(scope: Scope, items: Any) -> tuple[StandIn, dict[str, Any]]:
-    if isinstance(items, StandIn) and not items._is_text:
+    argument = None
+    if isinstance(items, StandIn) and not items._type.is_text:
         written = scope.argument(items)
     elif isinstance(items, Mapping) and [*items] in (["glob"], ["lines"]):
         written = scope.key(items)
@@ -144,8 +153,12 @@ def _fan_out(scope: Scope, items: Any) -> tuple[StandIn, dict[str, Any]]:
         raise misuse(f"map cannot take its items from a {what}", hint)
     else:
         in_order = sorted(items, key=repr) if isinstance(items, set | frozenset) else [*items]
-        written = scope.argument(in_order)
-    return StandIn(scope, Reference("item")), {"for_each": written}
+        parts = [*map(as_item, scope.argument(in_order))]
+        written, argument = [item for item, _ in parts], parts and parts[0][1]
+        if any(other != argument for _, other in parts):
+            hint = "Give each the same types in the same places, or have a task return the list."
+            raise misuse("the items differ in where they hold tuples, paths, dates or such", hint)
+    return StandIn(scope, Reference("item"), as_argument=argument), {"for_each": written}
 
 
 def shell(command: str | Sequence[object], /, **keys: Unpack[TaskKeys]) -> Any:
@@ -184,7 +197,8 @@ class GraphFunction(Traceable, Generic[P]):
         """Outside a `@graph`: this graph, with these values for its params."""
         given = signatures.params_given(self._function, args, keywords)
         if tracer := current_tracer():
-            return _as_seen_from(self._add(tracer, given, {}), self.trace().returned)
+            child, trace = self._add(tracer, given, {}), self.trace()
+            return child if trace.returned is None else _as_seen_from(child, trace, trace.returned)
         from dagdispatch.manifest.prepare import with_defaults
 
         return with_defaults(self._original._built, given)
@@ -214,9 +228,12 @@ class GraphFunction(Traceable, Generic[P]):
         return self._original._trace
 
     def _add(self, tracer: Tracer, given: dict[str, Any], action: dict[str, Any]) -> StandIn:
-        action |= {"graph": self.trace()} | (
-            {"params": tracer.scope.argument(given)} if given else {}
-        )
+        types = self.trace().settings.param_types
+        params = {
+            name: _as_param(name, tracer.scope.argument(value), ParamType.of(types, name))
+            for name, value in given.items()
+        }
+        action |= {"graph": self.trace()} | ({"params": params} if params else {})
         added = tracer.add(self._function.__name__, self._options, action)
         several = not {"matrix", "for_each"}.isdisjoint(self._options)
         return _unreadable(added) if several and self.trace().returned is not None else added
@@ -238,11 +255,7 @@ class GraphFunction(Traceable, Generic[P]):
         defaults, types = signatures.declared_params(function, place)
         trace, tracer = Trace(function.__name__, place.file, types), Tracer(function, place)
         params = {
-            name: StandIn(
-                tracer.scope,
-                Reference("params", (name,)),
-                is_text=types.get(name) == "str" or isinstance(default, str),
-            )
+            name: _param(tracer.scope, name, ParamType.of(types, name), default)
             for name, default in defaults.items()
         }
         with tracer.running():
@@ -260,20 +273,40 @@ class GraphFunction(Traceable, Generic[P]):
 _own = object.__getattribute__
 
 
-def _as_seen_from(child: StandIn, returned: Any) -> Any:
-    """What a child graph's function returned, for its parent. None stands for all its results."""
+def _param(scope: Scope, name: str, stated: ParamType, default: Any) -> StandIn:
+    reference = Reference("params", (name,))
+    made = {tag(stated.kind): str(reference)} if stated.kind in MADE_FROM_TEXT else None
+    stated = stated if default is None else stated.with_default(default)
+    return StandIn(scope, reference, stated=stated, as_argument=made)
+
+
+def _as_param(name: str, written: Any, stated: ParamType) -> Any:
+    """A child's params are JSON. Its function's annotations make more of that."""
+    kind = kind_of(written)
+    if kind and (kind, stated.kind) in ((stated.kind, kind), ("tuple", "list")) and kind != "dict":
+        written = written[tag(kind)]
+    if has_tags(written):
+        hint = "Pass JSON data, or a Path, date or datetime to a param that is annotated so."
+        raise misuse(f"the value of {quoted(name)} would not reach the child as itself", hint)
+    return written
+
+
+def _as_seen_from(child: StandIn, trace: Trace, returned: Any) -> Any:
+    """What a child graph's function returned, for its parent."""
     if isinstance(returned, StandIn) and returned._reference.root == "results":
+        if any("matrix" in t for t in trace.top["tasks"] if t["id"] == returned._reference.path[0]):
+            return _unreadable(child)
         whole = Reference("results", (*child._reference.path, *returned._reference.path))
         return StandIn(child._scope, whole, unreadable=child._unreadable or returned._unreadable)
-    if type(returned) in (list, tuple):
-        return type(returned)(_as_seen_from(child, each) for each in returned)
-    if type(returned) is dict:
-        return {key: _as_seen_from(child, each) for key, each in returned.items()}
-    return child if returned is None else _unreadable(child)
+    if type(returned) in (list, tuple) and returned:
+        return type(returned)(_as_seen_from(child, trace, each) for each in returned)
+    if type(returned) is dict and returned:
+        return {key: _as_seen_from(child, trace, each) for key, each in returned.items()}
+    return None if returned is None else _unreadable(child)
 
 
 def _unreadable(child: StandIn) -> StandIn:
-    hint = "Only its tasks' results can be, of one child at a time. To get all, return nothing."
+    hint = "Only results can be, of one child and of no matrix. To get them all, return nothing."
     fault = f"what the graph of {quoted(child._reference.path[0])} returns cannot be passed on"
     return StandIn(child._scope, child._reference, unreadable=(fault, hint))
 

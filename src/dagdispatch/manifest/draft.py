@@ -29,6 +29,7 @@ class Draft:
     """The tasks that use more than plain fields and a plain action. Most rules read only these."""
     matrices: dict[str, list[str]] = field(default_factory=dict)
     exec_defaults: dict[str, Any] = field(default_factory=dict)
+    param_types: Mapping[str, str] = field(default_factory=dict)
     _refused: set[tuple[int, str, str]] = field(default_factory=set)
 
     def refuse(self, task: Task, field: str, kind: str, message: str, hint: str | None) -> None:

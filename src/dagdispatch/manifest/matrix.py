@@ -63,26 +63,33 @@ def _instances(draft: Draft, task: Task) -> list[Task]:
     return instances
 
 
-def _name_counterparts(draft: Draft) -> None:
-    """Fill in `lint[p=${{ matrix.p }}]`, which stands for the instances that have that value."""
-    indexes: dict[tuple[str, tuple[str, ...]], dict[tuple[str, ...], list[str]]] = {}
+class Counterparts:
+    """Fills in `lint[p=${{ matrix.p }}]`, which stands for the instances that have that value."""
 
-    def instances(name: str, wanted: Mapping[str, str]) -> list[str]:
-        if (key := (name, tuple(wanted))) not in indexes:
-            index = indexes[key] = {}
-            for id in filter(draft.tasks.__contains__, draft.matrices[name]):
-                if (row := draft.tasks[id].matrix).keys() >= wanted.keys():
-                    index.setdefault(tuple(as_text(row[axis]) for axis in wanted), []).append(id)
-        return indexes[key].get(tuple(wanted.values()), [])
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._indexes: dict[tuple[str, tuple[str, ...]], dict[tuple[str, ...], list[str]]] = {}
 
-    def named(task: Task, written: str) -> list[str]:
+    def named(self, task: Task, written: str) -> list[str]:
+        """With no such instance, the text as it is filled in."""
         id, parts = _filled(task, written), _INSTANCE.fullmatch(written)
-        if id in draft.tasks or not (parts and parts[1] in draft.matrices):
+        if id in self._draft.tasks or not (parts and parts[1] in self._draft.matrices):
             return [id]
         _, *pairs = re.split(r"(?:^|,)\s*([\w-]+)=", parts[2])
         wanted = {a: _filled(task, v) for a, v in zip(pairs[::2], pairs[1::2], strict=True)}
-        return (wanted and instances(parts[1], wanted)) or [id]
+        return (wanted and self._instances(parts[1], wanted)) or [id]
 
+    def _instances(self, name: str, wanted: Mapping[str, str]) -> list[str]:
+        if (key := (name, tuple(wanted))) not in self._indexes:
+            index, tasks = self._indexes.setdefault(key, {}), self._draft.tasks
+            for id in filter(tasks.__contains__, self._draft.matrices[name]):
+                if (row := tasks[id].matrix).keys() >= wanted.keys():
+                    index.setdefault(tuple(as_text(row[axis]) for axis in wanted), []).append(id)
+        return self._indexes[key].get(tuple(wanted.values()), [])
+
+
+def _name_counterparts(draft: Draft) -> None:
+    named = Counterparts(draft).named
     for task in draft.special if draft.matrices else ():
         if task.matrix and any(OPENING in str(id) for id in task.depends_on):
             try:

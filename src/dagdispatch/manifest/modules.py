@@ -12,8 +12,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
+from dagdispatch.manifest.misuse import is_users, shown_path
 from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
-from dagdispatch.manifest.stand_ins import is_users, shown_path
 from dagdispatch.manifest.tracing import Traceable
 from dagdispatch.model.errors import InvalidGraphError
 from dagdispatch.model.graph import Graph

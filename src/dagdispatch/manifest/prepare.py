@@ -1,29 +1,24 @@
 """From any graph to the one that a run executes: parameters, goals and `--exec`."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from dagdispatch.errors import UsageError
-from dagdispatch.manifest import actions, values
+from dagdispatch.manifest import actions
 from dagdispatch.manifest.cache_marks import with_cache_marks
 from dagdispatch.manifest.checker import check, unshippable
 from dagdispatch.manifest.combinations import check_combination
 from dagdispatch.manifest.draft import Draft
-from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
 from dagdispatch.manifest.listers import with_listers
-from dagdispatch.manifest.nodes import Bare
-from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
-from dagdispatch.manifest.signatures import PARAM_TYPES
-from dagdispatch.manifest.values import BadValueError, expected
+from dagdispatch.manifest.params import bind
+from dagdispatch.manifest.problems import ProblemReport, did_you_mean
+from dagdispatch.manifest.values import BadValueError
 from dagdispatch.model.errors import ExpansionError, UnknownTaskError
 from dagdispatch.model.expansion import bind_names
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.references import OPENING
 from dagdispatch.model.task import KEYS
-from dagdispatch.model.values import NUMBER, read_json
 from dagdispatch.phrases import quoted
 
 ONLY_WALKS = (
@@ -51,65 +46,6 @@ def with_defaults(graph: Graph, given: Mapping[str, Any]) -> Graph:
     if report.problems:
         raise report.error()
     return graph.with_settings(replace(settings, params={**settings.params, **bound}))
-
-
-def bind(
-    defaults: Mapping[str, Any],
-    given: Mapping[str, Any],
-    report: ProblemReport,
-    types: Mapping[str, str] | None = None,
-) -> dict[str, Any]:
-    bound = dict(defaults)
-    for name, value in given.items():
-        if name not in defaults:
-            known = f"It has {listed(defaults)}." if defaults else "Declare it under params."
-            hint = did_you_mean(str(name), defaults) or known
-            report.add("param", f"the graph has no parameter {quoted(name)}", hint)
-        elif value is not None:
-            try:
-                kind = PARAM_TYPES.get((types or {}).get(name, ""))
-                read = _as_a(kind, value) if kind else _like(defaults[name], value)
-                bound[name] = values.data(read)
-            except BadValueError as error:
-                report.add("param", f"the parameter {quoted(name)} {error}", error.hint)
-    for name, value in bound.items():
-        if value is None and given.get(name) is None:
-            hint = f"Pass it with -p {name}=VALUE, or give it a default."
-            report.add("param", f"the parameter {quoted(name)} is required", hint)
-    if len(json.dumps(bound, ensure_ascii=False).encode()) > MAX_PARAMS_BYTES:
-        message = f"the parameters take more than {MAX_PARAMS_BYTES >> 10} KiB as JSON"
-        report.add("param", message, "Put large data in a file, and pass its path.")
-    return bound
-
-
-def _as_a(kind: type, value: Any) -> Any:
-    """For a parameter whose type a `@graph` states."""
-    with suppress(BadValueError):
-        read = values.data(_like(kind(), value))
-        if type(read) is kind or (kind, type(read)) == (float, int):
-            return read
-        if kind is float and isinstance(read, str):  # It might have been a version, as 3.10 is.
-            return float(read)
-    hint = "Write it as JSON." if kind in (list, dict) else "The graph's function says so."
-    raise expected(f"of the type {kind.__name__}", value, hint)
-
-
-def _like(default: Any, value: Any) -> Any:
-    """Text takes the type of the default, and is then read as the file would read it."""
-    if not isinstance(value, str):
-        return value
-    if default is None or isinstance(default, str):
-        return values.text(value)
-    if isinstance(default, bool):
-        return values.boolean(value)
-    numeric = isinstance(default, int | float)
-    if numeric and NUMBER.fullmatch(value.strip()):
-        return values.label_data(Bare(value.strip()))
-    with suppress(ValueError, RecursionError):
-        if not numeric and type(parsed := read_json(value)) is type(default):
-            return parsed
-    what = "a number" if numeric else "a JSON list" if type(default) is list else "a JSON mapping"
-    raise expected(what, value, f"Its default is {json.dumps(default)[:80]}.")
 
 
 def prepare(

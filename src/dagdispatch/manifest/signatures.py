@@ -1,17 +1,21 @@
 """From a function's signature to a task's `args`, or to a graph's params."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from inspect import Parameter
-from typing import Annotated, Any, Final, Literal, get_args, get_origin
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Final, Literal, Union, get_args, get_origin
 
-from dagdispatch.manifest.stand_ins import misuse
-from dagdispatch.manifest.tracing import Place
+from dagdispatch.manifest.misuse import Place, misuse
+from dagdispatch.manifest.param_types import KINDS, MADE_FROM_TEXT, ParamType
+from dagdispatch.model.results import json_form
 from dagdispatch.phrases import quoted
 
-PARAM_TYPES: Final = {kind.__name__: kind for kind in (str, bool, int, float, list, dict)}
-_ABSTRACT: Final[Mapping[Any, type]] = {Sequence: list, Mapping: dict}
+_SAME: Final[Mapping[Any, type]] = {Sequence: list, Mapping: dict, type(Path()): Path}
+_BY_NAME: Final = {**KINDS, "None": NoneType} | {kind.__name__: _SAME[kind] for kind in _SAME}
 _NAMED: Final = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _signature: Final = lru_cache(maxsize=256)(inspect.signature)
 
@@ -55,38 +59,45 @@ def _bound(
 def declared_params(
     function: Callable[..., Any], place: Place
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Each param's default, where None means required, and the name of each stated type."""
+    """Each param's default, or None, and the types as in `Settings.param_types`."""
     defaults, types = {}, {}
     for name, each in _signature(function).parameters.items():
         subject = f"the param {quoted(name)}"
         if each.kind not in _NAMED:
             raise misuse(f"{subject} must be a plain argument", "Leave out *, ** and /.", place)
-        if each.default is None:
-            hint = 'Give it no default, so that it is required, or one such as "".'
-            raise misuse(f"{subject} cannot have the default None", hint, place)
-        defaults[name] = None if each.default is each.empty else each.default
-        hinted = _hinted_type(each.annotation, function)
-        for kind in filter(None, (hinted, defaults[name] is not None and type(each.default))):
-            if kind not in PARAM_TYPES.values():
-                hint = f"Use {', '.join(PARAM_TYPES)}, and let a task convert it."
-                what = getattr(kind, "__name__", kind)
-                raise misuse(f"{subject} cannot be of the type {what}", hint, place)
-        if hinted:
-            types[name] = hinted.__name__
+        default = None if each.default is each.empty else each.default
+        hinted = _hinted_types(each.annotation, function)
+        optional = each.default is None or NoneType in hinted
+        if optional and each.default is each.empty:
+            raise misuse(f"{subject} may be None, but has no default", "Add = None.", place)
+        kinds = hinted - {NoneType}
+        own = set() if default is None else _hinted_types(type(default), function)
+        if len(kinds) > 1 or not (kinds | own) <= {*KINDS.values()}:
+            what = " | ".join(sorted(getattr(k, "__name__", str(k)) for k in kinds | own))
+            hint = f"Use one of {', '.join(KINDS)}, and let a task convert it."
+            raise misuse(f"{subject} cannot be of the type {what}", hint, place)
+        is_made = any(kind.__name__ in MADE_FROM_TEXT for kind in own)
+        defaults[name] = json_form(default) if is_made else default
+        kind = next((kind.__name__ for kind in kinds or (own if is_made else ())), "")
+        if stated := str(ParamType(kind, optional)):
+            types[name] = stated
     return defaults, types
 
 
-def _hinted_type(hint: Any, function: Callable[..., Any]) -> Any:
+def _hinted_types(hint: Any, function: Callable[..., Any]) -> set[Any]:
+    """Those that it allows. None of them, if it allows all."""
     if isinstance(hint, str):
         try:
             hint = eval(hint, inspect.unwrap(function).__globals__)
         except NameError:  # It is imported only for type checkers.
-            hint = PARAM_TYPES.get(hint.partition("[")[0].lower().replace("sequence", "list"), hint)
-    origin = get_origin(hint)
-    if origin is Annotated:
-        return _hinted_type(get_args(hint)[0], function)
-    if origin is Literal and len(kinds := {*map(type, get_args(hint))}) == 1:
-        return kinds.pop()
+            names = (each.strip() for each in re.sub(r"\[.*\]", "", hint).split("|"))
+            return {_BY_NAME.get(name.rpartition(".")[2], name) for name in names}
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin in (Annotated, Union, UnionType):
+        allowed = parts[:1] if origin is Annotated else parts
+        return {kind for each in allowed for kind in _hinted_types(each, function)}
+    if origin is Literal:
+        return {*map(type, parts)}
     if hint in (Parameter.empty, Any, object):
-        return None
-    return _ABSTRACT.get(origin or hint, origin if origin in (list, dict) else hint)
+        return set()
+    return {_SAME.get(origin or hint, origin or hint)}

@@ -4,7 +4,8 @@ from collections import defaultdict, deque
 from functools import cached_property, partial
 
 from dagdispatch.manifest.draft import Draft
-from dagdispatch.manifest.problems import did_you_mean
+from dagdispatch.manifest.matrix import Counterparts
+from dagdispatch.manifest.problems import did_you_mean, listed
 from dagdispatch.manifest.values import BadValueError
 from dagdispatch.model.edges import Edges
 from dagdispatch.model.errors import ExpansionError
@@ -35,6 +36,7 @@ _FORMS = (
     "Use params.NAME, matrix.NAME, item, results.ID or env.NAME."
     f" For the text itself write {LITERAL_OPENING}."
 )
+_COUNTERPART = 'A counterpart\'s result is ${{ results["ID[p=${{ matrix.p }}]"] }}.'
 
 
 def check_templates(draft: Draft) -> None:
@@ -48,6 +50,7 @@ def check_templates(draft: Draft) -> None:
 class _Checker:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
+        self._counterparts = Counterparts(draft)
         self._readers: dict[str, list[tuple[Task, str]]] = defaultdict(list)
         """For each id, the tasks that read its result, and in which field."""
 
@@ -63,9 +66,8 @@ class _Checker:
             except (BadValueError, ExpansionError) as error:
                 sound = False
                 message = f"has a fault in {spelling(field)}: {error}"
-                self._draft.refuse(
-                    task, field, "reference", message, getattr(error, "hint", _FORMS)
-                )
+                forms = _COUNTERPART if task.matrix and "[" in str(error) else _FORMS
+                self._draft.refuse(task, field, "reference", message, getattr(error, "hint", forms))
         if templated and task.matrix and sound:
             self._bind_matrix(task)
 
@@ -140,6 +142,12 @@ class _Checker:
     def _with_whole_id(self, task: Task, reference: Reference) -> Reference:
         """The id is the first step if a task has that id, or else the fewest steps that are one."""
         path = reference.path
+        if task.matrix and OPENING in str(path[0]) and path[0] not in self._draft.tasks:
+            first, *others = self._counterparts.named(task, str(path[0]))
+            if others:
+                hint = "Give each of their matrix values, or read them in its inputs."
+                raise BadValueError(f"a result is one task's, not {listed([first, *others])}", hint)
+            path = first, *path[1:]
         for steps in range(1, min(len(path), 32) + 1):
             id = ".".join(map(str, path[:steps]))
             if id in self._draft.tasks or id in self._draft.matrices:
@@ -169,6 +177,8 @@ class _Checker:
                     hint = "Add it to dependsOn."
                     if any(other.startswith(f"{id}.") for other in task.depends_on):
                         hint = 'An id with dots is written results["a.b"].'
+                    elif task.matrix and any(o.startswith(f"{id}[") for o in task.depends_on):
+                        hint = _COUNTERPART
                     self._draft.refuse(task, field, "not_ancestor", message, hint)
 
     def _not_descendants(self, id: str, wanted: set[int]) -> set[int]:

@@ -6,11 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
+from pathlib import PurePath
+from types import FrameType
 from typing import Any, Final, NamedTuple
 
+from dagdispatch.manifest.identity_tests import identity_tests
+from dagdispatch.manifest.misuse import IN_A_TASK, Place, is_users, misuse, shown_path
 from dagdispatch.manifest.nodes import Items, Pairs
 from dagdispatch.manifest.problems import did_you_mean
-from dagdispatch.manifest.stand_ins import Scope, StandIn, misuse, shown_path
+from dagdispatch.manifest.scope import Scope
+from dagdispatch.manifest.stand_ins import MARK_SIGN, StandIn, handed_out, refuse_identity_test
 from dagdispatch.model.graph import Graph, Settings
 from dagdispatch.model.references import Reference
 from dagdispatch.model.task import KEYS, keys_with
@@ -19,11 +24,10 @@ from dagdispatch.phrases import quoted
 KEYWORDS: Final = keys_with(written=True) - {"run", "call", "args", "graph", "params"}
 """The keys that a call itself does not give."""
 _SETTLED: Final = keys_with(references="text")
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
+_LOOK_AT_THE_DISK: Final = frozenset(
+    {"exists", "isfile", "isdir", "is_file", "is_dir", "glob", "iglob", "rglob", "walk"}
+)
+"""The standard library's functions that take a path which is not there for an answer."""
 
 
 class Given(NamedTuple):
@@ -82,9 +86,11 @@ class Tracer:
             raise misuse(message, "A graph cannot recurse.")
         token = _tracers.set((*outer, self))
         try:
-            yield
+            with watched(True):
+                yield
         finally:
             _tracers.reset(token)
+        self.scope.check_texts()
 
     def add(self, name: str, keys: Mapping[str, Given], action: Mapping[str, Any]) -> StandIn:
         """`action` has been written with this `scope`, so the task depends on all that it reads."""
@@ -104,7 +110,7 @@ class Tracer:
         scope.read.clear()
         self.tasks.append(self.pairs({"id": id, **action, **written}, keys, line))
         self.tasks.lines.append(line - 1)
-        return StandIn(scope, Reference("results", (id,)))
+        return handed_out(StandIn(scope, Reference("results", (id,))))
 
     def pairs(self, values: Mapping[str, Any], keys: Mapping[str, Given], line: int) -> Pairs:
         """Each value has the line of its key, if that is in the graph's file, or else `line`."""
@@ -136,6 +142,38 @@ class Tracer:
         while frame and frame.f_code.co_filename != self._place.file:
             frame = frame.f_back
         return int(frame.f_lineno) if frame else self._place.line
+
+
+@contextmanager
+def watched(on: bool) -> Iterator[None]:
+    """Watching is slow, so it is off for our own work. A real profiler is left alone."""
+    if (before := sys.getprofile()) not in (None, _watch):
+        yield
+        return
+    sys.setprofile(_watch if on else None)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
+def _watch(frame: FrameType, event: str, _: object) -> None:
+    """Sees each call that a body makes, for the uses that a stand-in cannot notice."""
+    if event != "call" or frame.f_globals.get("__package__") == __package__:
+        return
+    code = frame.f_code
+    if is_users(code.co_filename):
+        for name, value in [*frame.f_locals.items()]:
+            in_doubt = type(value) is StandIn and (
+                value._type.optional or value._type.kind == "bool"
+            )
+            if in_doubt and (line := identity_tests(code).of_names.get(name)):
+                refuse_identity_test(value, Place(code.co_filename, line))
+    elif code.co_name in _LOOK_AT_THE_DISK:
+        given = (each for each in frame.f_locals.values() if issubclass(type(each), str | PurePath))
+        if any(MARK_SIGN in str(each) for each in given):
+            message = "a path that holds a param or a result is not known until the run"
+            raise misuse(message, f'{IN_A_TASK} For each file, use TASK.map({{"glob": PATTERN}}).')
 
 
 def _refuse_unknown(keys: Mapping[str, Given]) -> None:

@@ -35,6 +35,11 @@ _KINDS: Final = {tag(kind): kind for kind in MAKERS}
 _NESTED: Final = frozenset({list, tuple, dict})
 
 
+def kind_of(written: Any) -> str | None:
+    """The name of its type, if it is tagged."""
+    return _KINDS.get(*written) if type(written) is dict and len(written) == 1 else None
+
+
 def expand_arguments(written: Any, lookup: Lookup) -> Any:
     """Like `expand`. A tagged None stays None, since a param may be that."""
     if type(written) not in _NESTED:
@@ -42,7 +47,7 @@ def expand_arguments(written: Any, lookup: Lookup) -> Any:
     if type(written) is not dict:
         return [expand_arguments(each, lookup) for each in written]
     found = {key: expand_arguments(each, lookup) for key, each in written.items()}
-    if len(found) != 1 or not (kind := _KINDS.get(*found)):
+    if not (kind := kind_of(found)):
         return found
     (form,) = found.values()
     try:
