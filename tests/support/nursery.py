@@ -28,7 +28,7 @@ _sending = threading.Lock()
 def opened():
     """Outside it, as in the benchmarks, every process is a new Python."""
     global _line
-    if sys.platform != "linux":
+    if not hasattr(os, "pidfd_open"):
         yield
         return
     _line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -7,6 +7,8 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+_CONSTANTS = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")
+
 
 class IdentityTests(NamedTuple):
     of_names: dict[str, int]
@@ -23,7 +25,7 @@ def identity_tests(code: CodeType) -> IdentityTests:
     of_names, of_values = dict[str, int](), dict[int, int]()
     for at, (before, step, after) in enumerate(zip(steps, steps[1:], steps[2:], strict=False), 1):
         jumps = step.opname.startswith("POP_JUMP") and step.opname.endswith("_NONE")
-        if jumps or (step.opname, after.opname) == ("LOAD_CONST", "IS_OP"):
+        if jumps or (step.opname in _CONSTANTS and after.opname == "IS_OP"):
             line = (step.positions and step.positions.lineno) or code.co_firstlineno
             if not step.is_jump_target:
                 of_values[at] = line
