@@ -172,6 +172,7 @@ class Client(Operations):
         max_runs: int = 1,
         redo: Literal["failed", "all"] | None = None,
         dry_run: bool = False,
+        seen: str | None = None,
     ) -> Backfill:
         """Give each of the schedule's ticks in that range a run, unless it has had one.
 
@@ -180,16 +181,28 @@ class Client(Operations):
         from dagdispatch.schedules.backfills import start
 
         return start(
-            self.session, schedule, from_, to, max_runs=max_runs, redo=redo, dry_run=dry_run
+            self.session,
+            schedule,
+            from_,
+            to,
+            max_runs=max_runs,
+            redo=redo,
+            dry_run=dry_run,
+            seen=seen,
         )
 
     def cancel_backfills(
-        self, schedule: str, from_: When | None = None, to: When | None = None
+        self,
+        schedule: str,
+        from_: When | None = None,
+        to: When | None = None,
+        *,
+        seen: str | None = None,
     ) -> int:
         """Cancel their runs, and start no more. Give how many ticks that was."""
         from dagdispatch.schedules.backfills import cancel
 
-        return cancel(self.session, schedule, from_, to)
+        return cancel(self.session, schedule, from_, to, seen)
 
     def history(
         self, name: str, *, since: When | None = None, runs: int = 30, ticks: int = 60

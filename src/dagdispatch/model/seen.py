@@ -12,5 +12,8 @@ def seen_of(header: Header, task_state: str = "") -> str:
 
 def require_seen(seen: str | None, header: Header, task_state: str = "") -> None:
     if seen is not None and seen != seen_of(header, task_state):
-        what = "The task or its run" if task_state else "The run"
-        raise RefusedError(f"{what} has changed since you saw it. Nothing was done. Look again.")
+        raise stale("The task or its run" if task_state else "The run")
+
+
+def stale(what: str) -> RefusedError:
+    return RefusedError(f"{what} has changed since you saw it. Nothing was done. Look again.")

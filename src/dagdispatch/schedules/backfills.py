@@ -16,7 +16,7 @@ from dagdispatch.errors import RefusedError, UsageError, WaitTimeoutError
 from dagdispatch.model.states import QUEUED, RUNNING, SUCCESS
 from dagdispatch.phrases import quoted
 from dagdispatch.queries.times import When, moment
-from dagdispatch.schedules.firing import Fired, Firing
+from dagdispatch.schedules.firing import Fired, Firing, steered
 from dagdispatch.schedules.history import TickView, tick_views
 from dagdispatch.schedules.ticks import Ticks, followed, ticks_of
 from dagdispatch.schedules.turns import Decision, is_wanted
@@ -118,6 +118,7 @@ def start(
     max_runs: int = 1,
     redo: Redo | None = None,
     dry_run: bool = False,
+    seen: str | None = None,
 ) -> Backfill:
     if type(max_runs) is not int or not 1 <= max_runs <= MOST_RUNS:
         raise UsageError(f"A backfill has 1 to {MOST_RUNS} runs at a time, not {max_runs!r}.")
@@ -138,6 +139,7 @@ def start(
     todo: list[tuple[int, int]] = []
 
     def decide(schedule: Schedule) -> Decision | None:
+        schedule = steered(schedule, seen)
         owed, records = schedule.owed, store.log(name).between(ticks[0], ticks[-1])
         wanted = (tick for tick in ticks if tick not in owed and is_wanted(records.get(tick), redo))
         todo[:] = ((tick, records[tick].take + 1 if tick in records else 1) for tick in wanted)
@@ -155,7 +157,13 @@ def start(
     return Backfill(session, name, ticks, [calendar.text(tick) for tick, _ in todo])
 
 
-def cancel(session: Session, name: str, from_: When | None = None, to: When | None = None) -> int:
+def cancel(
+    session: Session,
+    name: str,
+    from_: When | None = None,
+    to: When | None = None,
+    seen: str | None = None,
+) -> int:
     """Drop what its backfills have yet to start, and cancel their runs. Give how many ticks."""
     firing = Firing(session)
     entry = firing.get(name)
@@ -172,7 +180,7 @@ def cancel(session: Session, name: str, from_: When | None = None, to: When | No
                 for each in schedule.backfills
             ]
             behind = (*(tick for tick in schedule.behind if not first <= tick <= last),)
-            kept = replace(schedule, backfills=(*rest,), behind=behind)
+            kept = replace(steered(schedule, seen), backfills=(*rest,), behind=behind)
             if firing.store.swap(entry, kept):
                 break
         entry = firing.get(name)

@@ -13,6 +13,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError
+from dagdispatch.model.seen import stale
 from dagdispatch.model.states import FAILED, SKIPPED
 from dagdispatch.phrases import printable, quoted
 from dagdispatch.schedules.ticks import ticks_of
@@ -48,6 +49,13 @@ class Fired:
 
 def run_key(schedule: str, start: Start) -> str:
     return f"schedule:{schedule}:{start.tick}" + (f":{start.take}" if start.take > 1 else "")
+
+
+def steered(schedule: Schedule, seen: str | None) -> Schedule:
+    """Its next version, for a change by someone who may have seen an earlier one."""
+    if seen not in (None, schedule.version):
+        raise stale("The schedule")
+    return replace(schedule, steered=schedule.steered + 1)
 
 
 class Firing:

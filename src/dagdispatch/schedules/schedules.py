@@ -15,7 +15,7 @@ from dagdispatch.caching.project import project_of
 from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.model.graph import Graph
 from dagdispatch.phrases import quoted, some
-from dagdispatch.schedules.firing import TICK, Fired, Firing, run_key
+from dagdispatch.schedules.firing import TICK, Fired, Firing, run_key, steered
 from dagdispatch.schedules.ticks import Ticks, followed, ticks_of
 from dagdispatch.schedules.turns import Decision
 from dagdispatch.session import Session
@@ -60,6 +60,8 @@ class ScheduleView:
     """Ticks that wait for an earlier run to end, or for `resume`."""
     last_success: float | None
     backfills: list[BackfillView]
+    version: str
+    """Whatever is given this as `seen` is refused once anyone has steered or replaced it."""
 
 
 class Scheduling:
@@ -138,14 +140,14 @@ class Scheduling:
             if store.remove(old):
                 return
 
-    def pause(self, name: str) -> ScheduleView:
+    def pause(self, name: str, *, seen: str | None = None) -> ScheduleView:
         """Skip its ticks until `resume`. A follower's wait. Runs and backfills go on."""
-        return self._set_paused(name, paused=True)
+        return self._set_paused(name, seen, paused=True)
 
-    def resume(self, name: str) -> ScheduleView:
-        return self._set_paused(name, paused=False)
+    def resume(self, name: str, *, seen: str | None = None) -> ScheduleView:
+        return self._set_paused(name, seen, paused=False)
 
-    def trigger(self, name: str) -> Fired:
+    def trigger(self, name: str, *, seen: str | None = None) -> Fired:
         """Start a run whose tick is this second, whatever else is going on."""
         firing, session = self._firing, self._session
         firing.get(name)
@@ -161,7 +163,9 @@ class Scheduling:
             if schedule.starting:
                 if (fired := firing.finish_start(entry, detach=True)) and start:
                     return fired
-            elif stored := firing.store.swap(entry, firing.turns(schedule).on_request(tick)):
+            elif stored := firing.store.swap(
+                entry, firing.turns(steered(schedule, seen)).on_request(tick)
+            ):
                 start = stored.schedule.starting
 
     def fire_due(self) -> Iterator[Fired]:
@@ -180,14 +184,14 @@ class Scheduling:
         while True:
             self._session.patiently(fire)
 
-    def _set_paused(self, name: str, *, paused: bool) -> ScheduleView:
+    def _set_paused(self, name: str, seen: str | None, *, paused: bool) -> ScheduleView:
         firing = self._firing
 
         def decide(schedule: Schedule) -> Decision:
             """Ticks that have come are dealt with as things stood."""
             now = self._session.channel.now()
             schedule, left_out = firing.turns(schedule).by_the_clock(now) or Decision(schedule)
-            return Decision(structs.replace(schedule, paused=paused), left_out)
+            return Decision(structs.replace(steered(schedule, seen), paused=paused), left_out)
 
         firing.get(name)
         self._session.prepare_to_write()
@@ -234,6 +238,7 @@ class Scheduling:
                 )
                 for b in schedule.backfills
             ],
+            version=schedule.version,
         )
 
 

@@ -104,6 +104,12 @@ class Schedule(Struct, frozen=True):
     last_success: float | None = None
     left_out: int = 0
     """How many ticks got no run, apart from those of a pause."""
+    steered: int = 0
+    """How often it was paused, resumed, triggered or backfilled, or a backfill was cancelled."""
+
+    @property
+    def version(self) -> str:
+        return f"{self.graph}-{self.steered}"
 
     @property
     def starting(self) -> Start | None:
