@@ -36,7 +36,12 @@ class Islands(Fleet):
         own = self.folder / f"island-{len(self.processes)}"
         (own / "empty").mkdir(parents=True)
         lines = []
-        for seen in (*([self.shared] if sees is None else sees), ROOT, Path(sys.prefix)):
+        for seen in (
+            *([self.shared] if sees is None else sees),
+            ROOT,
+            Path(sys.prefix),
+            Path(sys.base_prefix),
+        ):
             if seen.is_relative_to("/tmp"):
                 inside = own / seen.relative_to("/tmp")
                 inside.mkdir(parents=True, exist_ok=True)

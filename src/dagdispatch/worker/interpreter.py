@@ -23,6 +23,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import wraps
+from inspect import getclosurevars
 from types import FrameType
 from typing import IO, Any, Final
 
@@ -52,6 +53,12 @@ def _is_pooled(thread: threading.Thread) -> bool:
         origin.startswith(("concurrent.futures", "tqdm."))
         or type(thread).__name__ == "_DummyThread"
     )
+
+
+def _is_pythons_own(handler: Any) -> bool:
+    """`threading` wraps each in a partial or, in later Pythons, a lambda."""
+    function = getattr(handler, "func", None) or getclosurevars(handler).nonlocals.get("func")
+    return str(getattr(function, "__module__", "")).startswith("concurrent.")
 
 
 def _stop_executors() -> None:
@@ -195,10 +202,7 @@ class Interpreter:
         while True:
             left = [t for t in threading.enumerate() if not (t in self._residents or _is_pooled(t))]
             if awaited := [thread for thread in left if not thread.daemon]:
-                if any(
-                    not getattr(each, "func", each).__module__.startswith("concurrent.")
-                    for each in _EXECUTOR_EXITS
-                ):
+                if not all(map(_is_pythons_own, _EXECUTOR_EXITS)):
                     self.spent = True  # Such a library, as joblib, ends its threads only at exit.
                     _stop_executors()
                 awaited[0].join()
