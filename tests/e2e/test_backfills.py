@@ -1,17 +1,23 @@
 """Past ticks get one run each, in order, with their followers, whoever dies."""
 
 import json
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from dagdispatch import DagDispatchError, Graph
 from dagdispatch.cli import main
+from dagdispatch.model.graph import Limits
 from dagdispatch.schedules.firing import Firing
+from dagdispatch.schedules.turns import Decision
+from dagdispatch.state.order import first_in_line
+from dagdispatch.state.schedules import Start
+from dagdispatch.state.stored import Origin, RunInfo
 from tests.e2e.test_manual import DOCS, run_session, steady
 from tests.e2e.test_schedules import make_due
-from tests.support.fleet import Fleet
+from tests.support.fleet import ROOT, Fleet
 from tests.support.manual import blocks
 from tests.support.waiting import wait_until
 
@@ -230,10 +236,118 @@ def test_a_backfill_needs_no_one_to_fire_the_clock(tmp_path):
     away = Fleet(tmp_path)
     try:
         client = away.client
-        client.schedules.add(published("idle"), NEW_YEAR)
+        client.schedules.add(published("idle"), NEW_YEAR, catch_up="latest")
         make_due(client, "idle", 2001)
         client.backfill("idle", "2002-01-01", "2002-01-01")
-        (fired,) = Firing(client.session).fire_due({"idle"})
+        (fired,) = Firing(client.session).fire_due({"idle": 0})
         assert "order" not in {each.kind for each in client.run(fired.run).why("publish").reasons}
+        list(client.schedules.fire_due())
+        assert client.history("idle").ticks[-2].run == fired.run
+        year = date.today().year
+        assert Firing(client.session).get("idle").schedule.left_out == year - 2001 - 1
     finally:
         away.close()
+
+
+def test_a_local_backfill_first_runs_the_missed_ticks_that_it_would_wait_for(laptop):
+    script = """
+from dagdispatch import Client, Graph
+from tests.e2e.test_backfills import NEW_YEAR, make_due, published
+with Client() as client:
+    view = client.schedules.add(published("idle"), NEW_YEAR)
+    assert (view.overlap, view.catch_up) == ("queue", "all")
+    make_due(client, "idle", 2001)
+    assert client.backfill("idle", "2002-01-01", "2002-01-01").wait(60).succeeded
+assert open("idle").read().split() == ["2001-01-01", "2002-01-01"]
+"""
+    laptop.write("fill.py", script)
+    laptop.python("fill.py", PYTHONPATH=str(ROOT))
+
+
+def test_a_resume_stands_for_the_tick_and_waits_its_turn(fleet):
+    client = fleet.client
+
+    def graph(publish):
+        return (
+            Graph("mended", params={"to": "nowhere"})
+            .add_node("load", run="true")
+            .add_node("check", run=publish, depends_on="load")
+            .add_node(
+                "publish",
+                run=f"echo {DAY} >> $DAGDISPATCH_PARAM_TO",
+                depends_on="check",
+                in_order=True,
+            )
+        )
+
+    add(fleet, graph("false"), NEW_YEAR, params={"to": "mended"})
+    add(fleet, published("after-mended"), after="mended")
+    backfill = client.backfill("mended", "2001-01-01", "2002-01-01")
+    assert not backfill.wait(60).succeeded
+    first, second = (client.run(f"mended@{year}") for year in (2001, 2002))
+    said = []
+    trial = client.submit(graph("true"), resume=first.id, goal="check", say=said.append)
+    assert trial.wait(60).tick is None and "will not count" in said[0]
+
+    later = client.submit(graph("true"), resume=second.id)
+    held_up(fleet, later.id, "where it was blocked")
+    assert later.task("load").notes.how == "resumed"
+    with pytest.raises(DagDispatchError, match="has another run"):
+        client.submit(graph("true"), resume=second.id)
+    for command in (second.retry, lambda: second.mark("check", "success")):
+        with pytest.raises(DagDispatchError, match=f"run {later.id} has replaced it"):
+            command()
+    client.submit(graph("true"), resume="mended@2001", params={"to": "mended"})
+    assert backfill.wait(60).succeeded and client.run("mended@2002").id == later.id
+    wait_until(lambda: len(lines(fleet, "after-mended")) == 2)
+    assert lines(fleet, "mended") == lines(fleet, "after-mended") == ["2001-01-01", "2002-01-01"]
+
+
+def test_other_times_change_no_past_tick_and_keep_the_order(fleet):
+    client, range_ = fleet.client, ("moved", "2001-01-01", "2003-06-01")
+    (fleet.folder / "moved-bad-2001-01-01").touch()
+    add(fleet, published("moved"), NEW_YEAR, timezone="Asia/Tokyo")
+    backfill = client.backfill(*range_)
+    held_up(fleet, "moved@2002", "where it failed")
+    add(fleet, published("moved"), "0 6 1 1 *", replace=True)
+    (fleet.folder / "moved-bad-2001-01-01").unlink()
+    assert client.backfill(*range_, redo="failed").planned == ["2001-01-01T00:00:00+09:00"]
+    assert backfill.wait(60).succeeded
+    assert lines(fleet, "moved") == ["2001-01-01", "2002-01-01", "2003-01-01"]
+    earlier = client.backfill("moved", "2000-01-01", "2000-06-01", dry_run=True)
+    assert earlier.planned == ["2000-01-01T06:00:00+00:00"]
+
+
+def test_a_followers_tick_that_was_cancelled_holds_up_no_other(fleet):
+    client = fleet.client
+    add(fleet, Graph("source").add_node("a"), NEW_YEAR)
+    add(fleet, published("sink"), after="source")
+    client.schedules.pause("sink")
+    assert client.backfill("source", "2001-01-01", "2002-01-01").wait(60).succeeded
+    wait_until(lambda: client.schedules.get("sink").queued == 2)
+    assert client.cancel_backfills("sink", "2001-01-01", "2001-01-01") == 1
+    client.schedules.resume("sink")
+    wait_until(lambda: lines(fleet, "sink") == ["2002-01-01"])
+
+
+def test_a_missed_tick_lets_none_overtake_an_earlier_one_that_is_going_on(fleet):
+    client, year = fleet.client, date.today().year
+    graph = Graph("gap").add_node("publish", external=True, in_order=True)
+    client.schedules.add(graph, NEW_YEAR, overlap="allow", catch_up="latest")
+    firing = Firing(client.session)
+    start = Start(int(datetime(year - 2, 1, 1, tzinfo=UTC).timestamp()))
+    firing.change("gap", lambda schedule: Decision(replace(schedule, firing=start)))
+    wait_until(lambda: client.schedules.get("gap").last)
+    make_due(client, "gap", year - 1)
+    held_up(fleet, f"gap@{year}", f"after gap@{year - 2}")
+    for each in (year, year - 2):
+        client.run(f"gap@{each}").cancel()
+
+
+def test_only_the_first_of_a_line_of_waiting_runs_is_asked_after():
+    infos = {
+        str(n): RunInfo(str(n), "a", 0, Limits(), origin=Origin("a", n, "", previous=n - 1))
+        for n in range(2, 100)
+    }
+    behind = {run: ["publish"] for run in infos} | {"50": ["publish", "other"]}
+    assert dict(first_in_line(behind, infos)) == {"2": ["publish"], "50": ["other"]}

@@ -37,10 +37,12 @@ def write_graph(fleet):
 
 def make_due(client, name, year):
     """As if nothing had fired since that year began."""
+    rewrite(client, name, next=datetime(year, 1, 1, tzinfo=UTC).timestamp())
+
+
+def rewrite(client, name, **fields):
     store = Schedules(client.session.keys, client.session.channel)
-    entry = store.get(name)
-    next = datetime(year, 1, 1, tzinfo=UTC).timestamp()
-    assert store.swap(entry, structs.replace(entry.schedule, next=next))
+    wait_until(lambda: store.swap(e := store.get(name), structs.replace(e.schedule, **fields)))
 
 
 def test_dispatchers_fire_the_stored_graph_once_a_tick_through_a_takeover(fleet):

@@ -11,7 +11,7 @@ import pytest
 
 from dagdispatch import Graph, InvalidGraphError, load
 from dagdispatch.state.server import Server
-from tests.e2e.test_schedules import make_due
+from tests.e2e.test_schedules import make_due, rewrite
 from tests.support.waiting import wait_until
 
 
@@ -94,6 +94,7 @@ def test_it_is_given_up_after_a_day(fleet, receiver):
     dispatcher = fleet.dispatcher()
     wait_until(lambda: not owed(fleet))
     assert len(receiver.requests) == 1 and "Giving up" in dispatcher.log.read_text()
+    assert receiver.requests[0].body["event"] == "old" and receiver.requests[0].body["text"]
 
 
 def test_the_local_host_stays_until_it_is_delivered(fleet, receiver):
@@ -147,6 +148,36 @@ def test_each_hears_of_its_own_events_with_the_reasons(fleet, receiver):
     assert run.id in heard["skipped"]["reason"] and heard["skipped"]["run"] is None
     assert heard["failed"]["failures"][0]["task"] == "<!here>" and heard["failed"]["late"]
     assert not any("<!" in body["text"] for body in heard.values())
+
+
+def test_a_tick_with_no_run_yet_is_told_of_as_late_once(fleet, receiver):
+    receiver.answer(*[200] * 9)
+    client, year = fleet.client, datetime.now(UTC).year
+    keys = {"deadline": 1, "webhook": {"url": receiver.url, "on": "late"}}
+    client.schedules.add(Graph("slow", **keys).add_node("a", external=True), "@yearly")
+    client.schedules.add(Graph("next", **keys).add_node("a"), after="slow")
+    long_ago = {"added": 1.0, "watched": (1.0, datetime(year - 2, 2, 1).timestamp())}
+    make_due(client, "slow", year - 1)
+    for name in ("slow", "next"):
+        rewrite(client, name, overlap="queue", catch_up="all", **long_ago)
+        list(client.schedules.fire_due())
+    first = client.run(f"slow@{year - 1}")
+    late = client.history("next").ticks[:2]
+    assert [tick.late for tick in late] == [True, True] and first.id in late[1].note
+    fleet.dispatcher()
+    wait_until(lambda: len(receiver.requests) == 3)
+    heard = {(e.body["schedule"], e.body["run"]): e.body["text"] for e in receiver.requests}
+    assert heard["slow", None].endswith(
+        f"is late, and has no run: it is queued behind run {first.id}"
+    )
+    assert (
+        f"follows slow, whose run {first.id} is running. So are 1 after it" in heard["next", None]
+    )
+    first.mark("a", "success")
+    wait_until(lambda: len(client.runs()) == 3)
+    deadlines = client.session.keys.deadlines
+    wait_until(lambda: not fleet.redis.client().exists(deadlines) and not owed(fleet))
+    assert len(receiver.requests) == 3 and all(run.late for run in client.runs())
 
 
 def test_a_local_run_tells_that_it_is_late(fleet, receiver):

@@ -96,13 +96,13 @@ def _plan(begun: Backfill, *, dry_run: bool) -> str:
 def _see_through(client: Client, begun: Backfill) -> Progress:
     """A line for each tick that starts or ends. Only a local one is cancelled by Ctrl-C."""
 
-    def tell_of_followers(fired: Fired) -> None:
-        if fired.schedule != begun.schedule:
+    def tell_of_others(fired: Fired) -> None:
+        if fired.schedule != begun.schedule or fired.tick not in known:
             say(str(fired), err=True)
 
     known, quiet, told = {each.tick: each for each in begun.progress().ticks}, 0, set[object]()
     try:
-        for progress in begun.watch(tell_of_followers):
+        for progress in begun.watch(tell_of_others):
             moved = [each for each in progress.ticks if each != known[each.tick]]
             known |= {each.tick: each for each in moved}
             say((_line(each, progress) for each in moved), err=True)

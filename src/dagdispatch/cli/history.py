@@ -60,7 +60,7 @@ def _task_row(task: TaskHistory) -> Sequence[object]:
 
 def _tick_rows(ticks: list[TickView]) -> Iterator[Sequence[object]]:
     """Neighbours that have no run, for the same reason, share a row."""
-    for _, alike in groupby(ticks, lambda each: (each.state, each.run, each.note)):
+    for _, alike in groupby(ticks, lambda each: (each.state, each.run, each.note, each.late)):
         tick, *older = alike
         notes = (
             tick.note,

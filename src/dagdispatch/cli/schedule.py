@@ -45,12 +45,13 @@ def schedule() -> None:
 @click.option(
     "--overlap",
     type=click.Choice(["skip", "queue", "allow"]),
-    help="What a tick does while the last run has not ended. Default: skip; with --after, queue.",
+    help="What a tick does while the last run has not ended. "
+    "Default: skip; with --after or inOrder, queue.",
 )
 @click.option(
     "--catch-up",
     type=click.Choice(["latest", "all"]),
-    help="Which ticks get a run, of those that were missed. Default: latest.",
+    help="Which ticks get a run, of those that were missed. Default: latest; with inOrder, all.",
 )
 @click.option("--replace", is_flag=True, help="Replace the schedule of that name, if there is one.")
 @ship_option

@@ -63,7 +63,12 @@ class Client(Operations):
 
         if detach and cancel_on_exit:
             raise UsageError("A run cannot both be detached and end with its submitter.")
-        run, joined = submit(
+        start: Callable[..., tuple[str, bool]] = submit
+        if resume is not None:
+            from dagdispatch.schedules.resuming import resubmit
+
+            start = resubmit
+        run, joined = start(
             self.session,
             with_external(graph, exec) if external else graph,
             params=params,

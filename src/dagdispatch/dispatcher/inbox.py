@@ -123,8 +123,8 @@ class Inbox:
         if summary is None:
             refusal = f"Run {command.run} has expired."
         elif command.action in ("retry", "mark"):
-            self._runs.load(summary)
-            return False
+            if not (refusal := self._runs.reopen(summary) or ""):
+                return False
         else:
             refusal = f"Run {command.run} has already ended: {summary.header.state}."
         commit.add_reply(

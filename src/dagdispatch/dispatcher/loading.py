@@ -43,6 +43,12 @@ class LoadedRuns:
     def summary(self, run: str) -> Summary | None:
         return next(iter(self._store.summaries([run])), None)
 
+    def reopen(self, summary: Summary) -> str | None:
+        """Load a run that has ended, or say why not."""
+        if not (refusal := self._store.why_superseded(summary.info)):
+            self.load(summary)
+        return refusal
+
     def load_submitted(self, run: str) -> None:
         if (
             run not in self.infos

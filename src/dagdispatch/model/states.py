@@ -70,3 +70,9 @@ class Outcome(NamedTuple):
     started: float
     ended: float
     detail: Detail | None = None
+
+
+def phrase_for(state: str) -> str:
+    """What a run or a task in this state has done, to follow its name in a sentence."""
+    ended = {SUCCESS: "succeeded", FAILED: "failed", BLOCKED: "was blocked by a failure"}
+    return ended.get(state) or f"{'was' if state in FINISHED else 'is'} {state}"

@@ -9,7 +9,6 @@ from dagdispatch.model.demand import EXTERNAL, Demand
 from dagdispatch.model.records import Row
 from dagdispatch.model.states import (
     BLOCKED,
-    CANCELLED,
     FAILED,
     FINISHED,
     IN_FLIGHT,
@@ -18,6 +17,7 @@ from dagdispatch.model.states import (
     QUEUED,
     SKIPPED,
     SUCCESS,
+    phrase_for,
 )
 from dagdispatch.phrases import NAMED, elapsed, no_progress, some
 from dagdispatch.queries.contention import Contention
@@ -34,7 +34,6 @@ _LACKS_A_FILE = re.compile(
     rb"No such file or directory|[Nn]o module named|has no module|FileNotFoundError|: not found"
 )
 _LAST_OUTPUT = 4096
-_ENDED = {FAILED: "failed", BLOCKED: "was blocked by a failure", CANCELLED: "was cancelled"}
 
 
 class Explainer:
@@ -197,18 +196,24 @@ class Explainer:
         if kind == "task" and state in FINISHED:
             retry = session.command("retry", "--run", name or "")
             skip = session.command("mark", task, SKIPPED, "--run", name or "")
-            text = f"{lead}, where {it} {_ENDED[state]}. Use `{retry}`, or `{skip}`"
+            text = f"{lead}, where {it} {phrase_for(state)}. Use `{retry}`, or `{skip}`"
         elif kind == "task":
             text = f"{lead}, where {it} is {state}"
         elif kind == "gone":
             again = session.command(
                 "backfill", schedule, "--from", when, "--to", when, "--redo", "all"
             )
-            text = f"{lead}, whose run {_ENDED[state]} and is not kept. Redo it with `{again}`"
+            text = f"{lead}, whose run {phrase_for(state)} and is not kept. Redo it with `{again}`"
         elif kind == "leader" and state in FINISHED:
-            text = f"{lead}, which has no run until that of {name} is redone: it {_ENDED[state]}"
+            text = (
+                f"{lead}, which has no run until that of {name} is redone: it {phrase_for(state)}"
+            )
+        elif state == PAUSED:
+            text = f"{lead}, which waits for `{session.command('schedule', 'resume', name or '')}`"
         else:
-            text = f"{lead}, which {f'waits for {name}' if name else 'has yet to start'}"
+            text = (
+                f"{lead}, which {'has yet to start' if name == schedule else f'waits for {name}'}"
+            )
         tasks, run = ((task,), name) if kind == "task" else ((), None)
         return Reason("order", text, tasks, run=run)
 

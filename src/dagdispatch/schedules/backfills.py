@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dagdispatch.errors import RefusedError, UsageError, WaitTimeoutError
 from dagdispatch.model.states import QUEUED, RUNNING, SUCCESS
 from dagdispatch.phrases import quoted
-from dagdispatch.queries.times import When, moment
+from dagdispatch.queries.times import When
 from dagdispatch.schedules.firing import Fired, Firing, steered
 from dagdispatch.schedules.history import TickView, tick_views
 from dagdispatch.schedules.ticks import Ticks, followed, ticks_of
@@ -93,7 +93,9 @@ class Backfill:
             for e in store.all()
             if self.schedule in followed(store, e.after) and not e.paused
         ]
-        family = {self.schedule, *followers}
+        family, own = dict.fromkeys([self.schedule, *followers], 0), self._firing.get(self.schedule)
+        if own.schedule.ordered and own.schedule.catch_up == "all":
+            family[self.schedule] = self._ticks[0] - 1  # Its first run waits for those.
         for fired in self._firing.fire_due(family):
             tell(fired)
         progress = self.progress()
@@ -167,9 +169,9 @@ def cancel(
     """Drop what its backfills have yet to start, and cancel their runs. Give how many ticks."""
     firing = Firing(session)
     entry = firing.get(name)
-    zone, now = ticks_of(firing.store, entry.schedule).zone, session.channel.now()
-    first = 0 if from_ is None else moment(from_, now, zone)
-    last = inf if to is None else moment(to, now, zone, end=True)
+    calendar, now = ticks_of(firing.store, entry.schedule), session.channel.now()
+    first = 0 if from_ is None else calendar.read(from_, now)
+    last = inf if to is None else calendar.read(to, now, end=True)
     while True:
         schedule = entry.schedule
         if schedule.starting:
@@ -193,10 +195,10 @@ def cancel(
 
 
 def _ticks(calendar: Ticks, name: str, from_: When, to: When, now: float) -> list[int]:
-    first, last = moment(from_, now, calendar.zone), moment(to, now, calendar.zone, end=True)
+    first, last = calendar.read(from_, now), calendar.read(to, now, end=True)
     if first > last:
         raise UsageError(f"The range is empty: {quoted(from_)} is after {quoted(to)}.")
-    if moment(to, now, calendar.zone) > now:
+    if calendar.read(to, now) > now:
         raise UsageError(
             f"{quoted(to)} is in the future. A backfill is for ticks that have passed."
         )

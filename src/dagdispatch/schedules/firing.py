@@ -5,17 +5,20 @@ submit its run under a key made of the tick, and note the run. Whoever finds a t
 noted carries on from there, so it gets one run whoever dies or doubles.
 """
 
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from dataclasses import replace as changed
 from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
 
 from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError
+from dagdispatch.model.graph import Graph
 from dagdispatch.model.seen import stale
-from dagdispatch.model.states import FAILED, SKIPPED
+from dagdispatch.model.states import FAILED, LATE, SKIPPED
 from dagdispatch.phrases import printable, quoted
+from dagdispatch.schedules.overdue import late_ticks, next_alarm, why_no_run
 from dagdispatch.schedules.ticks import ticks_of
 from dagdispatch.schedules.turns import PAUSED, Decision, Turns
 from dagdispatch.session import Session
@@ -23,7 +26,7 @@ from dagdispatch.state.channel import Call
 from dagdispatch.state.schedules import LIVE, Schedule, Schedules, Start, StoredSchedule, Tick
 from dagdispatch.state.stored import Origin
 from dagdispatch.state.ticks import MISSED, Begun, Ended, Fact, ended_fact, noting
-from dagdispatch.state.webhooks import queueing, skipped_notice, wanted
+from dagdispatch.state.webhooks import queueing, tick_notice, wanted
 
 TICK: Final = "tick"
 """The parameter that holds the tick's time."""
@@ -51,6 +54,21 @@ def run_key(schedule: str, start: Start) -> str:
     return f"schedule:{schedule}:{start.tick}" + (f":{start.take}" if start.take > 1 else "")
 
 
+def with_tick(graph: Graph, *, ship: bool) -> Graph:
+    """`graph` checked, with the tick among its parameters."""
+    from dagdispatch.manifest.checker import check  # Listing schedules needs none of it.
+
+    graph = graph if graph.checked else check(graph)
+    settings = graph.settings
+    declared = changed(settings, params={TICK: None, **settings.params}, ship=settings.ship or ship)
+    return graph.with_settings(declared, checked=True)
+
+
+def has_an_order(graph: Graph) -> bool:
+    graphs = graph, *graph.settings.children.values()
+    return any(task.in_order for each in graphs for task in each.tasks.values())
+
+
 def steered(schedule: Schedule, seen: str | None) -> Schedule:
     """Its next version, for a change by someone who may have seen an earlier one."""
     if seen not in (None, schedule.version):
@@ -71,15 +89,17 @@ class Firing:
             return entry
         raise NotFoundError(f"No such schedule on {self._session.server}: {quoted(name)}.")
 
-    def fire_due(self, only: Container[str] | None = None) -> Iterator[Fired]:
-        """Do all that is due, the smallest graphs first. For `only` some, leave the clock aside."""
+    def fire_due(self, only: Mapping[str, float] | None = None) -> Iterator[Fired]:
+        """Do all that is due, the smallest graphs first. Or `only` for some, each up to a time."""
         store, unfinished = self.store, True
         while unfinished:
             yield from self._hear_endings(only)
             now, unfinished = self._session.channel.now(), False
             for each in sorted(store.due(now), key=lambda each: each.tasks):
                 if only is None or each.name in only:
-                    unfinished |= yield from self._advance(each.name, now if only is None else 0)
+                    unfinished |= yield from self._advance(
+                        each.name, only[each.name] if only else now
+                    )
 
     def await_more(self, ring: bytes, most: float) -> None:
         """Until something may be due. `ring` is the store's last from before `fire_due`."""
@@ -97,18 +117,25 @@ class Firing:
     def turns(self, schedule: Schedule) -> Turns:
         return Turns(self.store, schedule, {*self._session.runs.active()})
 
+    def origin(self, schedule: Schedule, start: Start, *, ordered: bool) -> Origin:
+        ticks, tick, (since, until) = ticks_of(self.store, schedule), start.tick, schedule.watched
+        return Origin(
+            *(schedule.name, tick, ticks.text(tick), start.take),
+            previous=ticks.before(tick) if ordered else None,
+            backfill=start.lane != LIVE,
+            zone=ticks.zone.key,
+            basis=start.basis,
+            told_late=start.is_live_and_first and since < tick <= until,
+        )
+
     def finish_start(self, entry: StoredSchedule, *, detach: bool = False) -> Fired | None:
         """None if another caller got there first."""
         schedule, keys, start = entry.schedule, self._session.keys, entry.schedule.starting
         assert start
         text, run, note, calls = str(start.tick), None, None, list[Call]()
         try:
-            ticks = ticks_of(self.store, schedule)
-            text, backfill = ticks.text(start.tick), start.lane != LIVE
-            previous = ticks.before(start.tick) if schedule.ordered else None
-            origin = Origin(
-                schedule.name, start.tick, text, start.take, previous, backfill, ticks.zone.key
-            )
+            origin = self.origin(schedule, start, ordered=schedule.ordered)
+            text = origin.text
             run = self._submit(schedule, start, origin, detach=detach)
         except ServerError:
             raise
@@ -117,7 +144,7 @@ class Firing:
             about = start.tick, start.take, "", FAILED, now, now, False, start.lane != LIVE
             facts: list[Fact] = [Ended(*about, note=note)]
             schedule = replace(schedule, left_out=schedule.left_out + 1)
-            calls += self._telling(schedule, text, note)
+            calls += self._telling(schedule, text, SKIPPED, note)
         else:
             facts = [Begun(start.tick, start.take, run, text, start.basis), *self._ended(run)]
             schedule = self.turns(schedule).with_run(start, run)
@@ -163,9 +190,23 @@ class Firing:
                     yield Fired(name, last.text, None, last.note)
             elif moved := turns.next_start():
                 store.swap(entry, moved)
-            elif store.rest(entry):
+            elif (alarm := next_alarm(store, entry.schedule)) <= now:
+                self._tell_of_late_ticks(entry, now)
+            elif store.rest(entry, alarm):
                 return False
         return True
+
+    def _tell_of_late_ticks(self, entry: StoredSchedule, now: float) -> None:
+        """Many that are late together make one notice."""
+        schedule, store, calls = entry.schedule, self.store, list[Call]()
+        if late := late_ticks(store, schedule, schedule.watched[1], now):
+            more = f". So are {len(late) - 1:,} after it" if late[1:] else ""
+            text = ticks_of(store, schedule).text(late[0])
+            calls += self._telling(
+                schedule, text, LATE, why_no_run(store, schedule, late[0]) + more
+            )
+        watched = schedule.watched[0], now - (schedule.deadline or 0)
+        store.swap(entry, replace(schedule, watched=watched), calls)
 
     def _apply(self, entry: StoredSchedule, decision: Decision) -> StoredSchedule | None:
         """Many ticks that are left out together make one notice."""
@@ -178,15 +219,16 @@ class Firing:
             if last.note != PAUSED:
                 schedule = replace(schedule, left_out=schedule.left_out + len(left_out))
                 more = f". Nor did the {len(left_out) - 1:,} before it" if left_out[1:] else ""
-                calls += self._telling(schedule, text, last.note + more)
+                calls += self._telling(schedule, text, SKIPPED, last.note + more)
         return self.store.swap(entry, schedule, calls)
 
-    def _telling(self, schedule: Schedule, tick: str, note: str) -> Iterator[Call]:
-        if hooks := wanted(schedule.hooks, SKIPPED):
+    def _telling(self, schedule: Schedule, tick: str, event: str, note: str) -> Iterator[Call]:
+        if hooks := wanted(schedule.hooks, event):
             keys, now = self._session.keys, self._session.channel.now()
-            about = schedule.name, schedule.graph_name, tick, note, schedule.params | {TICK: tick}
             self._session.summon_dispatcher()
-            yield from queueing(keys, hooks, skipped_notice(keys, *about, now), now)
+            yield from queueing(
+                keys, hooks, tick_notice(keys, schedule, tick, event, note, now), now
+            )
 
     def _submit(self, schedule: Schedule, start: Start, origin: Origin, *, detach: bool) -> str:
         from dagdispatch.submission.submit import submit  # Listing schedules needs none of it.
@@ -206,7 +248,7 @@ class Firing:
             stored=(schedule.shipment, session.keys.scheduled_graph(schedule.graph)),
             project=schedule.project,
             origin=origin,
-            counted_from=start.tick if start.lane == LIVE and start.take == 1 else None,
+            counted_from=start.tick if start.is_live_and_first else None,
         )[0]
 
     def _ended(self, run: str) -> Iterator[Ended]:

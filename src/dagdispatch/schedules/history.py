@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from math import ceil
 from statistics import median
@@ -12,6 +12,7 @@ from dagdispatch.errors import NotFoundError, UsageError
 from dagdispatch.model.states import FAILED, QUEUED, SUCCESS
 from dagdispatch.phrases import quoted
 from dagdispatch.queries.times import When, moment
+from dagdispatch.schedules.overdue import late_ticks, why_no_run
 from dagdispatch.schedules.ticks import Ticks, ticks_of
 from dagdispatch.session import Session
 from dagdispatch.state import past
@@ -20,6 +21,7 @@ from dagdispatch.state.ticks import TickRecord
 
 MISSING: Final = "missing"
 LISTED_TICKS: Final = 2500
+_EXPLAINED: Final = 60
 _RECENT: Final = 5
 _FEWEST: Final = 3
 _SLOWER: Final = 1.5
@@ -123,6 +125,13 @@ def history(
         begin = max(first, min([*listed, entry.schedule.added or now])) if since is None else first
         begin = max(begin, min(records)) if len(records) == most else begin
         listed.update(calendar.last(most, begin, now))
+    newest = sorted(listed, reverse=True)
+    views = dict(zip(newest, tick_views(newest, records, owed, calendar), strict=True))
+    if entry and newest:
+        late = [t for t in late_ticks(store, entry.schedule, newest[-1] - 1, now) if t in views]
+        for number, tick in enumerate(reversed(late)):
+            note = why_no_run(store, entry.schedule, tick) if number < _EXPLAINED else None
+            views[tick] = replace(views[tick], late=True, note=note)
     endings = [each for each in stored if each.ended >= first]
     latest = {each.run: each for each in reversed(endings)}
     shown = sorted(latest.values(), key=lambda each: -each.created)[:runs]
@@ -131,7 +140,7 @@ def history(
         name=name,
         tasks=_by_task(endings),
         runs=[_past_run(each, bool(score)) for each, score in zip(shown, kept, strict=True)],
-        ticks=tick_views(sorted(listed, reverse=True), records, owed, calendar),
+        ticks=[*views.values()],
         counted=len(latest),
         redone=sum(each.redone for each in latest.values()),
         complete=len(endings) < past.KEPT_RUNS,

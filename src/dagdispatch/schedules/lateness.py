@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from dagdispatch.errors import NotFoundError
-from dagdispatch.model.states import LATE, RUNNING
+from dagdispatch.model.states import LATE, RUNNING, phrase_for
 from dagdispatch.phrases import elapsed, some
 from dagdispatch.queries.overview import overview
 from dagdispatch.queries.views import Overview
 from dagdispatch.session import Session
-from dagdispatch.state.webhooks import Deadlines, late_notice, queueing, wanted
+from dagdispatch.state.webhooks import Deadlines, late_notice, queueing, waiting_entry, wanted
 
 
 def tell_of_late_runs(session: Session) -> None:
@@ -25,7 +25,7 @@ def tell_of_late_runs(session: Session) -> None:
         said = [
             ": ".join(filter(None, [some(e["tasks"], e["count"], 3), e["text"]])) for e in waiting
         ]
-        why = ". ".join(said[:3]) or f"It is {'running' if seen.status.ended is None else 'over'}"
+        why = ". ".join(said[:3]) or f"It {phrase_for(seen.status.state)}"
         hooks = wanted(summary.info.webhook, LATE) if summary.late else []
         deadlines.settle(
             run, [*queueing(keys, hooks, late_notice(keys, summary, why, waiting), now)]
@@ -34,16 +34,12 @@ def tell_of_late_runs(session: Session) -> None:
 
 def _waiting(seen: Overview) -> Iterator[dict[str, Any]]:
     """The causes first, and then the tasks that only wait for those."""
-
-    def entry(tasks: list[str], count: int, kind: str, text: str) -> dict[str, Any]:
-        return {"tasks": tasks, "count": count, "kind": kind, "text": text.rstrip(".")}
-
-    yield from (entry([], 0, reason.kind, reason.text) for reason in seen.missing)
+    yield from (waiting_entry([], 0, reason.kind, reason.text) for reason in seen.missing)
     for for_others in (False, True):
         for each in seen.waiting:
             for reason in each.reasons if each.for_other_tasks == for_others else ():
-                yield entry(each.tasks, each.count, reason.kind, reason.text)
+                yield waiting_entry(each.tasks, each.count, reason.kind, reason.text)
         for task in () if for_others else seen.running:
-            yield entry(
+            yield waiting_entry(
                 [task.task], 1, RUNNING, f"Running for {elapsed(task.seconds)} on {task.host}"
             )

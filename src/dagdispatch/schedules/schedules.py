@@ -6,27 +6,38 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Final, get_args
 
 from msgspec import structs
 
 from dagdispatch.caching.project import project_of
-from dagdispatch.errors import RefusedError, UsageError
+from dagdispatch.errors import NotFoundError, RefusedError, UsageError
 from dagdispatch.model.graph import Graph
 from dagdispatch.phrases import quoted, some
-from dagdispatch.schedules.firing import TICK, Fired, Firing, run_key, steered
+from dagdispatch.schedules.firing import (
+    TICK,
+    Fired,
+    Firing,
+    has_an_order,
+    run_key,
+    steered,
+    with_tick,
+)
+from dagdispatch.schedules.overdue import is_watched
 from dagdispatch.schedules.ticks import Ticks, followed, ticks_of
 from dagdispatch.schedules.turns import Decision
 from dagdispatch.session import Session
-from dagdispatch.state.schedules import CatchUp, Overlap, Schedule
+from dagdispatch.state.schedules import CatchUp, Era, Overlap, Schedule, Schedules
 from dagdispatch.state.stored import hooks_of
 
 _NAME: Final = re.compile(r"\w[\w.-]{0,99}")
 _CARRIED_ON: Final = (
     *("firing", "last", "last_run", "added", "paused", "queue", "behind", "backfills", "going"),
-    *("last_success", "left_out"),
+    *("last_success", "left_out", "former"),
 )
+_MOST_ERAS: Final = 20
 
 
 @dataclass(frozen=True)
@@ -91,19 +102,23 @@ class Scheduling:
         In place of `cron`, `after` names schedules whose successes it follows.
         If it is shipped, its folder is kept as it is now, and `say` is told what was sent.
         """
-        from dagdispatch.submission import shipping  # Listing schedules needs none of it.
+        from dagdispatch.manifest.prepare import prepare  # Listing schedules needs neither.
+        from dagdispatch.submission import shipping
 
         name, given = graph.settings.name if name is None else name, dict(params or {})
         leaders = (*dict.fromkeys([after] if isinstance(after, str) else after),)
         _check_timing(cron, leaders, timezone, catch_up)
-        overlap, catch_up = overlap or ("queue" if leaders else "skip"), catch_up or "latest"
+        graph = with_tick(graph, ship=ship)
+        ordered = has_an_order(graph)  # A tick that was left out could only follow out of order.
+        overlap = overlap or ("queue" if leaders or ordered else "skip")
+        catch_up = catch_up or ("all" if ordered and not leaders else "latest")
         _check_options(name, overlap, catch_up, given)
         session, stored, shipment = self._session, secrets.token_hex(8), None
         timing = cron or "", "UTC" if timezone is None else timezone, overlap
         new = Schedule(name, *timing, given, graph.settings.path, len(graph), stored, 0.0)
-        new = structs.replace(new, after=leaders, catch_up=catch_up)
+        new = structs.replace(new, after=leaders, catch_up=catch_up, ordered=ordered)
         ticks = self._ticks_of_new(new)
-        graph = _checked(graph, given | {TICK: ticks.text(ticks.after(time.time()))}, ship)
+        prepare(graph, given | {TICK: ticks.text(ticks.after(time.time()))})  # As a tick will.
         session.prepare_to_write()
         store, owner = self._firing.store, session.keys.scheduled_graph(stored)
         while True:
@@ -118,8 +133,10 @@ class Scheduling:
                 session.storage.ledger.end_wait(owner)
             now = session.channel.now()
             new = structs.replace(new, shipment=shipment, added=now, next=float(ticks.after(now)))
-            whole = _of_graph(_carrying_on(old.schedule, new, now) if old else new, graph)
+            whole = _of_graph(structs.replace(new, watched=(now, now)), graph)
+            whole = _carrying_on(store, old.schedule, whole, now) if old else whole
             if store.swap(old, whole):
+                self._wake_followers(name)
                 return self._view(whole, now)
 
     def all(self) -> list[ScheduleView]:
@@ -197,6 +214,14 @@ class Scheduling:
         self._session.prepare_to_write()
         return self._view(firing.change(name, decide), self._session.channel.now())
 
+    def _wake_followers(self, name: str) -> None:
+        """Their next deadlines rest on its times."""
+        store = self._firing.store
+        for each in store.all():
+            if is_watched(each) and name in followed(store, each.after):
+                with suppress(NotFoundError):
+                    self._firing.change(each.name, Decision)
+
     def _ticks_of_new(self, new: Schedule) -> Ticks:
         if not new.after:
             return Ticks(new.cron, new.timezone)
@@ -265,36 +290,35 @@ def _check_options(name: str, overlap: str, catch_up: str, params: Mapping[str, 
         raise UsageError(f'The schedule sets the parameter "{TICK}" itself. Leave it out.')
 
 
-def _checked(graph: Graph, params: Mapping[str, Any], ship: bool) -> Graph:
-    """`graph` with the tick among its parameters. It raises whatever a tick's submit would."""
-    from dagdispatch.manifest.checker import check
-    from dagdispatch.manifest.prepare import prepare
-
-    graph = graph if graph.checked else check(graph)
-    declared = replace(graph.settings, params={TICK: None, **graph.settings.params})
-    graph = graph.with_settings(replace(declared, ship=declared.ship or ship), checked=True)
-    prepare(graph, params)
-    return graph
-
-
 def _of_graph(schedule: Schedule, graph: Graph) -> Schedule:
     """With what must be known of the graph without reading it."""
     settings = graph.settings
-    tasks = (task for each in (graph, *settings.children.values()) for task in each.tasks.values())
     return structs.replace(
         schedule,
         project=project_of(settings),
         graph_name=settings.name,
         hooks=hooks_of(settings.webhook),
-        ordered=any(task.in_order for task in tasks),
+        deadline=settings.deadline,
     )
 
 
-def _carrying_on(old: Schedule, new: Schedule, now: float) -> Schedule:
+def _carrying_on(store: Schedules, old: Schedule, new: Schedule, now: float) -> Schedule:
     """A replacement loses neither a tick that is due or waits, nor sight of the runs."""
     same_times = (old.cron, old.timezone) == (new.cron, new.timezone)
     kept = {name: getattr(old, name) for name in _CARRIED_ON}
     kept["added"] = old.added if old.after == new.after else now
+    kept["watched"] = (old if is_watched(old) and old.after == new.after else new).watched
+    if old.cron and not same_times:
+        kept["former"] = _with_era(store, old, now)
     return structs.replace(
         new, next=old.next if same_times and old.next <= now else new.next, **kept
     )
+
+
+def _with_era(store: Schedules, old: Schedule, now: float) -> tuple[Era, ...]:
+    """From its first tick until now, ticks stay as they were, so that no day has a second."""
+    known = filter(None, [store.log(old.name).earliest(), *old.owed])
+    first = old.former[-1].last + 1 if old.former else min(known, default=None)
+    if first is None or first > now:
+        return old.former
+    return (*old.former, Era(old.cron, old.timezone, first, int(now)))[-_MOST_ERAS:]

@@ -12,7 +12,8 @@ from cronsim import CronSim, CronSimError
 
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import quoted
-from dagdispatch.state.schedules import Schedule, Schedules
+from dagdispatch.queries import times
+from dagdispatch.state.schedules import Era, Schedule, Schedules
 
 _SHORTHANDS: Final = {
     "@hourly": "0 * * * *",
@@ -43,10 +44,13 @@ def _expression(cron: str) -> str:
 
 
 class Ticks:
-    """With `others`, only the ticks that all have in common."""
+    """With `others`, only the ticks that all have in common. `former` has the oldest first."""
 
-    def __init__(self, cron: str, timezone: str, others: Sequence["Ticks"] = ()) -> None:
+    def __init__(
+        self, cron: str, timezone: str, former: Sequence[Era] = (), others: Sequence["Ticks"] = ()
+    ) -> None:
         self._cron = cron
+        self._former = [(era, Ticks(era.cron, era.timezone)) for era in former]
         self._others = others
         try:
             self.zone = ZoneInfo(timezone)
@@ -67,7 +71,7 @@ class Ticks:
 
     def between(self, first: float, last: float) -> Iterator[int]:
         """Both ends included."""
-        return takewhile(lambda tick: tick <= last, self._from(ceil(first) - 1))
+        return _up_to(last, self._from(ceil(first) - 1))
 
     def last(self, most: int, first: float, last: float) -> list[int]:
         """The latest of those, the oldest first."""
@@ -81,7 +85,16 @@ class Ticks:
 
     def text(self, tick: float) -> str:
         """ISO 8601 with the zone's offset, which tells the two halves of a repeated hour apart."""
-        return datetime.fromtimestamp(tick, self.zone).isoformat()
+        return datetime.fromtimestamp(tick, self._zone_at(tick)).isoformat()
+
+    def read(self, when: times.When, now: float, *, end: bool = False) -> float:
+        """A time that someone wrote, in the zone that the schedule had then."""
+        roughly = times.moment(when, now, self.zone, end=True)
+        return times.moment(when, now, self._zone_at(roughly), end=end)
+
+    def _zone_at(self, time: float) -> ZoneInfo:
+        then = (ticks for era, ticks in self._former if era.first <= time <= era.last)
+        return next(then, self).zone
 
     def _from(self, moment: float) -> Iterator[int]:
         if not self._others:
@@ -98,16 +111,28 @@ class Ticks:
                 moment, leaps = firsts[0], 0
 
     def _own(self, moment: float) -> Iterator[int]:
+        for era, ticks in self._former:
+            if moment < era.last:
+                yield from _up_to(era.first - 1, self._by_cron(moment))
+                yield from _up_to(era.last, ticks._by_cron(max(moment, era.first - 1)))
+                moment = era.last
+        yield from self._by_cron(moment)
+
+    def _by_cron(self, moment: float) -> Iterator[int]:
         start = datetime.fromtimestamp(moment, self.zone)
         try:
-            times = CronSim(_expression(self._cron), start)
+            found = CronSim(_expression(self._cron), start)
         except (CronSimError, ValueError) as error:
             cause = str(error).lower() if isinstance(error, CronSimError) else "bad number"
             raise UsageError(
                 f"The cron expression {quoted(self._cron)} cannot be read: {cause}. {_FORM}"
             ) from None
         # From inside a repeated hour, cronsim offers that hour's first pass again.
-        return (tick for time in times if (tick := round(time.timestamp())) > moment)
+        return (tick for time in found if (tick := round(time.timestamp())) > moment)
+
+
+def _up_to(last: float, ticks: Iterator[int]) -> Iterator[int]:
+    return takewhile(lambda tick: tick <= last, ticks)
 
 
 def followed(store: Schedules, after: Sequence[str]) -> dict[str, Schedule]:
@@ -123,7 +148,7 @@ def followed(store: Schedules, after: Sequence[str]) -> dict[str, Schedule]:
 def ticks_of(store: Schedules, schedule: Schedule) -> Ticks:
     """A follower's are those of the schedules that it follows, in the zone of the first."""
     sources = followed(store, schedule.after).values() if schedule.after else [schedule]
-    clocks = [*dict.fromkeys((each.cron, each.timezone) for each in sources if each.cron)]
+    clocks = [*dict.fromkeys((e.cron, e.timezone, e.former) for e in sources if e.cron)]
     if not clocks:
         raise UsageError(f"The schedules that {quoted(schedule.name)} follows are gone.")
     return Ticks(*clocks[0], [Ticks(*each) for each in clocks[1:]])

@@ -53,11 +53,13 @@ class Turns:
         if not schedule.cron or schedule.next > now:
             return None
         ticks = Ticks(schedule.cron, schedule.timezone)
-        due = ticks.last(MOST_TICKS, schedule.next, now)
+        come = ticks.last(MOST_TICKS, schedule.next, now)
+        backfilled = schedule.owed | {*self._log.between(schedule.next, now)}
+        due = [tick for tick in come if tick not in backfilled]
         schedule = replace(schedule, next=float(ticks.after(now)))
         if schedule.paused:
             return Decision(schedule, [LeftOut(tick, SKIPPED, PAUSED) for tick in due])
-        owed = due if schedule.catch_up == "all" else due[-1:]
+        owed = [tick for tick in due if schedule.catch_up == "all" or tick == come[-1]]
         note = "missed, because nothing was up to fire it"
         missed = [LeftOut(tick, MISSED, note) for tick in due[: len(due) - len(owed)]]
         schedule, more = self._queued(schedule, LIVE, owed, may_skip=len(owed) == 1)

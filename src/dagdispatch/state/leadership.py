@@ -27,13 +27,14 @@ from dagdispatch.state.fleet import (
     read_memory,
 )
 from dagdispatch.state.messages import FleetChanged, Message, decode_message
-from dagdispatch.state.order import Order
+from dagdispatch.state.order import Order, first_in_line
 from dagdispatch.state.rq import RQFailure
 from dagdispatch.state.runs import Runs, RunSource, Summary
 from dagdispatch.state.schedules import Schedules
 from dagdispatch.state.server import Server
 from dagdispatch.state.stored import LeaderInfo, RunInfo
 from dagdispatch.state.submit import delete_call
+from dagdispatch.state.ticks import TickLog
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
@@ -168,10 +169,22 @@ class Leadership:
     ) -> Iterator[tuple[str, str]]:
         """Those `inOrder` tasks, given by run, whose turn has come."""
         order = Order(self.keys, self.channel, self._runs)
-        for run, tasks in behind.items():
+        for run, tasks in first_in_line(behind, infos):
             with suppress(DamageError, DecodeError):  # They wait, and other runs go on.
                 held = order.holdups(infos[run], tasks)
                 yield from ((run, task) for task in tasks if task not in held)
+
+    def why_superseded(self, info: RunInfo) -> str | None:
+        """Were it to go on, its tick would have two runs, of which only the later counts."""
+        origin = info.origin
+        latest = origin and TickLog(self.keys, self.channel, origin.schedule).get(origin.tick)
+        if not (origin and latest and latest.take > origin.take):
+            return None
+        later = f"run {latest.run}" if latest.run else "one that could not be submitted"
+        return (
+            f"Run {info.id} no longer stands for {info.label}: {later} has replaced it. "
+            "Use that, or `backfill --redo`."
+        )
 
     def stand_in(self, run: str) -> Summary:
         return self._runs.stand_in(run)

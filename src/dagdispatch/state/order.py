@@ -1,16 +1,16 @@
 """Whether an `inOrder` task's turn has come. The dispatcher asks it, and so does `why`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Final, Literal, NamedTuple
 
 from dagdispatch.model.rules import counts_as
-from dagdispatch.model.states import FINISHED, PENDING, RUNNING, SKIPPED, SUCCESS
+from dagdispatch.model.states import FINISHED, PAUSED, PENDING, RUNNING, SKIPPED, SUCCESS
 from dagdispatch.state.channel import Channel
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.runs import Runs
-from dagdispatch.state.schedules import Schedules
+from dagdispatch.state.schedules import LIVE, Schedules
 from dagdispatch.state.stored import RunInfo
 from dagdispatch.state.ticks import TickRecord, basis_of
 
@@ -23,30 +23,33 @@ class Holdup(NamedTuple):
     """The task itself; the tick's run, which is not kept; its start; or a schedule it follows."""
     state: str = PENDING
     name: str | None = None
-    """The run, or the schedule that it follows."""
+    """The run, or else the schedule."""
     task: str = ""
     """The same task, or else the one that has not expanded into it."""
 
 
 class Order:
-    """For one moment. A tick is owed before it is in the log, so schedules are read first."""
+    """For one moment. It reads in the order in which a tick moves: unheard of, owed, logged."""
 
     def __init__(self, keys: Keys, channel: Channel, runs: Runs) -> None:
         self._schedules = Schedules(keys, channel)
         self._runs = runs
+        self._unheard = {each[:2] for each in self._schedules.endings()}
         self._get = cache(self._schedules.get)
+        self._owed = cache(lambda name: entry.schedule.owed if (entry := self._get(name)) else ())
 
     def holdups(self, info: RunInfo, tasks: Sequence[str]) -> dict[str, Holdup]:
         """Of those that have to wait. Beyond a skip, only what has yet to end holds one up."""
         found, origin = dict[str, Holdup](), info.origin
+        name, tick = (origin.schedule, origin.previous) if origin else ("", None)
         for skips in range(_MOST_SKIPS):
-            if not (tasks and origin and origin.previous):
+            if not (tasks and tick):
                 break
-            tick = origin.previous
-            coming, record = self._outlook(origin.schedule, tick)
-            if coming or not (record and record.take):
-                holdups = dict.fromkeys(tasks, coming) if coming else {}
-                origin = None
+            coming, record = self._outlook(name, tick)
+            if coming:
+                holdups, tick = dict.fromkeys(tasks, coming), None
+            elif not (record and record.take):
+                holdups, tick = {}, self._live_before(name, tick) if record else None
             elif summaries := self._runs.summaries([record.run] if record.run else []):
                 states = self._states(summaries[0].info.id, tasks)
                 holdups = {
@@ -55,13 +58,18 @@ class Order:
                     if state not in (SUCCESS, SKIPPED)
                 }
                 tasks = [task for task, (_, state) in states.items() if state == SKIPPED]
-                origin = summaries[0].info.origin
+                tick = origin.previous if (origin := summaries[0].info.origin) else None
             else:
                 passed = {*(record.ending.passed if record.ending else ())}
                 stuck = [task for task in tasks if record.state != SUCCESS and task not in passed]
-                holdups, origin = dict.fromkeys(stuck, Holdup(tick, "gone", record.state)), None
+                holdups, tick = dict.fromkeys(stuck, Holdup(tick, "gone", record.state)), None
             found |= {t: h for t, h in holdups.items() if not (skips and h.state in FINISHED)}
         return found
+
+    def _live_before(self, name: str, tick: int) -> int | None:
+        """The last whose run may still be going on."""
+        going = entry.schedule.going if (entry := self._get(name)) else ()
+        return max((e.tick for e in going if e.lane == LIVE and e.tick < tick), default=None)
 
     def _states(self, run: str, tasks: Sequence[str]) -> dict[str, tuple[str, str]]:
         """The task that stands for each, and how that counts. With none, it counts as skipped."""
@@ -90,8 +98,9 @@ class Order:
         }
         own = self._schedules.log(name).get(tick)
         to_catch_up = schedule and schedule.catch_up == "all" and not (own or schedule.paused)
-        if schedule and (tick in schedule.owed or (to_catch_up and tick >= schedule.next)):
-            return Holdup(tick, "start"), own
+        if schedule and (tick in self._owed(name) or (to_catch_up and tick >= schedule.next)):
+            paused = schedule.paused and (tick in schedule.queue or tick in schedule.behind)
+            return Holdup(tick, "start", PAUSED if paused else PENDING, name), own
         if not (schedule and leaders) or not all(c or (r and r.take) for c, r in leaders.values()):
             return None, own
         for leader, (coming, record) in leaders.items():
@@ -101,12 +110,24 @@ class Order:
         if all(r and r.ending and r.ending.ended < schedule.added for r in records):
             return None, own
         if basis := basis_of(records):
-            unheard = own is None or (own.run and basis != own.basis)
-            return Holdup(tick, "start") if unheard else None, own
+            unheard = any((leader, tick) in self._unheard for leader in leaders)
+            new = unheard and not (own and own.basis == basis)
+            return Holdup(tick, "start", name=name) if new else None, own
         for leader, (coming, record) in leaders.items() if own is None else ():
             if coming or (record and record.state != SUCCESS):
                 return coming or Holdup(tick, "leader", record.state if record else "", leader), own
         return None, own
+
+
+def first_in_line(
+    behind: Mapping[str, Sequence[str]], infos: Mapping[str, RunInfo]
+) -> Iterator[tuple[str, list[str]]]:
+    """Of waiting tasks by run, those that do not wait for another of them. It reads nothing."""
+    origins = {run: origin for run in behind if (origin := infos[run].origin)}
+    waiting = {(e.schedule, e.tick, task) for run, e in origins.items() for task in behind[run]}
+    for run, each in origins.items():
+        if tasks := [t for t in behind[run] if (each.schedule, each.previous, t) not in waiting]:
+            yield run, tasks
 
 
 def _with_owners(task: str) -> list[str]:

@@ -49,6 +49,11 @@ class Start(Struct, frozen=True):
     lane: str = LIVE
     basis: str = ""
 
+    @property
+    def is_live_and_first(self) -> bool:
+        """Its deadline then counts from the tick."""
+        return self.lane == LIVE and self.take == 1
+
 
 class Going(Struct, frozen=True, array_like=True):
     tick: int
@@ -65,6 +70,15 @@ class StoredBackfill(Struct, frozen=True):
     redo: Redo | None
     todo: tuple[tuple[int, int], ...]
     """Each tick that it has yet to start, with the take that its run would be."""
+
+
+class Era(Struct, frozen=True, array_like=True):
+    """A stretch of time in which a schedule had other times than it has now."""
+
+    cron: str
+    timezone: str
+    first: float
+    last: float
 
 
 class Schedule(Struct, frozen=True):
@@ -106,6 +120,10 @@ class Schedule(Struct, frozen=True):
     """How many ticks got no run, apart from those of a pause."""
     steered: int = 0
     """How often it was paused, resumed, triggered or backfilled, or a backfill was cancelled."""
+    former: tuple[Era, ...] = ()
+    deadline: float | None = None
+    watched: tuple[float, float] = (0.0, 0.0)
+    """Ticks after the first and up to the second have been told of, if late without a run."""
 
     @property
     def version(self) -> str:
@@ -198,9 +216,10 @@ class Schedules:
         more = [*calls, trim, ("PERSIST", log), ring(self._keys)]
         return entry if self._change(new.name, old, entry, 0, more) else None
 
-    def rest(self, entry: StoredSchedule) -> bool:
+    def rest(self, entry: StoredSchedule, alarm: float) -> bool:
         schedule = entry.schedule
-        return self._change(schedule.name, entry, entry, schedule.next if schedule.cron else inf)
+        until = min(schedule.next if schedule.cron else inf, alarm)
+        return self._change(schedule.name, entry, entry, until)
 
     def remove(self, old: StoredSchedule) -> bool:
         name = old.schedule.name

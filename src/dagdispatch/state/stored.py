@@ -44,6 +44,10 @@ class Origin(Struct, omit_defaults=True, frozen=True):
     """The schedule's tick before it."""
     backfill: bool = False
     zone: str = "UTC"
+    basis: str = ""
+    """Of a follower: tells the successes that it follows from any others."""
+    told_late: bool = False
+    """Its webhooks heard that before it had a run."""
 
 
 class Hook(Struct, omit_defaults=True, frozen=True):

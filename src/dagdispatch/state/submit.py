@@ -153,7 +153,12 @@ def _meta(info: RunInfo, graph: Graph, resumed: Resumed) -> dict[str, str | byte
         "counts": encode(Counts(states)),
     }
     meta |= index_fields(info)
-    if info.due is not None and any(LATE in hook.on for hook in hooks_of(info.webhook)):
+    told = info.origin and info.origin.told_late
+    if (
+        info.due is not None
+        and not told
+        and any(LATE in hook.on for hook in hooks_of(info.webhook))
+    ):
         meta["alarm"] = str(info.due)
     if info.key:
         meta["key"] = info.key

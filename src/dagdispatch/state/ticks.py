@@ -113,6 +113,10 @@ class TickLog:
             if before == texts:
                 return records
 
+    def earliest(self) -> int | None:
+        first = self._channel.one("ZRANGE", self._key, 0, 0)
+        return _decode(first[0]).tick if first else None
+
     def latest(self, most: int, since: float) -> dict[int, TickRecord]:
         """The last `most` ticks that it knows, from `since` on."""
         facts = 2 * most

@@ -7,13 +7,14 @@ from typing import Any, Final
 from msgspec import Struct, json
 
 from dagdispatch.model.labels import cut
-from dagdispatch.model.states import LATE, SKIPPED, SUCCESS
+from dagdispatch.model.states import LATE, QUEUED, SKIPPED, SUCCESS, phrase_for
 from dagdispatch.phrases import elapsed, printable
 from dagdispatch.state.channel import Call, Channel, script
 from dagdispatch.state.codec import encode
 from dagdispatch.state.commit import flat
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.runs import Summary
+from dagdispatch.state.schedules import Schedule
 from dagdispatch.state.stored import Hook, hooks_of
 
 _LONGEST_TEXT: Final = 500
@@ -44,6 +45,11 @@ class Notice(Struct):
     failures: list[dict[str, Any]] = []
     waiting: list[dict[str, Any]] = []
 
+    def __post_init__(self) -> None:
+        if not self.event:  # It was owed in format 1.
+            self.event = self.state
+            self.text = _chat_line(f"{self.name} (run {self.run}) {phrase_for(self.state)}")
+
 
 class Delivery(Struct):
     """It holds all that it needs, because it may outlast its run."""
@@ -67,9 +73,8 @@ def queueing(keys: Keys, hooks: Sequence[Hook], notice: Notice, since: float = 0
 
 def ending_notice(keys: Keys, summary: Summary) -> Notice:
     info, header, failures = summary.info, summary.header, summary.digest.failures
-    verb = {SUCCESS: "succeeded", "cancelled": "was cancelled"}.get(header.state, header.state)
     cause = f"{failures[0].task}: {failures[0].error}" if failures else header.reason
-    text = f"{verb} after {elapsed((header.ended or 0) - header.started)}"
+    text = f"{phrase_for(header.state)} after {elapsed((header.ended or 0) - header.started)}"
     text += f": {cause}" if cause and header.state != SUCCESS else ""
     id = f"{info.id}-{(header.started - info.created) * 1e6:.0f}-{header.state}"
     return _about_a_run(keys, summary, id, header.state, text)
@@ -81,13 +86,20 @@ def late_notice(keys: Keys, summary: Summary, why: str, waiting: list[dict[str, 
     return notice
 
 
-def skipped_notice(
-    keys: Keys, schedule: str, graph: str, tick: str, note: str, params: dict[str, Any], now: float
+def tick_notice(
+    keys: Keys, schedule: Schedule, tick: str, event: str, note: str, now: float
 ) -> Notice:
-    text = _chat_line(f"{schedule}@{tick} got no run: {note}")
-    about = keys.namespace, None, graph, None, SKIPPED, note
-    id = f"{schedule}-{tick}-{SKIPPED}".encode("ascii", "backslashreplace").decode()
-    return Notice(id, *about, {}, now, None, SKIPPED, text, params, schedule, tick)
+    """Of one that has no run: it is SKIPPED, or LATE."""
+    name, late, params = schedule.name, event == LATE, schedule.params | {"tick": tick}
+    text = _chat_line(f"{name}@{tick} {'is late, and has' if late else 'got'} no run: {note}")
+    about = keys.namespace, None, schedule.graph_name, None, QUEUED if late else SKIPPED, note
+    id = f"{name}-{tick}-{event}".encode("ascii", "backslashreplace").decode()
+    waiting = [waiting_entry([], 0, "schedule", note)] if late else []
+    return Notice(id, *about, {}, now, None, event, text, params, name, tick, late, [], waiting)
+
+
+def waiting_entry(tasks: list[str], count: int, kind: str, text: str) -> dict[str, Any]:
+    return {"tasks": tasks, "count": count, "kind": kind, "text": text.rstrip(".")}
 
 
 def _about_a_run(keys: Keys, summary: Summary, id: str, event: str, text: str) -> Notice:

@@ -65,7 +65,7 @@ def submit(
     `counted_from` that time, or else from now.
     """
     _refuse_on_import()
-    _check_arguments(graph, params, key)
+    check_arguments(graph, params, key)
     session.check_options(slots, plugins)
     files = plugin_files(plugins)
     with collector_paused():
@@ -149,7 +149,7 @@ def _pins(session: Session, owner: str) -> Iterator[None]:
             Ledger(session.keys, session.channel).end_wait(owner)
 
 
-def _check_arguments(graph: object, params: object, key: object) -> None:
+def check_arguments(graph: object, params: object, key: object) -> None:
     """No dispatcher could read a run that was stored with a value of the wrong type."""
     if not isinstance(graph, Graph):
         raise UsageError(
