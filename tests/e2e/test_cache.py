@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -445,3 +446,73 @@ def test_a_commands_code_is_found_through_its_imports(tmp_path, command, files):
     found, variables = started_by(command, Files(str(write(tmp_path, files)), Digests()), "")
     assert {path for path, each in found.items() if each} == {*files}
     assert variables == ({"FAST"} if "src/app.py" in files else set())
+
+
+def test_a_shipped_task_rests_on_what_it_opens_though_that_is_not_listed(shipped):
+    graph = """
+    defaults: {cache: {inputs: [in, "!notes"], outputs: []}}
+    tasks:
+      a: {run: 'cat in notes "$(echo lib)/v" && ls'}
+      b: {cwd: sub, run: 'cd ../lib; python3 -c "print(__import__(\\"m\\").V)"', env: {PYTHONDONTWRITEBYTECODE: ""}}
+    """
+    files = {"in": "", "sub/in": "", "notes": "", "other": "", "lib/v": "1", "lib/m.py": "V = 1"}
+    shipped.write(graph, **files)
+    assert shipped.build() == ["a", "b"]
+    for _ in range(3):  # The last one finds the bytecode of an earlier one.
+        shipped.build(no_cache=True)
+    shipped.write(notes="2", other="2")
+    assert shipped.build() == []
+    shipped.write(**{"lib/v": "2"})
+    assert (shipped.build(), shipped.why("a")) == (["a"], 'input "lib/v" changed')
+    shipped.write(**{"lib/m.py": "V = 2"})
+    assert shipped.again() == ["b"]
+
+
+def test_a_task_that_opens_more_than_the_kernel_counts_rests_on_its_whole_view(shipped):
+    most = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+    run = f"for ((i=0; i<{most}; i++)); do : <in; : <graph.yaml; done; cat $(echo unlisted)"
+    shipped.write(f"[{{id: a, run: '{run}', cache: {{inputs: [in]}}}}]", unlisted="1", **{"in": ""})
+    assert (shipped.build(), shipped.build()) == (["a"], [])
+    shipped.write(unlisted="2")
+    assert (shipped.build(), shipped.why("a")) == (["a"], "one of its files changed")
+
+
+def test_the_files_that_a_command_names_count_as_inputs(local):
+    graph = """
+    defaults: {cache: {outputs: []}}
+    tasks:
+      plain: {run: "cat a.txt >> log; echo 'select * from t'"}
+      glob: {run: cat parts/*.txt}
+      item: {matrix: {n: [b]}, run: 'cat "$DAGDISPATCH_MATRIX_N.txt"'}
+      words: {run: [dd, if=c d.txt]}
+      last: {dependsOn: plain, run: test -e go, cache: null}
+    """
+    files = {"a.txt": "1", "b.txt": "1", "c d.txt": "1", "parts/1.txt": "1", "log": "", "go": ""}
+    local.write(graph, **files)
+    local.build()
+    local.write(other="")
+    assert local.build() == ["last"]
+    local.write(**{"b.txt": "2", "c d.txt": "2", "parts/2.txt": ""})
+    (local.folder / "go").unlink()
+    assert local.build("failed") == ["glob", "item[n=b]", "last", "words"]
+    assert local.why("glob") == 'file "parts/*.txt" changed'
+    local.write(go="", **{"a.txt": "2"})
+    local.again()
+    assert local.read("log") == "12"
+
+
+def test_a_command_that_names_what_it_was_given_rests_on_its_requests(local):
+    for cpu, ran in ((1, ["a"]), (1, []), (2, ["a"])):
+        run = "echo $DAGDISPATCH_RESOURCE_CPU"
+        local.write(f"[{{id: a, run: {run}, requests: {{cpu: {cpu}}}, cache: true}}]")
+        assert local.build(offer={"cpu": 2}) == ran
+
+
+def test_a_resume_runs_an_uncached_task_again_whose_listed_input_was_edited(shipped):
+    graph = "[{id: a, run: cp in out, inputs: [in]}, {id: b, run: cat go, dependsOn: a}]"
+    shipped.write(graph, **{"in": "1"})
+    shipped.build("failed")
+    shipped.write(other="")
+    assert shipped.again("failed") == ["b"]
+    shipped.write(go="", **{"in": "2"})
+    assert (shipped.again(), shipped.read("out")) == (["a", "b"], "2")

@@ -5,20 +5,22 @@ running it, such as the modules that a call loads, makes further parts: an entry
 """
 
 import json
+import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from glob import glob
 from hashlib import sha256
-from posixpath import relpath
+from posixpath import normpath, relpath
 from typing import Any, Final
 from zlib import crc32
 
 from dagdispatch.caching.disks import A_FOLDER, Files, View, is_a_file
 from dagdispatch.caching.project import NO_REMOTE
-from dagdispatch.caching.scripts import LONGEST, started_by, variables_in
+from dagdispatch.caching.scripts import LONGEST, started_by, variables_in, words_of
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.model.references import (
     WORKER_KEYS,
@@ -26,6 +28,7 @@ from dagdispatch.model.references import (
     as_text,
     expand,
     expand_patterns,
+    own_variables,
     task_references,
 )
 from dagdispatch.model.task import SET_FOR_EACH_TASK, Task, keys_with
@@ -35,6 +38,10 @@ from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.trees import RUN_DIR, parents
 
 INPUT, SCRIPT, MODULE, OUTPUT, VARIABLE = "input ", "script ", "module ", "output ", "variable "
+NAMED: Final = "file "
+"""What a word of its command names."""
+ALL_FILES: Final = "one of its files"
+REQUESTS: Final = "what it requests"
 RUN_FOLDER: Final = "the files in its run's folder"
 RUN_ID: Final = "its run's id"
 TASK_ID: Final = "its task's id"
@@ -54,8 +61,10 @@ _CHECK_FOR: Final = {
     "DAGDISPATCH_TASK_TITLE": [DESCRIPTION],
     "DAGDISPATCH_TASK": [DESCRIPTION, TASK_ID, RESULTS],
 }
+_FROM_REQUESTS: Final = ("DAGDISPATCH_RESOURCE_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 _OF_THE_MOMENT: Final = ("PWD", "OLDPWD", "_")
 _ITS_PLACE: Final = re.compile(r"\[[0-9]+\](?=/|$)")
+_PHRASES: Final = (RUN_FOLDER, RUN_ID, TASK_ID, RESULTS, DESCRIPTION, PLACE, UPSTREAM, MACHINE)
 _MOST_SHOWN: Final = 3
 _encode: Final = json.JSONEncoder(sort_keys=True, default=vars, check_circular=False).encode
 
@@ -103,9 +112,7 @@ class Key:
         self.tried, named = dict[str, str | None](), set[str]()
         """Each path at which a script was looked for."""
         if task.run:
-            plain = isinstance(task.run, str)
-            command = task.run if plain else [*map(as_text, expand(task.run, around.lookup))]
-            self.tried, named = started_by(command, files, task.env.get("PYTHONPATH", ""))
+            self.tried, named = started_by(self._command(), files, task.env.get("PYTHONPATH", ""))
         self.scripts = {
             path: each
             for path, each in self.tried.items()
@@ -140,9 +147,36 @@ class Key:
     def makes(self, path: str) -> bool:
         return bool(self.outputs.wanted) and self.outputs.matches(path)
 
-    def checks_for(self, variables: Iterable[str]) -> set[str]:
+    def words(self) -> list[str]:
+        """Those of its command, with its own variables filled in."""
+        task, lookup = self.task, self.around.lookup
+        if not task.run:
+            return []
+        own = own_variables(lookup.params, task) | {
+            name: as_text(expand(value, lookup)) for name, value in task.env.items()
+        }
+        return words_of(self._command(), own)
+
+    def named_by(self, word: str) -> list[str]:
+        """The files that a word of its command names, unless its patterns speak of them."""
+        listed = Patterns(self.written_inputs or ())
+        return sorted(
+            path
+            for path in map(normpath, glob(word, root_dir=self.files.root))
+            if not (path in self.inputs or path in self.scripts or self.makes(path))
+            and not listed.excludes(path)
+            and os.path.isfile(place := self.files.place(path))
+            and os.access(place, os.R_OK)
+        )
+
+    def _command(self) -> str | list[str]:
+        run = self.task.run or ""
+        return run if isinstance(run, str) else [*map(as_text, expand(run, self.around.lookup))]
+
+    def checks_for(self, variables: Collection[str]) -> set[str]:
         """A task's own variables are in its definition, and most of ours in other parts."""
         checks = {check for name in variables for check in _CHECK_FOR.get(name, ())}
+        checks |= {REQUESTS for name in variables if name.startswith(_FROM_REQUESTS)}
         return checks | {
             VARIABLE + name
             for name in variables
@@ -164,6 +198,12 @@ class Key:
             return digest((around.lookup.env or {}).get(name.removeprefix(VARIABLE)))
         if name.startswith((MODULE, OUTPUT, INPUT)):
             return self.files.describe(name.partition(" ")[2])
+        if name.startswith(NAMED):
+            return digest({p: self.files.describe(p) for p in self.named_by(name[len(NAMED) :])})
+        if name == ALL_FILES and isinstance(self.files, View):
+            return digest(self.files.index.descriptions)
+        if name == REQUESTS:
+            return digest(dict(self.task.requests))
         if name in (RESULTS, RUN_FOLDER):
             return digest((around.results if name == RESULTS else around.run_folder)())
         if name == DESCRIPTION:
@@ -249,8 +289,8 @@ def differences(before: Mapping[str, str], now: Mapping[str, str], but: Sequence
     changed = [
         name for name in {**now, **before} if before.get(name) != now.get(name) and name not in but
     ]
-    if any(name.startswith("dependency ") for name in changed) and UPSTREAM in changed:
-        changed.remove(UPSTREAM)
+    if any(name.startswith("dependency ") for name in changed):
+        changed = [name for name in changed if name != UPSTREAM and not name.startswith(NAMED)]
 
     def told(name: str) -> str:
         how = "is new" if name not in before else "changed" if name in now else "is gone"
@@ -260,7 +300,7 @@ def differences(before: Mapping[str, str], now: Mapping[str, str], but: Sequence
 
 
 def shown(name: str) -> str:
-    if name in (RUN_FOLDER, RUN_ID, TASK_ID, RESULTS, DESCRIPTION, PLACE, UPSTREAM, MACHINE):
+    if name in (*_PHRASES, ALL_FILES, REQUESTS):
         return name
     kind = "matrix value" if name.startswith("matrix value ") else name.partition(" ")[0]
     return f"{kind} {json.dumps(name[len(kind) + 1 :], ensure_ascii=False)}"

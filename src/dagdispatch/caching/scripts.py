@@ -1,9 +1,11 @@
 """Reading from a command's text which scripts it starts, and which variables they name."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from glob import escape
 from posixpath import dirname, join, normpath
+from string import Template
 from typing import Final
 
 from dagdispatch.caching.disks import Files, is_a_file
@@ -39,6 +41,8 @@ _VARIABLE: Final = re.compile(
     r"|\[ +(?:! +)?-v +(\w+)"
 )
 _ARITHMETIC: Final = re.compile(r"\(\(([^()\n]*)")
+_WORD: Final = re.compile(r"""[^\s;&|()<>`"']+""")
+_QUOTED: Final = re.compile(r""""[^"\n]+"|'[^'\n]+'""")
 _IMPORT_PATH: Final = re.compile(r"""\bPYTHONPATH=["']?([^\s"']+)""")
 
 
@@ -46,6 +50,20 @@ _IMPORT_PATH: Final = re.compile(r"""\bPYTHONPATH=["']?([^\s"']+)""")
 def variables_in(text: str) -> frozenset[str]:
     counted = re.findall(r"\b[A-Z_][A-Z_0-9]*\b", " ".join(_ARITHMETIC.findall(text)))
     return frozenset((*counted, *(n for names in _VARIABLE.findall(text) for n in names if n)))
+
+
+def words_of(command: str | Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """Those that may be relative paths, as patterns for `glob`."""
+    if isinstance(command, str):
+        bare = _WORD.findall(_QUOTED.sub(" ", command))
+        others = _unquoted((*_WORD.findall(command), *_QUOTED.findall(command)))
+        texts = [*bare, *map(escape, others)]
+        filled = {name: escape(value) for name, value in variables.items()}
+        command = [Template(text).safe_substitute(filled) for text in texts]
+    else:
+        command = [*map(escape, command)]
+    words = dict.fromkeys(word for each in command for word in (each, each.rpartition("=")[2]))
+    return [word for word in words if word and word[0] != "/" and "\0" not in word]
 
 
 def _unquoted(words: Iterable[str]) -> Iterator[str]:

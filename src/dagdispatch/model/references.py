@@ -260,3 +260,12 @@ def _equals(value: Any, typed: str) -> bool:
         with suppress(ValueError, RecursionError):
             return bool(value == read_json(typed))
     return bool(_read(value) == wanted)
+
+
+def own_variables(params: Mapping[str, Any], task: Task) -> dict[str, str]:
+    """Those that give a command its parameters, its matrix values and its item."""
+    values = {"DAGDISPATCH_ITEM": as_text(task.scope["item"])} if "item" in task.scope else {}
+    for kind, named in (("PARAM", params), ("MATRIX", task.matrix)):
+        for name, value in named.items():
+            values[f"DAGDISPATCH_{kind}_{re.sub('[^A-Z0-9]', '_', name.upper())}"] = as_text(value)
+    return values

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 import shlex
 import signal
 import sys
@@ -12,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from dagdispatch.errors import UsageError
-from dagdispatch.model.references import as_text
+from dagdispatch.model.references import as_text, own_variables
 from dagdispatch.model.results import MAX_RESULT
 from dagdispatch.model.task import Task
 from dagdispatch.worker import leftovers, process_tree
@@ -100,12 +99,9 @@ class Commands:
             "RUN_DIR": run_dir,
             "ROOT_DIR": context.job.root_dir() if "instances" in task.scope else run_dir,
         }
-        for kind, named in (("PARAM", context.params), ("MATRIX", context.matrix)):
-            for name, value in named.items():
-                values[f"{kind}_{re.sub('[^A-Z0-9]', '_', name.upper())}"] = as_text(value)
-        if "item" in task.scope:
-            values["ITEM"] = as_text(context.item)
-        return {f"DAGDISPATCH_{name}".encode(): os.fsencode(text) for name, text in values.items()}
+        values = {f"DAGDISPATCH_{name}": text for name, text in values.items()}
+        values |= own_variables(context.params, task)
+        return {name.encode(): os.fsencode(text) for name, text in values.items()}
 
     def _take_output(self) -> bytes:
         if not os.access(self._output, os.F_OK):

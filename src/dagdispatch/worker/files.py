@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from dagdispatch.caching.disks import Index
 from dagdispatch.caching.outputs import dated_now
+from dagdispatch.caching.sources import Sources
 from dagdispatch.errors import MissingBlobError
 from dagdispatch.model.references import expand_patterns
 from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
@@ -22,7 +23,7 @@ from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, JobPayload, Site
 from dagdispatch.storage.blobs import Storage
 from dagdispatch.storage.patterns import Patterns
-from dagdispatch.storage.trees import FILE, RUN_DIR, WORK, Entry, Tree, kind_of, store_tree
+from dagdispatch.storage.trees import FILE, FOLDER, RUN_DIR, WORK, Entry, Tree, kind_of, store_tree
 from dagdispatch.storage.views import (
     Changes,
     Contents,
@@ -38,6 +39,7 @@ from dagdispatch.worker.depot import BRIEF_BEATS, Depot, WorkersPatience
 from dagdispatch.worker.endings import NotStartedError, TaskError
 from dagdispatch.worker.folders import instance_path
 from dagdispatch.worker.job import RunningJob, Setup
+from dagdispatch.worker.openings import CAN_TELL
 from dagdispatch.worker.paths import USUAL, Paths, check_agreement
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.requirements import InstallError
@@ -128,7 +130,7 @@ class SlotFiles:
     def leave_to_daemons(self) -> None:
         """If the last attempt started any, they keep its folder, and no later attempt gets it."""
         if self.workspace and (daemons := self.workspace.daemons()):
-            self.workspace.watch.close()
+            self.workspace.stop_watching()
             self._left.append((self.workspace, daemons))
             self.workspace = self.holds = None
 
@@ -152,6 +154,9 @@ class JobFiles:
         self.last_changes: dict[str, Entry] = {}
         self.last_paths: Sequence[str] = ()
         """Of the attempt that last ended."""
+        self.last_opened: set[str] | None = set()
+        """By a cached one that lists its inputs, in a shipped run. None stands for any file."""
+        self._notes_openings = False
         self.running = RunningJob(
             job, raw, slot.setup, slot.reader, slot.requests, _no_timing, monitor.meanwhile
         )
@@ -171,6 +176,8 @@ class JobFiles:
         first, views = attempts[0], self._job.views
         task, self._view = decode_task(first.row), views.get(first.task, "")
         self._read_patterns(task)
+        lists_inputs = task.inputs is not None or "inputs" in (task.cache or {})
+        self._notes_openings = CAN_TELL and task.cache is not None and lists_inputs
         if self._shipment.requirements:
             self._install()
         alone = self._names_files(first)
@@ -194,6 +201,10 @@ class JobFiles:
                 self._prepare()
                 self._take_paths()
             assert slot.workspace
+            if self._notes_openings:
+                root = slot.workspace.root if slot.paths.mounted else slot.paths.held[0]
+                folders = (p for p, each in self._found.entries.items() if each.kind == FOLDER)
+                slot.workspace.openings.begin(root, folders)
             where = slot.paths.held, slot.workspace.root, bool(slot.paths.mounted)
             site = Site(*where, shipment.snapshot, shipment.import_path, self._packages)
             revision, self._began = slot.workspace.revision, time.time_ns()
@@ -210,6 +221,11 @@ class JobFiles:
         slot, detail = self._slot, outcome.detail or Detail()
         paths = self.last_paths = slot.paths.held if self._shipment.snapshot else ()
         slot.rest()
+        watched = self._notes_openings and paths and slot.workspace
+        self.last_opened = watched.openings.since() if watched else set()
+        if paths and self._inputs and outcome.ending == SUCCESS:  # For `--resume`.
+            sources = Sources("", self._cwd, self._inputs, self._outputs or (), (), {})
+            detail = detail._replace(sources=sources.text)
         if outcome.ending == SUCCESS and (lacking := self._lacking()):
             error = f"it did not make its output {some([*map(quoted, lacking)], most=3)}"
             outcome, detail = (
@@ -244,6 +260,9 @@ class JobFiles:
         """The files that it would find, without fetching them."""
         self._read_patterns(task)
         return self._resolve(self._job.views.get(task.id, ""), self._inputs)[1]
+
+    def is_from_a_task(self, path: str) -> bool:
+        return path in self._slot.changes.versions
 
     def as_changes(self, task: Task, entries: Mapping[str, Entry]) -> Tree:
         """What an earlier attempt changed, as if this one had just done so."""

@@ -14,12 +14,14 @@ from typing import Any, Final, NamedTuple
 from msgspec import structs
 
 from dagdispatch.caching import outputs
-from dagdispatch.caching.digests import Stamp
+from dagdispatch.caching.digests import Stamp, stamp_of
 from dagdispatch.caching.disks import A_FOLDER, Files, View, described
 from dagdispatch.caching.entries import Entries, Found, Success
 from dagdispatch.caching.keys import (
+    ALL_FILES,
     INPUT,
     MODULE,
+    NAMED,
     OUTPUT,
     PLACE,
     RESULTS,
@@ -73,6 +75,8 @@ class _Before(NamedTuple):
     stamps: Mapping[str, Stamp]
     outputs: Mapping[str, Stamp]
     run_folder: Mapping[str, Stamp]
+    named: Mapping[str, Mapping[str, Stamp]]
+    """In a run that is not shipped: by a word of its command, the unlisted files that it names."""
 
 
 class Reuse:
@@ -176,9 +180,10 @@ class Reuse:
             stamps = {path: key.files.stamps.get(path, ()) for path in (*key.inputs, *key.scripts)}
             on_disk = found and not self._shipped
             made = outputs.stamps(outputs.present(key.outputs, key.files)) if on_disk else {}
-            self._before = _Before(
-                key, found, note, stamps, made, self._run_stamps() if on_disk else {}
-            )
+            run_folder = self._run_stamps() if on_disk else {}
+            matters = not self._shipped and (found or key.written_outputs is None)
+            named = {w: was for w in key.words() if (was := _stamps_of(key, w))} if matters else {}
+            self._before = _Before(key, found, note, stamps, made, run_folder, named)
         except OSError as error:
             raise TaskError(f"the cache cannot read {error.filename}: {error.strerror}") from None
 
@@ -302,9 +307,18 @@ class Reuse:
             names |= {RUN_ID} if made and reads and "run_id" in reads.context else set()
             if key.written_outputs is not None:
                 known = self._declared(key, made)
+            unlisted = self._unlisted(key)
+            others = {INPUT + path for path in unlisted or () if path not in modules}
+            names |= {ALL_FILES} if unlisted is None else others
+            modules = dict.fromkeys(unlisted or ()) | modules
         else:
             present = outputs.present(key.outputs, key.files)
             known = {path: files.describe(path) or "" for path in present}
+            # Of one that is not cached, a result tells what came of them.
+            for word, was in before.named.items() if before.found or not detail.result else ():
+                if _stamps_of(key, word) == was:  # Or else it is what the command writes.
+                    names.add(NAMED + word)
+                    modules |= {path: stamp[:4] for path, stamp in was.items()}
         checks = {name: key.check(name) for name in names}
         told = key.written_outputs is not None and not key.outputs.only_excludes
         detail = detail._replace(
@@ -341,6 +355,24 @@ class Reuse:
             )
             self._entries.store(writer, key, checks, success, self._about(key))
         return detail, None
+
+    def _unlisted(self, key: Key) -> list[str] | None:
+        """In a shipped run: the files that it opened though they are not its inputs, if known.
+
+        Fingerprints cover what its ancestors made, but not what it got through a mutex.
+        """
+        assert isinstance(key.files, View)
+        if (opened := self._files.last_opened) is None:
+            return None
+        there, listed = key.files.index.entries, Patterns(key.written_inputs or ())
+        uncovered = (p for p in opened if key.task.mutex or not self._files.is_from_a_task(p))
+        paths = sorted(relpath(path, key.files.cwd) for path in uncovered if path in there)
+        return [
+            path
+            for path in paths
+            if not (path in key.inputs or path in key.scripts)
+            and not (key.makes(path) or listed.excludes(path))
+        ]
 
     def _declared(self, key: Key, made: Mapping[str, Entry]) -> dict[str, str]:
         """In a shipped run: its changes, and those of its outputs that were there already."""
@@ -428,7 +460,8 @@ class Reuse:
         where = ("", files.cwd) if isinstance(files, View) else (socket.gethostname(), files.root)
         named = [] if self._shipped else [*key.parts.items(), *checks.items()]
         variables = {n.removeprefix(VARIABLE): each for n, each in named if n.startswith(VARIABLE)}
-        return Sources(*where, key.written_inputs, key.written_outputs or (), code, variables)
+        inputs = None if ALL_FILES in checks else key.written_inputs
+        return Sources(*where, inputs, key.written_outputs or (), code, variables)
 
     def _from_its_folder(self, key: Key, path: str) -> str:
         """A module outside the project keeps its absolute path."""
@@ -464,6 +497,12 @@ class Reuse:
             with suppress(FileNotFoundError):
                 found[path] = os.lstat(files.place(path))
         return outputs.stamps(found)
+
+
+def _stamps_of(key: Key, word: str) -> dict[str, Stamp]:
+    with suppress(OSError, ValueError):  # It only looks like a path.
+        return {path: stamp_of(os.stat(key.files.place(path))) for path in key.named_by(word)}
+    return {}
 
 
 def _hit(success: Success, changes: str | None, sources: str) -> Detail:

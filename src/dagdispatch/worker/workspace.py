@@ -24,6 +24,7 @@ from dagdispatch.storage.trees import (
     write_files,
 )
 from dagdispatch.watch import Watch
+from dagdispatch.worker.openings import Openings
 
 DAEMONS: Final = "daemons"
 """A file at its top, with the process ids of those that an attempt left running."""
@@ -47,6 +48,7 @@ class Workspace:
         os.mkdir(self.root, 0o700)
         self.watch = Watch()
         self.watch.add(self.root)
+        self.openings = Openings()
         self.revision = 0
         self.run = ""
         """The last one that it was used for."""
@@ -78,8 +80,12 @@ class Workspace:
             return [*map(int, file.read().split())]
         return []
 
-    def remove(self) -> None:
+    def stop_watching(self) -> None:
         self.watch.close()
+        self.openings.close()
+
+    def remove(self) -> None:
+        self.stop_watching()
         with suppress(OSError):
             remove_tree(self.root)
 
