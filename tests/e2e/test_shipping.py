@@ -297,6 +297,16 @@ def test_pull_replaces_only_what_is_as_it_was_sent(far, tmp_path):
     assert not (tmp_path / "gone").exists()
 
 
+def test_pull_replaces_what_an_earlier_pull_wrote_unless_that_was_edited(far, tmp_path):
+    graph, to = "[{id: t, run: cp in out}]", tmp_path / "to"
+    first, second = (far.finish(tmp_path / "from", graph, {"in": text}) for text in "12")
+    first.pull(to=to)
+    assert (second.pull(to=to).written, (to / "out").read_text()) == (["out"], "2")
+    write(to, {"out": "mine"})
+    with pytest.raises(RefusedError, match="would be replaced"):
+        first.pull(to=to)
+
+
 def test_a_schedule_keeps_its_snapshot(far, tmp_path):
     write(tmp_path, {"graph.yaml": "[{id: t, run: cat code}]", "code": "old"})
     words = "schedule", "add", tmp_path / "graph.yaml", "--cron", "* * * * * *", "--name", "sent"

@@ -4,12 +4,17 @@ import os
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Final
 
 from dagdispatch.errors import RefusedError
 from dagdispatch.phrases import counted, quoted, some
 from dagdispatch.storage.blobs import Storage
+from dagdispatch.storage.notes import keep_note, read_note
 from dagdispatch.storage.trees import FOLDER, GONE, Entry, Tree, describe, parents, write_files
 from dagdispatch.storage.views import Changes, contents
+
+_NOTE: Final = "pulled"
+_NOTED_SECONDS: Final = 30 * 86400
 
 
 @dataclass(frozen=True)
@@ -45,14 +50,21 @@ def pull(
         for path, versions in changes.versions.items()
         if all(each.kind == GONE for each in versions.values())
     }
-    plan = _Plan(folder, force=force)
+    plan, earlier = _Plan(folder, force=force), _pulled_before(folder)
     for path in sorted(filter(is_ours, wanted)):
-        plan.add(inner(path), wanted[path], snapshot.entries.get(path))
+        plan.add(inner(path), wanted[path], snapshot.entries.get(path), earlier.get(inner(path)))
+        if wanted[path].kind not in (FOLDER, GONE):
+            earlier[inner(path)] = wanted[path]
     written, deleted = plan.carry_out(storage)
+    keep_note(_NOTE, folder, earlier, _NOTED_SECONDS)
     # Nobody misses a hidden cache, as .pytest_cache is. Cargo's `target` is another matter.
     missed = {path: by for path, by in found.caches.items() if "/." not in path} | found.conflicts
     conflicts = {inner(path): by for path, by in missed.items() if is_ours(path)}
     return Pulled(written, deleted, conflicts)
+
+
+def _pulled_before(folder: str) -> dict[str, Entry]:
+    return read_note(_NOTE, folder, dict[str, Entry]) or {}
 
 
 class _Plan:
@@ -66,13 +78,13 @@ class _Plan:
         self._make: dict[str, Entry] = {}
         self._edited: list[str] = []
 
-    def add(self, path: str, wanted: Entry, shipped: Entry | None) -> None:
+    def add(self, path: str, wanted: Entry, *replaceable: Entry | None) -> None:
         """Folders come before what is in them."""
         above = os.path.dirname(path)
         here = describe(self._place(path)) if self._is_real(above) else None
         if wanted.is_like(here) or (wanted.kind == GONE and here is None):
             return
-        if here and not (self._force or here.is_like(shipped)):
+        if here and not (self._force or any(map(here.is_like, replaceable))):
             self._edited.append(path)
         if here:
             self._remove[path] = here
