@@ -4,6 +4,7 @@ import html
 import os
 import re
 import socket
+from datetime import UTC, datetime, timedelta
 from urllib.parse import urlencode
 
 import pytest
@@ -15,6 +16,7 @@ from dagdispatch.dashboard.app import create_app
 from dagdispatch.errors import RefusedError
 from dagdispatch.model.seen import seen_of
 from dagdispatch.queries.mirror import Mirrors
+from dagdispatch.state.schedules import Schedules
 from tests.support.waiting import wait_until
 from tests.support.web import fetch, start_dashboard
 
@@ -218,6 +220,110 @@ def test_a_mirror_follows_an_expansion_and_reads_again_only_when_members_are_dro
     run.retry("list")
     wait_until(lambda: run.status().counts["total"] == 2)
     assert look() is not first
+
+
+def test_members_that_a_retry_replaced_with_as_many_show_their_new_items(started):
+    graph = Graph().add_node("list", external=True)
+    run = started.client.submit(
+        graph.add_node("each", run="true", for_each="list", depends_on="list")
+    )
+    web = create_app(started.client).test_client()
+    for item in ("monday", "friday"):
+        run.mark("list", "success", [item], wait=30)
+        run.wait(30)
+        assert item in web.get(f"/runs/{run.id}?view=tasks").text
+        run.retry("list")
+
+
+def test_a_page_gives_the_command_lines_figures_and_no_link_that_fails(started):
+    graph = (
+        Graph("thirds")
+        .add_node("bytes", call="os:urandom", args=[4])
+        .add_node("text", call="builtins:str", args=[4], cache=True)
+        .add_node("each", run='test ! -e "$MARKS.$DAGDISPATCH_ITEM"', for_each=[*"ab"])
+        .depends_on("each", "bytes", "text")
+    )
+    for gate in "xyb":
+        started.marks.open(gate)
+        (run := started.client.submit(graph)).wait(60)
+    web = create_app(started.client).test_client()
+
+    def page(query):
+        return web.get(f"/runs/{run.id}?{query}").text
+
+    assert [t for t in ("bytes", "text", "each") if "result.json" in page(f"task={t}")] == ["text"]
+    assert web.get(f"/runs/{run.id}/result.json?task=text").text == '"4"'
+    assert "Result" not in page("task=each")
+    assert run.task("text").attempts == 0
+    assert 'data-label="Attempts"></td>' in page("view=tasks&q=text")
+    assert re.search(r'data-key="each".*?"waited">(\S*)', page("view=timeline"), re.S)[1] == "0ms"
+    assert ">33%" in web.get("/graphs/thirds").text
+
+
+def test_a_stale_page_or_a_second_dashboard_changes_no_schedule(started, monkeypatch):
+    client, graph = started.client, Graph("leap").add_node("a")
+    client.schedules.add(graph, "0 0 29 2 *")
+    web, other = (create_app(client).test_client() for _ in range(2))
+
+    def offered(action):
+        return button(web.get("/graphs/leap?from=2020-02-29&redo=all").text, action)
+
+    def post(address, to=web):
+        return to.post(address, headers=OURS).status_code
+
+    def overtaken(store, *how):
+        """The other dashboard acts between this one's check and its write."""
+        monkeypatch.undo()
+        assert post(address, other) == 200
+        return store.swap(*how)
+
+    try:
+        pause = offered("pause")
+        assert (post(pause), post(offered("resume")), post(pause)) == (200, 200, 409)
+        for action in ("trigger", "backfill"):
+            address = offered(action)
+            monkeypatch.setattr(Schedules, "swap", overtaken)
+            assert post(address) == 409
+        wait_until(lambda: len(client.history("leap").runs) == 2)
+        wait_until(lambda: not client.schedules.get("leap").backfills)
+        assert post(address) == 409  # Though its plan is the same again.
+        assert post(offered("backfill").replace("redo=all", "redo=failed")) == 409
+        assert post(address.replace("backfill", "cancel")) == 409
+        address = offered("trigger")
+        client.schedules.add(graph.add_node("b"), "0 0 29 2 *", replace=True)
+        assert (post(address), post("/graphs/leap/trigger")) == (409, 400)
+        assert len(client.find_runs("leap").runs) == 2
+    finally:
+        client.schedules.remove("leap")
+
+
+def test_runs_are_filtered_by_parameters_and_by_days_in_utc(started):
+    run = started.client.submit(Graph(params={"region": "south pole"}).add_node("a"))
+    run.wait(60)
+    web = create_app(started.client).test_client()
+    day = datetime.fromtimestamp(run.status().created, UTC).date()
+    place = {"params": "region='south pole'"}
+    for more, shown in (
+        ({"params": "region"}, "Write parameters as"),
+        ({"params": "region=south"}, "No run matches"),
+        ({"since": day, "until": day}, run.id),
+        ({"until": day - timedelta(1)}, "No run matches"),
+        ({"since": day + timedelta(1)}, "No run matches"),
+    ):
+        assert shown in web.get(f"/?{urlencode(place | more)}").text, more
+
+
+def test_a_graphs_page_says_what_it_leaves_out(started):
+    client = started.client
+    client.schedules.add(Graph.from_mapping({f"t{n}": [] for n in range(101)}), "@yearly", name="y")
+    try:
+        client.backfill("y", "2001-01-01", "2001-01-01").wait(60)
+        page = create_app(client).test_client().get("/graphs/y?runs=2").text
+    finally:
+        client.schedules.remove("y")
+    assert page.count('<th scope="row">') == 100
+    assert "keeps up to 100 tasks" in page
+    assert "Older ticks are left out" in page
 
 
 def test_mirrors_are_bounded(fleet, monkeypatch):

@@ -1,6 +1,7 @@
 """`dispatcher`, `worker` and `dashboard`: the commands that run until they are stopped."""
 
 import logging
+import os
 import signal
 import sys
 
@@ -16,6 +17,8 @@ from dagdispatch.cli.options import (
     shared_session,
 )
 from dagdispatch.errors import UsageError
+
+_TOKEN = "DAGDISPATCH_DASHBOARD_TOKEN"
 
 
 @click.command()
@@ -188,7 +191,7 @@ def worker(
 )
 @click.option(
     "--token",
-    envvar="DAGDISPATCH_DASHBOARD_TOKEN",
+    envvar=_TOKEN,
     show_envvar=True,
     metavar="TOKEN",
     help="What visitors must give. Prefer the variable: other users can read a command line."
@@ -209,10 +212,11 @@ def dashboard(port: int, host: str, token: str | None, url: str | None, namespac
     from dagdispatch.dashboard.serving import is_loopback, listen
 
     token = (token or "").strip()
+    os.environ.pop(_TOKEN, None)  # A local run that is started here gets this environment.
     if not (token or is_loopback(host)):
         raise UsageError(
             f"On {host!r} other machines could read logs and cancel runs, so it needs a token. "
-            "Set DAGDISPATCH_DASHBOARD_TOKEN, for example to the output of `openssl rand -hex 32`."
+            f"Set {_TOKEN}, for example to the output of `openssl rand -hex 32`."
         )
     client = Client(url, namespace)
     app = create_app(client, token)

@@ -1,6 +1,5 @@
 """The addresses under `/graphs`: a graph over time, and its schedule."""
 
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -20,8 +19,6 @@ MOST_RUNS: Final = 100
 
 
 def add_graph_routes(app: Flask, client: Client) -> None:
-    one_at_a_time = threading.Lock()
-
     @app.get("/graphs")
     def schedules() -> str:
         return render_template("schedules.html", schedules=client.schedules.all())
@@ -33,8 +30,7 @@ def add_graph_routes(app: Flask, client: Client) -> None:
 
     @app.post(f"/graphs/<name>/<any({', '.join(schedule_actions.ACTIONS)}):action>")
     def steer(name: str, action: str) -> Response:
-        with one_at_a_time:
-            return plain(schedule_actions.carry_out(client, name, action, request.args))
+        return plain(schedule_actions.carry_out(client, name, action, request.args))
 
 
 def _graph_page(client: Client, name: str, query: Mapping[str, str]) -> str:
@@ -48,9 +44,10 @@ def _graph_page(client: Client, name: str, query: Mapping[str, str]) -> str:
         order = sorted(history.runs, key=lambda run: (by_tick and _instant(run.tick), run.created))
         parts |= {"past": order, "more": len(order) == shown < MOST_RUNS and MOST_RUNS}
     if own:
-        parts["offered"] = schedule_actions.offered(own)
         try:
-            parts["plan"] = schedule_actions.plan(client, own, query) if query.get("from") else None
+            parts["plan"] = (
+                schedule_actions.plan(client, name, query) if query.get("from") else None
+            )
         except (UsageError, RefusedError) as error:
             parts["refusal"] = str(error)
     return render_template(

@@ -13,9 +13,11 @@ from dagdispatch.dashboard.selection import Selection
 from dagdispatch.dashboard.timeline import chart
 from dagdispatch.errors import NotFoundError, RefusedError, StorageAwayError, StorageError
 from dagdispatch.model.records import Header
+from dagdispatch.model.states import SUCCESS
 from dagdispatch.queries.files import ChangedFile, TaskFiles
 from dagdispatch.queries.following import attempt_of
 from dagdispatch.queries.mirror import Mirrors
+from dagdispatch.queries.results import has_json
 from dagdispatch.queries.steering import offered_for_run, offered_for_task
 from dagdispatch.queries.views import TaskView, Why
 from dagdispatch.storage.views import Memory
@@ -31,6 +33,8 @@ class Panel(NamedTuple):
     files: list[ChangedFile]
     no_files: str | None
     """Why they cannot be listed."""
+    is_json: bool
+    """It has a result that can be downloaded."""
 
     @property
     def action(self) -> str | None:
@@ -41,7 +45,11 @@ class Panel(NamedTuple):
     @property
     def result(self) -> str | None:
         result = self.view.result
-        return None if result is None else json.dumps(result, ensure_ascii=False)
+        return (
+            None
+            if result is None or self.view.state != SUCCESS
+            else json.dumps(result, ensure_ascii=False)
+        )
 
 
 def run_page(run: RunHandle, mirrors: Mirrors, trees: Memory, selection: Selection) -> str:
@@ -83,6 +91,6 @@ def _side(run: RunHandle, header: Header, trees: Memory, selection: Selection) -
     except (RefusedError, StorageError, StorageAwayError) as error:
         files, no_files = [], str(error)
     why = run.why(view.id)
-    return {
-        "panel": Panel(view, why, attempt, offered_for_task(header, view, why), files, no_files)
-    }
+    is_json = view.result is not None and has_json(run.session.runs.reader.result(run.id, view.id))
+    offered = offered_for_task(header, view, why)
+    return {"panel": Panel(view, why, attempt, offered, files, no_files, is_json)}

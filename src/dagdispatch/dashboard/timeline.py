@@ -48,6 +48,7 @@ def chart(mirror: Mirror, selection: Selection, report: TimeReport, overview: Ov
         started = record.started or ended
         before = mirror.released_by(task)
         ready = min((before and records[before].ended) or created, started)
+        started = ready if mirror.expanded(task) else started  # Its members' time is no wait.
         ready, started, ended = (max(0.0, time - created) for time in (ready, started, ended))
         lacked = "retry" if record.attempts > 1 else record.notes.lacked
         return Bar(ready, started, ended, task, record.state, task in path, held.get(task, lacked))

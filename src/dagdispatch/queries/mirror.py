@@ -15,7 +15,7 @@ from dagdispatch.queries.report import TimeReport, read_pauses, summarize
 from dagdispatch.queries.shape import Shape
 from dagdispatch.queries.tasks import root_failures
 from dagdispatch.queries.views import TaskView
-from dagdispatch.state.runs import Runs
+from dagdispatch.state.runs import Runs, Summary
 from dagdispatch.state.snapshot import RunSnapshot
 from dagdispatch.state.stored import stream_position
 
@@ -36,6 +36,7 @@ class Mirror(RunSnapshot):
 
     def __init__(self, runs: Runs, run: str) -> None:
         self._cursor = runs.last_event(run)
+        self._life = _life(runs.summary(run))
         super().__init__(runs, run)
         self.rows = dict(sorted(self.rows.items(), key=lambda item: item[1].position))
         self.read_records()
@@ -43,17 +44,18 @@ class Mirror(RunSnapshot):
         self._pauses: list[tuple[float, float]] | None = None
         self._endings: dict[tuple[str | None, int], Event] | None = None
 
+    def view(self, task: str) -> TaskView:
+        """Without its result or causes."""
+        return TaskView(self.rows[task].task, self.records[task])
+
     @cached_property
-    @collector_paused()
     def shape(self) -> Shape:
         return Shape(self.rows)
 
     @cached_property
-    @collector_paused()
     def causes(self) -> dict[str, tuple[str, ...]]:
         """The root failures behind each task that has any."""
-        undone = ((task, each) for task, each in self.records.items() if each.state in _UNDONE)
-        return root_failures({task: TaskView(self.rows[task].task, each) for task, each in undone})
+        return root_failures({task: self.view(task) for task in self._undone()})
 
     @cached_property
     def blocked_by(self) -> dict[str, list[str]]:
@@ -67,8 +69,10 @@ class Mirror(RunSnapshot):
     @cached_property
     def has_undone(self) -> bool:
         """Whether `retry` would find a task to run again."""
-        undone = (task for task, each in self.records.items() if each.state in _UNDONE)
-        return not all(map(self._is_tolerated, undone))
+        return not all(map(self._is_tolerated, self._undone()))
+
+    def _undone(self) -> Iterator[str]:
+        return (task for task, each in self.records.items() if each.state in _UNDONE)
 
     def _is_tolerated(self, task: str) -> bool:
         state, row = self.records[task].state, self.rows[task]
@@ -106,8 +110,10 @@ class Mirror(RunSnapshot):
     def catch_up(self, runs: Runs) -> bool:
         """False if the run must be read again.
 
-        Events do not tell of the members that a retry drops, and old events are trimmed.
+        Events do not tell of the members that a retry drops or replaces, and old ones are trimmed.
         """
+        if _life(runs.summary(self.run)) != self._life:
+            return False
         self._runs = runs  # Each thread has its own.
         self._update(runs, self._changed(runs))
         counts = runs.summary(self.run).counts.states
@@ -145,6 +151,11 @@ class Mirror(RunSnapshot):
         self.records.update(item for item in records.items() if item[0] in self.rows)
 
 
+def _life(summary: Summary) -> tuple[float, int, bool]:
+    """It changes as a reset begins and ends, and when a key gives a deleted run's id to another."""
+    return summary.info.created, summary.header.resets, summary.header.reset is None
+
+
 def _note_endings(endings: dict[tuple[str | None, int], Event], events: Iterable[Event]) -> None:
     for event in events:
         if event.state in FINISHED or (event.text and event.state not in IN_FLIGHT):
@@ -166,7 +177,7 @@ class Mirrors:
 
     @contextmanager
     def current(self, runs: Runs, run: str) -> Iterator[Mirror]:
-        with self._lock:
+        with self._lock, collector_paused():
             kept = self._kept
             # It is out while it catches up, so one that an outage cut short is never used.
             mirror = kept.pop(run, None)

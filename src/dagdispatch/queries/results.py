@@ -7,7 +7,7 @@ from base64 import b64decode
 from typing import TYPE_CHECKING, Any
 
 from dagdispatch.errors import RefusedError
-from dagdispatch.model.results import Packed
+from dagdispatch.model.results import Packed, loaded
 
 if TYPE_CHECKING:
     from dagdispatch.session import Session
@@ -29,6 +29,13 @@ def whole(storage: Storage, packed: Packed, *, unpickle: bool) -> Any:
             f"That result ({packed}) has no JSON form. If you trust the run, pass unpickle=True."
         )
     return json_or_null(storage, packed)
+
+
+def has_json(result: Any) -> bool:
+    """Whether `whole` gives all of it without unpickling."""
+    parts: list[Packed] = []
+    loaded(result, parts.append)
+    return all(each.has_json for each in parts)
 
 
 def preview(packed: Packed) -> Any:

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from graphlib import TopologicalSorter
 from typing import Final, NamedTuple
 
 from dagdispatch.model.expansion import joined
@@ -39,11 +38,19 @@ class Shape:
     @cached_property
     def groups(self) -> list[Group]:
         """Like-named tasks of one wave or, if those are too many, whole waves. So no cycles."""
-        sorter, waves = TopologicalSorter(self.needs), []
-        sorter.prepare()
-        while wave := sorter.get_ready():
+        lacking, consumers = (
+            {task: len(needs) for task, needs in self.needs.items()},
+            self.consumers,
+        )
+        waves, wave = [], [task for task, count in lacking.items() if not count]
+        while wave:  # `graphlib` takes several times as long.
             waves.append(wave)
-            sorter.done(*wave)
+            wave = []
+            for task in waves[-1]:
+                for consumer in consumers.get(task, ()):
+                    lacking[consumer] -= 1
+                    if not lacking[consumer]:
+                        wave.append(consumer)
         return _by_name(waves) or _by_wave(waves)
 
     @cached_property

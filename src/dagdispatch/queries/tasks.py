@@ -49,12 +49,16 @@ def root_failures(views: Mapping[str, TaskView]) -> dict[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {}
     stack = [view for view in views.values() if view.notes.cause]
     opened = set()
+    alike: dict[tuple[str | None, ...], tuple[str, ...]] = {}  # Thousands have the same sources.
     while stack:
         view = stack[-1]
         if view.id in found:
             stack.pop()
             continue
         names = sources(view)
+        if (kind := (view.notes.cause, *names)) in alike:
+            found[stack.pop().id] = alike[kind]
+            continue
         known = [views[name] for name in names if name in views]
         failing = list(filter(passes_failure, known))
         if view.id not in opened:
@@ -64,7 +68,7 @@ def root_failures(views: Mapping[str, TaskView]) -> dict[str, tuple[str, ...]]:
         roots = {root for source in failing for root in found.get(source.id, (source.id,))}
         if len(known) < len(names) or not roots:
             roots.add(view.notes.cause or "")
-        found[view.id] = tuple(nsmallest(MOST_CAUSES, roots))
+        alike[kind] = tuple(nsmallest(MOST_CAUSES, roots))
     return found
 
 

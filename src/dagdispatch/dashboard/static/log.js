@@ -1,12 +1,13 @@
 // Fills a log as it is scrolled and as it grows. What is being read or selected never moves.
 "use strict";
 
-const MOST_LINES = 3000;
+const MOST_LINES = 1500;
 const NEAR_PX = 400;
 
 const belowView = (log) => log.scrollHeight - log.scrollTop - log.clientHeight;
 const holdsSelection = (log) => !getSelection().isCollapsed && getSelection().containsNode(log, true);
 const follows = (log) => belowView(log) < 4 && !log.known.more && !holdsSelection(log);
+const overfull = (log) => log.childElementCount > MOST_LINES && !holdsSelection(log);
 
 // What to ask for, if anything. `log.known` is what the last answer said of the end.
 function wanted(log, searching) {
@@ -46,6 +47,10 @@ function putBefore(log, page) {
   const below = belowView(log);
   log.prepend(...page.children);
   log.scrollTop += belowView(log) - below;
+  while (overfull(log)) {
+    const { dataset, firstChild: link } = log.removeChild(log.lastChild);
+    log.known = { next: dataset.at, line: Number(link.dataset.number) || "", more: true };
+  }
 }
 
 function putAfter(log, page, searching) {
@@ -62,7 +67,9 @@ function putAfter(log, page, searching) {
   }
   log.append(...page.children);
   log.known = { ...page.dataset };
-  while (following && log.childElementCount > MOST_LINES) log.firstChild.remove();
+  const below = belowView(log);
+  while (!searching && overfull(log)) log.firstChild.remove();
+  log.scrollTop += belowView(log) - below;
   const chosen = opening && log.querySelector(".chosen");
   if (chosen) log.scrollTop = chosen.offsetTop - log.clientHeight / 3;
   else if (following || (opening && !searching && !log.known.more)) log.scrollTop = log.scrollHeight;

@@ -6,7 +6,7 @@ const SILENCE_MS = 3000;
 const PATIENCE_MS = 30000;
 const OUTCOME_MS = 10000;
 const $ = (selector) => document.querySelector(selector);
-let timer, outcomeTimer, request, acting;
+let timer, outcomeTimer, request;
 
 // Changes only what differs, so that focus, scrolling and selected text survive a refresh.
 function patch(old, fresh) {
@@ -93,8 +93,9 @@ function go(url, how = "pushState") {
 }
 
 async function act(button) {
-  if (acting || (button.dataset.confirm && !confirm(button.dataset.confirm))) return;
-  acting = true;
+  const marks = document.body.classList;
+  if (marks.contains("acting") || (button.dataset.confirm && !confirm(button.dataset.confirm))) return;
+  marks.add("acting");
   const outcome = $("#outcome");
   clearTimeout(outcomeTimer);
   outcome.textContent = "Waiting for the dispatcher…";
@@ -109,7 +110,7 @@ async function act(button) {
   }
   outcomeTimer = setTimeout(() => (outcome.textContent = ""), OUTCOME_MS);
   await load();
-  acting = false;
+  marks.remove("acting");
 }
 
 // This page's address with these parts of its query changed. An empty one is dropped.
