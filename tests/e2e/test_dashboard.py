@@ -7,6 +7,7 @@ import socket
 from datetime import UTC, datetime, timedelta
 from urllib.parse import urlencode
 
+import psutil
 import pytest
 
 from dagdispatch import Graph
@@ -102,7 +103,9 @@ def test_with_no_token_another_user_gets_only_the_metrics(started):
 
 
 @pytest.mark.parametrize("find", [peers.is_this_user, peers.by_own_processes])
-def test_a_connection_is_this_users_only_while_it_is_open(find):
+def test_a_connection_is_this_users_only_while_it_is_open(find, monkeypatch):
+    # Linux reads its whole table of sockets for each process, and a busy machine has hundreds.
+    monkeypatch.setattr(psutil, "process_iter", lambda: map(psutil.Process, (1, os.getpid())))
     with socket.create_server(("127.0.0.1", 0)) as server:
         own = server.getsockname()
         with socket.create_connection(own) as connection:
@@ -241,7 +244,8 @@ def test_a_page_gives_the_command_lines_figures_and_no_link_that_fails(started):
         .add_node("bytes", call="os:urandom", args=[4])
         .add_node("text", call="builtins:str", args=[4], cache=True)
         .add_node("each", run='test ! -e "$MARKS.$DAGDISPATCH_ITEM"', for_each=[*"ab"])
-        .depends_on("each", "bytes", "text")
+        .depends_on("each", "bytes")
+        .depends_on("each", "text")
     )
     for gate in "xyb":
         started.marks.open(gate)
