@@ -98,6 +98,16 @@ def scheduled(folder):
     return load(folder / f"{SCHEDULED}.json"), {"a": [], "b": ["a"], "once": []}
 
 
+def ordered(folder, name):
+    """For a backfill, and for its follower."""
+    tasks = {
+        "a": _task(args={"of": name}),
+        "publish": _task(["a"], inOrder=True, args={"of": name}),
+    }
+    (folder / f"{name}.json").write_text(json.dumps({"tasks": tasks}))
+    return load(folder / f"{name}.json")
+
+
 def _once(needs=(), **keys):
     return _task(needs, args={"once": True}, onLost="fail", queue=SPARED, **keys)
 

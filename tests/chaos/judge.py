@@ -1,8 +1,9 @@
 """Judges from the marks alone. It never asks the server."""
 
 from collections import Counter, defaultdict
+from datetime import date
 
-from tests.chaos.tasks import PERIOD, STARTS
+from tests.chaos.tasks import FIRST_DAY, PERIOD, STARTS
 
 
 def judge(marks, needs, succeeded):
@@ -29,7 +30,7 @@ def judge(marks, needs, succeeded):
             if fence <= fences.get(mutex, 0):
                 faults.append(f"fence did not rise: {run} {task} on {mutex}")
             fences[mutex] = fence
-    faults += [*_repeats(marks), *_rate(marks), *_ticks(marks)]
+    faults += [*_repeats(marks), *_rate(marks), *_ticks(marks), *_order(marks)]
     return faults + [
         f"lost task: {run} succeeded, and {task} never ended"
         for run in succeeded
@@ -68,3 +69,13 @@ def _ticks(marks):
     for run, _, tick in (text.split() for word, text in marks if word == "tick"):
         if runs.setdefault(tick, run) != run:
             yield f"two runs for a tick: {tick}"
+
+
+def _order(marks):
+    """A day may be published again after a fault, but never before the day before it."""
+    days = Counter()
+    for name, day in (text.split() for word, text in marks if word == "published"):
+        number = (date.fromisoformat(day) - FIRST_DAY).days
+        if number > days[name]:
+            yield f"out of order: {name} published {day}"
+        days[name] = max(days[name], number + 1)

@@ -60,8 +60,8 @@ def chaos(
     world = World(fleet, Random(seed), clocks, traffic)
     try:
         while not verdict.violations and (left := faults - verdict.faults.total()):
-            traffic.begin_round()
-            for number in range(size := min(left, ROUND)):
+            traffic.begin_round(size := min(left, ROUND))
+            for number in range(size):
                 # Recovery frees any job that is stuck, so the last faults leave the server up.
                 among = FAULTS | RESTARTS if number < 0.7 * size else FAULTS
                 among = {getattr(World, only): 1} if only else among
@@ -108,9 +108,10 @@ def _calm(world, traffic):
     world.tend(heal=True)
     traffic.end_round()
     give_up = time.monotonic() + STUCK_SECONDS
-    while traffic.open and time.monotonic() < give_up:
+    while (traffic.open or traffic.unpublished) and time.monotonic() < give_up:
         _tend(world, traffic)
-    return [f"stuck run: {run.id} {run.status().counts}" for run in traffic.open]
+    stuck = [f"stuck run: {run.id} {run.status().counts}" for run in traffic.open]
+    return stuck + [f"stuck backfill: {traffic.unpublished} runs short"] * bool(traffic.unpublished)
 
 
 def _judge(verdict, world, traffic, stuck):

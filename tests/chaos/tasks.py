@@ -8,6 +8,7 @@ import fcntl
 import os
 import time
 from contextlib import ExitStack
+from datetime import date
 from pathlib import Path
 
 from dagdispatch import context
@@ -16,6 +17,7 @@ from tests.support.marks import mark
 SIZES = {"db": 1, "cdn": 1, "slow": 1, "build": 2, "solo": 1, "memory": 4, "disk": 4, "gpu": 1}
 OFFER = "--offer", "gpu=a,b", "--offer", "disk=4"
 STARTS, PERIOD = 3, 12
+FIRST_DAY = date(2001, 1, 1)
 MUTEXES = ("db", "cdn", "slow")
 
 SHELL = """
@@ -37,7 +39,7 @@ def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False, *
     if judged.get("rated"):  # Its start lies between its job's fence and now.
         mark("rated", f"{who} {me.fence / 1e6} {time.time()}")
     if "tick" in me.params:
-        mark("tick", f"{who} {me.params['tick']}")
+        mark("tick", f"{who} {judged.get('of', '')}@{me.params['tick']}")
     while judged.get("gated") and not os.path.exists(f"{os.environ['MARKS']}.{me.run_id}"):
         time.sleep(0.02)
     if judged.get("placed") and not os.environ.get("DAGDISPATCH_RESOURCE_GPU"):
@@ -57,6 +59,8 @@ def work(seconds=0, holds=None, result=None, fails_first=False, lingers=False, *
             time.sleep(0.05)
         if fails_first and me.attempt == 1:
             raise RuntimeError("the first attempt fails")
+    if me.task_id == "publish" and "of" in judged:
+        mark("published", f"{judged['of']} {me.params['tick'][:10]}")
     mark("end", who)
     return result
 

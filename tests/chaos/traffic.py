@@ -3,13 +3,16 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 from dagdispatch.errors import DagDispatchError, StorageAwayError, StorageError
 from tests.chaos import files, graphs
+from tests.chaos.tasks import FIRST_DAY
 
 AT_ONCE = 5
 """Runs, the two that linger among them."""
+ORDERED = "filled", "follower"
 
 
 class Traffic:
@@ -26,12 +29,39 @@ class Traffic:
         self._asker = ThreadPoolExecutor(4 * AT_ONCE)
         self._calm = Path(f"{fleet.marks.path}.calm")
         self._scheduled, self._scheduled_needs = graphs.scheduled(fleet.folder)
+        self._days = 0
+        self.unpublished = 0
+        """In a calm: the days of the backfill and its follower that have yet to succeed."""
 
-    def begin_round(self):
+    def _backfill(self, days):
+        client, (leader, follower) = self._fleet.client, ORDERED
+        if not self._days:
+            client.schedules.add(graphs.ordered(self._fleet.folder, leader), "@daily")
+            client.schedules.pause(leader)
+            client.schedules.add(graphs.ordered(self._fleet.folder, follower), after=leader)
+        self._days += days
+        last = FIRST_DAY + timedelta(self._days - 1)
+        client.backfill(leader, str(FIRST_DAY), str(last), max_runs=2)
+
+    def _follow_the_backfill(self):
+        succeeded = 0
+        for name in ORDERED:
+            for status in self._fleet.client.find_runs(name, limit=self._days).runs:
+                succeeded += status.run in self.succeeded
+                self._follow(status.run, {"a": [], "publish": ["a"]})
+        self.unpublished = len(ORDERED) * self._days - succeeded
+
+    def _follow(self, run, needs):
+        if run not in self.needs:
+            self.needs[run] = needs
+            self.open[self._fleet.client.run(run)] = None
+
+    def begin_round(self, faults):
         self._calm.unlink(missing_ok=True)
         for graph, needs in graphs.lingering():
             self._submit(graph, needs)
         self._fleet.client.schedules.add(self._scheduled, "*/4 * * * * *")
+        self._backfill(days=1 + faults // 2)
 
     def end_round(self):
         """Only now are the scheduled runs followed: until now, the server may forget one."""
@@ -41,10 +71,9 @@ class Traffic:
         # A success that was seen may have been forgotten since.
         self.open = dict.fromkeys(self._round) | self.open
         self._round = []
-        for status in client.runs(200):
-            if status.run not in self.needs:
-                self.needs[status.run] = self._scheduled_needs
-                self.open[client.run(status.run)] = None
+        for status in client.find_runs(graphs.SCHEDULED, limit=200).runs:
+            self._follow(status.run, self._scheduled_needs)
+        self._follow_the_backfill()
 
     def top_up(self):
         """Called between faults, so that no submit is among the writes that the server forgets."""
@@ -104,6 +133,8 @@ class Traffic:
             marks.write(f"{line}\n")
 
     def tend(self):
+        if self.unpublished:
+            self._follow_the_backfill()
         for run, asked in tuple(self.open.items()):
             if asked and not asked.done():
                 continue
