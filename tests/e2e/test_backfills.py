@@ -13,8 +13,9 @@ from dagdispatch.model.graph import Limits
 from dagdispatch.schedules.firing import Firing
 from dagdispatch.schedules.turns import Decision
 from dagdispatch.state.order import first_in_line
-from dagdispatch.state.schedules import Start
+from dagdispatch.state.schedules import KEPT_FACTS, Start
 from dagdispatch.state.stored import Origin, RunInfo
+from dagdispatch.state.ticks import LeftOut, noting
 from tests.e2e.test_manual import DOCS, run_session, steady
 from tests.e2e.test_schedules import make_due
 from tests.support.fleet import ROOT, Fleet
@@ -176,6 +177,18 @@ def test_the_command_plans_detaches_cancels_and_fills_the_rest(fleet):
     assert "redone 1 time" in shown and "back to 2004-01-01" in shown
 
 
+def test_forgotten_ticks_run_only_when_asked_and_are_then_remembered(fleet):
+    client, range_ = fleet.client, ("busy", "2001-01-01", "2001-01-01T00:01")
+    add(fleet, Graph("busy").add_node("a"), "* * * * *")
+    facts = [LeftOut(1_500_000_000 + 60 * n, "missed", "") for n in range(KEPT_FACTS)]
+    client.session.channel.call(*noting(client.session.keys, "busy", facts))
+    with pytest.raises(DagDispatchError, match="no longer knows"):
+        client.backfill(*range_)
+    backfill = client.backfill(*range_, redo="all")
+    wait_until(lambda: not client.schedules.get("busy").backfills)
+    assert backfill.progress().succeeded and client.backfill(*range_).planned == []
+
+
 def test_what_makes_no_sense_is_refused(fleet):
     add(fleet, Graph("minutely"), "* * * * *")
     add(fleet, Graph("noon"), "0 12 * * *")
@@ -262,6 +275,18 @@ assert open("idle").read().split() == ["2001-01-01", "2002-01-01"]
 """
     laptop.write("fill.py", script)
     laptop.python("fill.py", PYTHONPATH=str(ROOT))
+
+
+def test_a_local_backfill_says_what_its_follower_waits_for(laptop):
+    laptop.write("first.yaml", f"tasks: {{a: {{run: 'test {DAY} != 2001-01-01'}}}}")
+    laptop.write("second.yaml", "tasks: {b: {run: 'true', inOrder: true}}")
+    laptop.cli("schedule", "add", "first.yaml", "--cron", NEW_YEAR)
+    laptop.cli("schedule", "add", "second.yaml", "--after", "first")
+    range_ = "--from", "2001-01-01", "--to", "2002-01-01"
+    backfill = laptop.start("-m", "dagdispatch", "backfill", "first", *range_)
+    assert any("until that of first is redone" in line for line in backfill.stderr)
+    laptop.cli("mark", "a", "success", "--run", "first@2001")
+    assert backfill.wait(60) == 0
 
 
 def test_a_resume_stands_for_the_tick_and_waits_its_turn(fleet):

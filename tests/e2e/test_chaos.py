@@ -41,6 +41,7 @@ def test_each_bug_can_still_be_planted(name, tmp_path):
         ("end r a, end r b" + ", rated r a 1 2" * 3 + ", rated r a 6 6.9", ["exceeded rate"]),
         ("end r a, end r b" + ", rated r a 1 2" * 3 + ", rated r a 13 13", []),
         ("end r a, end r b, tick r a 1, tick r b 1, tick s a 1", ["two runs for a tick"]),
+        ("end r a, end r b, published s 2001-01-01, published s 2001-01-03", ["out of order"]),
     ],
 )
 def test_the_judge_names_what_the_marks_show(marks, found):

@@ -108,7 +108,7 @@ def _see_through(client: Client, begun: Backfill) -> Progress:
             say((_line(each, progress) for each in moved), err=True)
             quiet = 0 if moved else quiet + 1
             if quiet and not quiet % _QUIET_TURNS:
-                _explain(client, progress, told)
+                client.session.patiently(lambda: _explain(client, begun, told))
     except KeyboardInterrupt:
         if client.session.on_demand:
             say(f"Cancelled {counted(begun.cancel(), 'tick')}.", err=True)
@@ -127,21 +127,23 @@ def _line(tick: TickView, progress: Progress) -> str:
     return f"[{over:,}/{total:,}] {tick.tick}: {tick.state}{took}{detail}"
 
 
-def _explain(client: Client, progress: Progress, told: set[object]) -> None:
+def _explain(client: Client, begun: Backfill, told: set[object]) -> None:
     from dagdispatch.cli.rendering import waits
 
-    if oldest := next((each for each in progress.ticks if each.state == RUNNING), None):
-        seen = client.session.patiently(lambda: client.run(oldest.run).overview())
+    if run := begun.oldest_run():
+        seen = client.run(run).overview()
         causes = [each for each in seen.waiting if not each.for_other_tasks][:3]
-        news = (
-            oldest.run,
-            *(reason.kind for each in causes for reason in each.reasons),
-            *seen.missing,
-        )
-        if news not in told:
-            told.add(news)
-            lines = [*(r.text for r in seen.missing), *(line for e in causes for line in waits(e))]
-            say((f"{oldest.tick} waits. {line}" for line in lines), err=True)
+        news: object = run, *(r.kind for each in causes for r in each.reasons), *seen.missing
+        texts = [*(r.text for r in seen.missing), *(line for e in causes for line in waits(e))]
+        lines = [f"{seen.status.label} waits. {text}" for text in texts]
+    else:
+        view = client.schedules.get(begun.schedule)
+        resume = client.session.command("schedule", "resume", view.name)
+        lines = [f"Queued ticks wait for `{resume}`."] if view.paused and view.queued else []
+        news = (*lines,)
+    if news not in told:
+        told.add(news)
+        say(lines, err=True)
 
 
 def _summary(progress: Progress) -> list[str]:

@@ -82,17 +82,24 @@ class Backfill:
     def cancel(self) -> int:
         return cancel(self._session, self.schedule, self._ticks[0], self._ticks[-1])
 
+    def oldest_run(self) -> str | None:
+        """Of those that `watch` is waiting for."""
+        names = self.schedule, *(self._followers() if self._session.on_demand else ())
+        ticks = (tick for name in names for tick in self._progress(name).ticks)
+        return next((tick.run for tick in ticks if tick.state == RUNNING), None)
+
+    def _followers(self) -> list[str]:
+        store = self._firing.store
+        awake = (each for each in store.all() if not each.paused)
+        return [each.name for each in awake if self.schedule in followed(store, each.after)]
+
     def _look(self, tell: Callable[[Fired], object]) -> tuple[bytes, Progress, bool]:
         store = self._firing.store
         ring = store.last_ring()
         if not self._session.on_demand:
             progress = self.progress()
             return ring, progress, progress.done
-        followers = [
-            e.name
-            for e in store.all()
-            if self.schedule in followed(store, e.after) and not e.paused
-        ]
+        followers = self._followers()
         family, own = dict.fromkeys([self.schedule, *followers], 0), self._firing.get(self.schedule)
         if own.schedule.ordered and own.schedule.catch_up == "all":
             family[self.schedule] = self._ticks[0] - 1  # Its first run waits for those.
@@ -137,6 +144,13 @@ def start(
             raise RefusedError(
                 f"{quoted(name)} follows {', '.join(schedule.after)}, and has no success to follow "
                 "in that range. Backfill those instead."
+            )
+    if redo != "all" and (horizon := store.remembers_from(name)):
+        known = store.log(name).between(ticks[0], min(ticks[-1], horizon)).keys() | schedule.owed
+        if any(tick < horizon and tick not in known for tick in ticks):
+            raise RefusedError(
+                f"{quoted(name)} no longer knows which ticks before {calendar.text(horizon)} had "
+                "a run. To run them whether or not they did, pass --redo all."
             )
     todo: list[tuple[int, int]] = []
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from math import inf
 
 from dagdispatch.errors import UsageError
-from dagdispatch.model.states import LATE, SUCCESS, phrase_for
+from dagdispatch.model.states import LATE, RUNNING, SUCCESS, phrase_for
 from dagdispatch.schedules.ticks import followed, ticks_of
 from dagdispatch.schedules.turns import PAUSED
 from dagdispatch.state.schedules import LIVE, MOST_TICKS, Schedule, Schedules
@@ -51,5 +51,6 @@ def why_no_run(store: Schedules, schedule: Schedule, tick: int) -> str:
             return f"it follows {leader}, whose run {record.run} {phrase_for(record.state)}"
     if schedule.paused:
         return "the schedule is paused"
-    ahead = [each.run for each in schedule.going if each.lane == LIVE]
-    return f"it is queued behind run {ahead[-1]}" if ahead else "it has yet to start"
+    live = (store.log(schedule.name).get(e.tick) for e in schedule.going if e.lane == LIVE)
+    ahead = next((each.run for each in live if each and each.state == RUNNING), None)
+    return f"it is queued behind run {ahead}" if ahead else "it has yet to start"

@@ -35,7 +35,7 @@ from dagdispatch.state.stored import hooks_of
 _NAME: Final = re.compile(r"\w[\w.-]{0,99}")
 _CARRIED_ON: Final = (
     *("firing", "last", "last_run", "added", "paused", "queue", "behind", "backfills", "going"),
-    *("last_success", "left_out", "former"),
+    *("last_success", "left_out", "former", "last_backfilled"),
 )
 _MOST_ERAS: Final = 20
 

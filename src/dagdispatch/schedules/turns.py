@@ -1,5 +1,6 @@
 """Which tick of a schedule gets a run next, and which get none. It only reads."""
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -111,6 +112,8 @@ class Turns:
 
     def with_run(self, start: Start, run: str) -> Schedule:
         schedule = self._schedule
+        if start.lane != LIVE:
+            schedule = replace(schedule, last_backfilled=time.time())
         last = run if start.lane == LIVE else schedule.last_run
         kept = (e for e in schedule.going if e.run == last or e in self._going)
         return replace(schedule, going=(*kept, Going(start.tick, run, start.lane)), last_run=last)

@@ -1,5 +1,6 @@
 """Schedules, and the checked graph that each keeps."""
 
+import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from math import ceil, inf
@@ -29,6 +30,7 @@ BEHIND: Final = "behind"
 MOST_TICKS: Final = 10_000
 """In a queue, or in a backfill."""
 KEPT_FACTS: Final = 5 * MOST_TICKS
+_SPARED_SECONDS: Final = 86400
 
 
 class Tick(Struct, frozen=True):
@@ -121,6 +123,8 @@ class Schedule(Struct, frozen=True):
     steered: int = 0
     """How often it was paused, resumed, triggered or backfilled, or a backfill was cancelled."""
     former: tuple[Era, ...] = ()
+    last_backfilled: float = 0.0
+    """When a past tick last got a run."""
     deadline: float | None = None
     watched: tuple[float, float] = (0.0, 0.0)
     """Ticks after the first and up to the second have been told of, if late without a run."""
@@ -173,6 +177,13 @@ class Schedules:
     def log(self, name: str) -> TickLog:
         return TickLog(self._keys, self._channel, name)
 
+    def remembers_from(self, name: str) -> int | None:
+        """Earlier ticks may have had runs that are forgotten. None if nothing is."""
+        edge = self._channel.one(
+            "ZREVRANGE", self._keys.ticks(name), KEPT_FACTS - 1, KEPT_FACTS - 1, "WITHSCORES"
+        )
+        return round(float(edge[1])) + 1 if edge else None
+
     def next_due(self) -> float:
         """When there is next something to do."""
         first, endings = self._channel.call(
@@ -211,8 +222,9 @@ class Schedules:
         It is then due until someone has seen to it, and lets it `rest`.
         """
         entry, log = StoredSchedule(new, encode(new)), self._keys.ticks(new.name)
-        # A backfill's ticks are the oldest, and it needs them.
-        trim = "ZREMRANGEBYRANK", log, 0, -1 - KEPT_FACTS * (2 if new.backfills else 1)
+        # A backfill's ticks are the oldest. It needs them, as do its watchers and followers.
+        spared = new.backfills or new.behind or time.time() < new.last_backfilled + _SPARED_SECONDS
+        trim = "ZREMRANGEBYRANK", log, 0, -1 - KEPT_FACTS * (2 if spared else 1)
         more = [*calls, trim, ("PERSIST", log), ring(self._keys)]
         return entry if self._change(new.name, old, entry, 0, more) else None
 
