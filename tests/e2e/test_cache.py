@@ -516,3 +516,21 @@ def test_a_resume_runs_an_uncached_task_again_whose_listed_input_was_edited(ship
     assert shipped.again("failed") == ["b"]
     shipped.write(go="", **{"in": "2"})
     assert (shipped.again(), shipped.read("out")) == (["a", "b"], "2")
+
+
+def test_a_retry_overlooks_an_input_that_was_cleaned_up_but_not_an_edit_beside_it(local):
+    graph = """
+    tasks:
+      make: {run: echo a | tee listed named, cache: {inputs: [], outputs: [listed, named]}}
+      use: {dependsOn: make, run: cat listed named in > out, cache: {inputs: [listed, in], outputs: [out]}}
+      clean: {dependsOn: use, run: rm listed named}
+      last: {dependsOn: clean, run: test -e go}
+    """
+    local.write(graph, **{"in": "1"})
+    local.build("failed")
+    local.again("failed")
+    assert local.run.task("use").attempts == 1
+    local.write(go="", **{"in": "2"})
+    local.run.retry()
+    local.run.wait(60)
+    assert local.run.task("use").attempts == 2

@@ -3,13 +3,15 @@
 import json
 import socket
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Final, NamedTuple, Self
 
 from dagdispatch.caching.disks import A_FOLDER, Files
 from dagdispatch.caching.keys import digest
 from dagdispatch.caching.outputs import on_disk, present
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.views import through_links
+
+_MOST_APART: Final = 16
 
 
 def digest_of_outputs(descriptions: Mapping[str, str | None]) -> str:
@@ -42,22 +44,29 @@ class Sources(NamedTuple):
         return self.host == socket.gethostname()
 
     def digest_of(self, inputs: Mapping[str, str], code: Mapping[str, str | None]) -> str:
+        """One for each of its first patterns, and one for the rest."""
         made = Patterns(self.outputs)
         read = {
             path: each
             for path, each in {**inputs, **code}.items()
             if each != A_FOLDER and not (made.wanted and made.matches(path))
         }
-        return digest(read)[:16]
+        patterns = Patterns(self.inputs or ()).to_look_for[:_MOST_APART]
+        groups = [{path: read[path] for path in filter(each.matches, read)} for each in patterns]
+        rest = {path: read[path] for path in read.keys() - set[str]().union(*groups)}
+        return " ".join(digest(each)[:12] for each in (*groups, rest))
 
     def have_changed(self, files: Files) -> bool:
-        """Not if some input is not there at all, as after a task that cleans up."""
+        """An input that is not there at all does not count, as after a task that cleans up."""
         patterns, found = Patterns(self.inputs or ()), dict[str, str]()
-        for pattern in patterns.to_look_for:
+        gone = set()
+        for at, pattern in enumerate(patterns.to_look_for):
             if not (matched := files.matching(patterns, pattern)):
-                return False
+                gone.add(min(at, _MOST_APART))
             found |= matched
-        return self.digest_of(found, {p: files.describe(p) for p in self.code}) != self.digest
+        now = self.digest_of(found, {path: files.describe(path) for path in self.code})
+        pairs = enumerate(zip(now.split(), self.digest.split(), strict=False))
+        return any(new != old for at, (new, old) in pairs if at not in gone)
 
     def outputs_now(self, files: Files) -> str | None:
         """None if one is missing."""

@@ -318,7 +318,6 @@ class Reuse:
             for word, was in before.named.items() if before.found or not detail.result else ():
                 if _stamps_of(key, word) == was:  # Or else it is what the command writes.
                     names.add(NAMED + word)
-                    modules |= {path: stamp[:4] for path, stamp in was.items()}
         checks = {name: key.check(name) for name in names}
         told = key.written_outputs is not None and not key.outputs.only_excludes
         detail = detail._replace(
@@ -332,7 +331,8 @@ class Reuse:
             # A module that has changed since it was loaded is to count as changed.
             code = {p: _if_as_loaded(files, p, stamp) for p, stamp in modules.items()}
             left = {path: outputs.on_disk(files, path, facts) for path, facts in present.items()}
-            read = sources.digest_of(key.inputs, key.scripts | code)
+            named = {path: files.describe(path) or "" for path in _named_files(key, checks)}
+            read = sources.digest_of(key.inputs | named, key.scripts | code)
             sources = sources._replace(digest=read, made=digest_of_outputs(left))
         detail = detail._replace(sources=sources.text)
         if problem:
@@ -461,6 +461,8 @@ class Reuse:
         named = [] if self._shipped else [*key.parts.items(), *checks.items()]
         variables = {n.removeprefix(VARIABLE): each for n, each in named if n.startswith(VARIABLE)}
         inputs = None if ALL_FILES in checks else key.written_inputs
+        if paths := _named_files(key, checks):
+            inputs = [*(inputs or ()), *(join(".", path) for path in paths)]
         return Sources(*where, inputs, key.written_outputs or (), code, variables)
 
     def _from_its_folder(self, key: Key, path: str) -> str:
@@ -497,6 +499,13 @@ class Reuse:
             with suppress(FileNotFoundError):
                 found[path] = os.lstat(files.place(path))
         return outputs.stamps(found)
+
+
+def _named_files(key: Key, checks: Iterable[str]) -> list[str]:
+    if Patterns(key.written_inputs or ()).only_excludes:  # Those stand for its whole folder.
+        return []
+    words = (name.removeprefix(NAMED) for name in checks if name.startswith(NAMED))
+    return sorted({path for word in words for path in key.named_by(word)})
 
 
 def _stamps_of(key: Key, word: str) -> dict[str, Stamp]:
