@@ -518,6 +518,23 @@ def test_a_resume_runs_an_uncached_task_again_whose_listed_input_was_edited(ship
     assert (shipped.again(), shipped.read("out")) == (["a", "b"], "2")
 
 
+def test_a_graph_that_ships_rests_on_its_whole_folder_in_a_local_run_too(local):
+    graph = """
+    ship: true
+    tasks:
+      a: {cwd: sub, run: 'cat $(ls $(echo ..)/src/*) > out', outputs: [out], cache: true}
+      b: {dependsOn: a, run: test -e go}
+    """
+    local.write(graph, **{"src/1": "1", "sub/x": ""})
+    local.write(**{".gitignore": "go"})
+    local.build("failed")
+    assert local.build("failed") == local.again("failed") == ["b"]
+    local.write(go="", **{"src/2": "2"})
+    assert local.forecast()["a"] == ("runs", 'input "../src/2" is new')
+    assert (local.again(), local.read("sub/out")) == (["a", "b"], "12")
+    assert local.build() == ["b"]
+
+
 def test_a_retry_overlooks_an_input_that_was_cleaned_up_but_not_an_edit_beside_it(local):
     graph = """
     tasks:
@@ -531,6 +548,5 @@ def test_a_retry_overlooks_an_input_that_was_cleaned_up_but_not_an_edit_beside_i
     local.again("failed")
     assert local.run.task("use").attempts == 1
     local.write(go="", **{"in": "2"})
-    local.run.retry()
-    local.run.wait(60)
-    assert local.run.task("use").attempts == 2
+    local.again()
+    assert local.read("out") == "a\na\n2"

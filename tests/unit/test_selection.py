@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from dagdispatch import UsageError
+from dagdispatch.storage import selection
 from dagdispatch.storage.patterns import Disk, Patterns
-from dagdispatch.submission import selection
-from dagdispatch.submission.selection import select
+from dagdispatch.storage.selection import select
 from tests.support.islands import write
 
 PROJECT = {

@@ -8,14 +8,15 @@ import os
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from posixpath import join, normpath
+from posixpath import join, normpath, relpath
 from typing import Final
 
 from dagdispatch.caching.digests import Digests, Stamp, stamp_of
 from dagdispatch.caching.listings import Listings
 from dagdispatch.storage.patterns import Disk, Pattern, Patterns
+from dagdispatch.storage.selection import select
 from dagdispatch.storage.trees import FILE, FOLDER, LINK, Entry, parent
 from dagdispatch.storage.views import within_view
 
@@ -49,6 +50,7 @@ class Files(Disk):
         self._digests = digests
         self._meanwhile = meanwhile
         self._matched: dict[Pattern, dict[str, str]] = {}
+        self._sendable: dict[str, str] | None = None
 
     def describe(self, path: str) -> str | None:
         """None if nothing is there. A link is described with what it leads to."""
@@ -88,6 +90,15 @@ class Files(Disk):
         if shared:
             self._matched[pattern] = matched
         return matched
+
+    def sendable(self, folder: str, ship: bool | Sequence[str]) -> Mapping[str, str]:
+        """The descriptions of the files that a fleet would be sent of a folder."""
+        if self._sendable is None:
+            top, here = os.path.realpath(folder), os.path.realpath(self.root)
+            found = select(folder, ship).files.items()
+            paths = (relpath(join(top, p), here) for p, e in found if not stat.S_ISDIR(e.st_mode))
+            self._sendable = {path: each for path in paths if (each := self.describe(path))}
+        return self._sendable
 
     def listing(self, folder: str, pattern: Pattern | None) -> Iterable[tuple[str, bool]]:
         read = partial(super().listing, folder, pattern)

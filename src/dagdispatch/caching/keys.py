@@ -33,7 +33,7 @@ from dagdispatch.model.references import (
 )
 from dagdispatch.model.task import SET_FOR_EACH_TASK, Task, keys_with
 from dagdispatch.phrases import some
-from dagdispatch.state.messages import RunContext
+from dagdispatch.state.messages import InPlace, RunContext
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.trees import RUN_DIR, parents
 
@@ -138,6 +138,12 @@ class Key:
     def only_latest(self) -> bool:
         """Of a command that does not say what it makes, only the latest success still holds."""
         return bool(self.task.run) and self.written_outputs is None
+
+    @property
+    def in_place(self) -> InPlace | None:
+        """In a local run, what stands for the whole view of a cached task that lists no inputs."""
+        whole = self.written_inputs is None and self.task.cache is not None
+        return self.around.context.shipment.in_place if whole else None
 
     @property
     def has_references(self) -> bool:
@@ -253,6 +259,8 @@ class Key:
                 for path, each in files.index.descriptions.items()
                 if (whole or path.startswith(RUN_DIR)) and "/" in path
             }
+        elif self.in_place:
+            found |= files.sendable(*self.in_place)
         rewritten = {}
         for made in self.outputs.wanted:
             for above in (*parents(made.stem), made.stem):  # It makes these, if they are not there.

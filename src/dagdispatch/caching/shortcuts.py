@@ -70,7 +70,9 @@ def shortcut_for(key: Key, found: Found, premises: str, sources: str) -> Shortcu
     made = [each.literal for each in key.outputs.wanted]
     if not found.success or {*made} != found.success.outputs.keys() or key.rewritten:
         return None
-    if inputs.unwanted or key.has_references or not all(path in files.stamps for path in made):
+    if inputs.unwanted or key.in_place or key.has_references:
+        return None
+    if not all(path in files.stamps for path in made):
         return None
     described, variables, matches = dict(key.tried), {}, {}
     for name, value in found.checks.items():

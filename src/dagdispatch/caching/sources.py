@@ -3,11 +3,14 @@
 import json
 import socket
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Final, NamedTuple, Self
 
 from dagdispatch.caching.disks import A_FOLDER, Files
 from dagdispatch.caching.keys import digest
 from dagdispatch.caching.outputs import on_disk, present
+from dagdispatch.errors import UsageError
+from dagdispatch.state.messages import InPlace
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.views import through_links
 
@@ -30,6 +33,7 @@ class Sources(NamedTuple):
     digest: str = ""
     made: str = ""
     """The digest of its outputs."""
+    in_place: InPlace | None = None
 
     @classmethod
     def read(cls, text: str) -> Self:
@@ -59,6 +63,9 @@ class Sources(NamedTuple):
     def have_changed(self, files: Files) -> bool:
         """An input that is not there at all does not count, as after a task that cleans up."""
         patterns, found = Patterns(self.inputs or ()), dict[str, str]()
+        if self.in_place:
+            with suppress(UsageError):
+                found |= files.sendable(*self.in_place)
         gone = set()
         for at, pattern in enumerate(patterns.to_look_for):
             if not (matched := files.matching(patterns, pattern)):

@@ -10,8 +10,8 @@ from typing import Final
 
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import quoted, some
+from dagdispatch.storage.selection import select
 from dagdispatch.storage.trees import FILE, FOLDER, WORK, Entry, describe, parents
-from dagdispatch.submission.selection import select
 
 _SOURCE: Final = re.compile(
     r"\.(py[ix]?|ipynb|sh|bash|zsh|awk|r|rmd|jl|[cm]?[jt]sx?|rb|p[lm]|php|lua|sql|[ch](pp|xx|h)?|cc|cu"

@@ -9,6 +9,8 @@ from collections.abc import Iterable, MutableMapping
 from hashlib import sha256
 from typing import Final, NamedTuple
 
+from dagdispatch.model.task import Task
+
 _MOST_HEADS: Final = 16
 
 
@@ -37,3 +39,8 @@ def joined(views: Iterable[str], new: MutableMapping[str, Layer]) -> str:
     """The view of all that these see."""
     ids = sorted({head for view in views for head in heads(view)})
     return "+".join(ids) if len(ids) <= _MOST_HEADS else add_layer(Layer("+".join(ids)), new)
+
+
+def lists_inputs(task: Task) -> bool:
+    """If not, its key in the cache rests on its whole view."""
+    return task.inputs is not None or "inputs" in (task.cache or {})

@@ -7,6 +7,8 @@ from msgspec import Raw, Struct, json
 from dagdispatch.model.records import Claim, ForgottenJob
 from dagdispatch.model.states import Outcome
 
+InPlace = tuple[str, bool | tuple[str, ...]]
+
 
 class Shipment(Struct, omit_defaults=True, frozen=True):
     """What a run brings to its workers."""
@@ -18,6 +20,8 @@ class Shipment(Struct, omit_defaults=True, frozen=True):
     requirements: tuple[str, ...] = ()
     builds: str | None = None
     """If requirements name files of the folder: what tells this state of it from any other."""
+    in_place: InPlace | None = None
+    """A local run's folder and `ship`, if a cached task rests on all that a fleet would be sent."""
 
 
 class RunContext(Struct, omit_defaults=True):

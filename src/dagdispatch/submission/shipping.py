@@ -12,10 +12,12 @@ from msgspec.structs import replace
 
 from dagdispatch.errors import StorageError, UsageError
 from dagdispatch.model.graph import Graph
+from dagdispatch.model.views import lists_inputs
 from dagdispatch.phrases import amount_of_bytes, counted, quoted, some
 from dagdispatch.session import Session
-from dagdispatch.state.messages import Shipment
+from dagdispatch.state.messages import InPlace, Shipment
 from dagdispatch.state.stored import RunInfo
+from dagdispatch.storage.selection import Selection, select
 from dagdispatch.storage.trees import (
     FOLDER,
     RUN_DIR,
@@ -29,7 +31,6 @@ from dagdispatch.storage.trees import (
 )
 from dagdispatch.storage.writer import Writer
 from dagdispatch.submission import sent_before
-from dagdispatch.submission.selection import Selection, select
 
 UNTIL_STORED: Final = 3600.0
 """Seconds for which a snapshot waits for the run that is to own it."""
@@ -80,7 +81,19 @@ def _packages(session: Session, graph: Graph) -> Shipment:
     own = next(filter(_OF_THE_FOLDER.match, lines), None)
     if own and session.server.shared and not graph.settings.ship:
         raise UsageError(f"The requirement {quoted(own)} names a file, so it needs `ship`.")
-    return Shipment(requirements=lines, builds=own and secrets.token_hex(8))
+    return Shipment(
+        requirements=lines,
+        builds=own and secrets.token_hex(8),
+        in_place=None if session.server.shared else _in_place(graph),
+    )
+
+
+def _in_place(graph: Graph) -> InPlace | None:
+    sent, graphs = graph.settings.ship, (graph, *graph.settings.children.values())
+    cached = (task for each in graphs for task in each.tasks.values() if task.cache is not None)
+    if sent and not all(map(lists_inputs, cached)):
+        return folder_of(graph), sent if isinstance(sent, bool) else (*sent,)
+    return None
 
 
 def for_another_run(shipment: Shipment) -> Shipment:

@@ -53,9 +53,14 @@ def stale_successes(
     # is not cached would have to be redone after them.
     needs = joined(dict(sorted(rows.items(), key=lambda each: each[1].position)))
     done = {id for id, record in records.items() if record.state == SUCCESS and id in rows}
+    consumers: dict[str, list[str]] = {id: [] for id in needs}
+    for id, own in needs.items():
+        for need in own:
+            consumers[need].append(id)
+    done -= _reached([*stale], consumers)  # They are redone anyway.
     acting = (id for id in done if rows[id].task.has_action and not rows[id].task.expands)
-    costly = _with_ancestors([id for id in acting if id not in noted], needs)
-    needed = _with_ancestors([*rows.keys() - done], needs)
+    costly = _reached([id for id in acting if id not in noted], needs)
+    needed = _reached([*rows.keys() - done], needs)
     stale += (id for id in altered if id in needed or id not in costly)
     return stale + [id for id in unseen if id not in costly]
 
@@ -82,10 +87,10 @@ def edited_since(
     return [*edited], {path: entry.content for path, entry in entries if entry.kind == LINK}
 
 
-def _with_ancestors(tasks: list[str], needs: Mapping[str, Sequence[str]]) -> set[str]:
+def _reached(tasks: list[str], edges: Mapping[str, Sequence[str]]) -> set[str]:
     seen = set(tasks)
     for id in tasks:
-        new = set(needs[id]) - seen
+        new = set(edges[id]) - seen
         seen |= new
         tasks += new
     return seen

@@ -17,6 +17,7 @@ from dagdispatch.errors import MissingBlobError
 from dagdispatch.model.references import expand_patterns
 from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
 from dagdispatch.model.task import Task
+from dagdispatch.model.views import lists_inputs
 from dagdispatch.phrases import quoted, some
 from dagdispatch.state.codec import DamageError, decode_task, encode
 from dagdispatch.state.inputs import Reader
@@ -176,8 +177,7 @@ class JobFiles:
         first, views = attempts[0], self._job.views
         task, self._view = decode_task(first.row), views.get(first.task, "")
         self._read_patterns(task)
-        lists_inputs = task.inputs is not None or "inputs" in (task.cache or {})
-        self._notes_openings = CAN_TELL and task.cache is not None and lists_inputs
+        self._notes_openings = CAN_TELL and task.cache is not None and lists_inputs(task)
         if self._shipment.requirements:
             self._install()
         alone = self._names_files(first)

@@ -463,7 +463,9 @@ class Reuse:
         inputs = None if ALL_FILES in checks else key.written_inputs
         if paths := _named_files(key, checks):
             inputs = [*(inputs or ()), *(join(".", path) for path in paths)]
-        return Sources(*where, inputs, key.written_outputs or (), code, variables)
+        return Sources(
+            *where, inputs, key.written_outputs or (), code, variables, in_place=key.in_place
+        )
 
     def _from_its_folder(self, key: Key, path: str) -> str:
         """A module outside the project keeps its absolute path."""
