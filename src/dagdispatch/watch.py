@@ -38,10 +38,14 @@ class Watch:
         if self.works:
             self._poll.register(descriptor, select.POLLIN)
 
-    def add(self, folder: str, changes: int = _CHANGES) -> None:
+    def add(self, folder: str, changes: int = _CHANGES) -> int:
+        """The number by which `events` tells of that folder."""
+        number = -1
         if self.works:
             path = os.fsencode(folder)
-            self.works = _LIBRARY.inotify_add_watch(self.descriptor, path, changes | _NO_LINKS) >= 0
+            number = _LIBRARY.inotify_add_watch(self.descriptor, path, changes | _NO_LINKS)
+            self.works = number >= 0
+        return number
 
     def is_quiet(self) -> bool:
         return self.works and not self._poll.poll(0)
@@ -52,15 +56,20 @@ class Watch:
 
     def names(self) -> list[str]:
         """Those that changed since it was last asked. An empty one may stand for any."""
-        names = [] if self.works else [""]
+        return [""] * (not self.works) + [name for _, _, name in self.events()]
+
+    def events(self) -> list[tuple[int, int, str]]:
+        """Those since it was last asked: the folder's number, what happened, and to which name."""
+        found = []
         with suppress(BlockingIOError):
             while self.descriptor >= 0:
                 events, at = os.read(self.descriptor, 1 << 16), 0
                 while at < len(events):
-                    name_at = at + _EVENT.size
-                    at = name_at + _EVENT.unpack_from(events, at)[3]
-                    names.append(os.fsdecode(events[name_at:at].rstrip(b"\0")))
-        return names
+                    number, what, _, length = _EVENT.unpack_from(events, at)
+                    at += _EVENT.size + length
+                    name = os.fsdecode(events[at - length : at].rstrip(b"\0"))
+                    found.append((number, what, name))
+        return found
 
     def close(self) -> None:
         if self.descriptor >= 0:
