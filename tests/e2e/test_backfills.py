@@ -328,6 +328,17 @@ def test_a_resume_stands_for_the_tick_and_waits_its_turn(fleet):
     assert lines(fleet, "mended") == lines(fleet, "after-mended") == ["2001-01-01", "2002-01-01"]
 
 
+def test_the_command_resumes_a_tick_without_being_given_its_parameters(fleet):
+    file = fleet.folder / "typo.yaml"
+    file.write_text("{params: {tick: null}, tasks: {a: {run: 'false'}}}")
+    cli(fleet, "schedule", "add", str(file), "--cron", NEW_YEAR)
+    backfill = fleet.client.backfill("typo", "2001-01-01", "2001-01-01")
+    assert not backfill.wait(60).succeeded
+    file.write_text(file.read_text().replace("false", "true"))
+    cli(fleet, "submit", str(file), "--resume", "typo@2001", "--detach")
+    assert backfill.wait(60).succeeded
+
+
 def test_other_times_change_no_past_tick_and_keep_the_order(fleet):
     client, range_ = fleet.client, ("moved", "2001-01-01", "2003-06-01")
     (fleet.folder / "moved-bad-2001-01-01").touch()

@@ -120,7 +120,8 @@ def submit(
         plugins = plugin_files(plugins)  # The file may name the rules that they register.
         graph = load(file)
         graph = with_external(graph, settings["exec"]) if external else graph
-        noted = graph if settings["exec"] is not None else prepare(graph, given, settings["goal"])
+        partly = settings["exec"] is not None or settings["resume"] is not None
+        noted = graph if partly else prepare(graph, given, settings["goal"])
         say(noted.settings.notes, err=True)
         shipped = client.session.server.shared and (settings["ship"] or graph.settings.ship)
         if pull and (detach or (client.session.server.shared and not shipped)):
