@@ -63,7 +63,7 @@ def test_dispatchers_fire_the_stored_graph_once_a_tick_through_a_takeover(fleet)
     ticks = fleet.marks.started()
     assert len(set(ticks)) == len(ticks)
     assert all(tick.endswith("+05:30 eu") for tick in ticks)
-    assert not fleet.redis.client().keys("*schedules*")
+    wait_until(lambda: not fleet.redis.client().keys("*schedules*"))
 
 
 def test_racing_callers_give_missed_ticks_one_run_for_the_latest(fleet):

@@ -312,7 +312,7 @@ def test_a_schedule_keeps_its_snapshot(far, tmp_path):
     words = "schedule", "add", tmp_path / "graph.yaml", "--cron", "* * * * * *", "--name", "sent"
     assert "Sent 2 files" in far.cli(*words, "--ship").stderr
     write(tmp_path, {"code": "new"})
-    fired = wait_until(lambda: [each.last for each in far.client.schedules.all() if each.last])
+    fired = wait_until(lambda: far.client.find_runs("sent").runs)
     far.client.schedules.remove("sent")
     run = far.client.run(fired[0].run)
     assert (run.wait(60).state, text(run, "t")) == ("success", "old")

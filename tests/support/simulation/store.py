@@ -167,6 +167,9 @@ class ModelStore:
     def summaries(self, runs):
         return [self.runs[run].summary() for run in runs]
 
+    def why_superseded(self, info):
+        return None
+
     def source(self, run):
         return self.runs[run]
 
