@@ -4,7 +4,9 @@ import os
 import textwrap
 
 from dagdispatch import load
+from dagdispatch.caching.digests import is_settled
 from tests.support.islands import write
+from tests.support.waiting import wait_until
 
 
 class Project:
@@ -22,7 +24,8 @@ class Project:
         os.utime(self.folder / name, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def build(self, state="success", **options):
-        """The tasks that a worker ran."""
+        """The tasks that a worker ran. A call that imports what was just written stores nothing."""
+        wait_until(lambda: all(is_settled(each.lstat()) for each in self.folder.glob("*.py")))
         self.run = self.client.submit(load(self.folder / "graph.yaml"), ship=self.ships, **options)
         return self.ran(state)
 
