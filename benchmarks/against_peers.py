@@ -30,9 +30,11 @@ def shapes() -> Iterator[Row]:
 def efficiency() -> Iterator[Row]:
     case, slots = Case("layered", 2000, 10), 16
     ideal = case.n / slots * case.sleep_ms / 1000
-    with peers.dask(slots) as dask, running(slots) as fleet:
-        timers = timer(through(fleet.client), fleet.folder, slots), partial(make, slots=slots), dask
-        ours, of_make, of_dask = in_turn(case, *timers, rounds=REPEATS)
+    with peers.dask(slots) as dask:  # By itself: so many idle workers would take a core.
+        (of_dask,) = in_turn(case, dask, rounds=1)
+    with running(slots) as fleet:
+        timers = timer(through(fleet.client), fleet.folder, slots), partial(make, slots=slots)
+        ours, of_make = in_turn(case, *timers, rounds=REPEATS)
     beside = f"make {ideal / of_make:.2f}, Dask {ideal / of_dask:.2f}"
     work = "efficiency: 10 ms tasks, 16 slots, layered 2,000"
     yield Row(work, f"{ours:.3f} s", beside, f"{ideal / ours:.3f}", "0.90", ideal / ours >= 0.9)

@@ -58,8 +58,18 @@ def serve(time_one: Timer) -> None:
 
 def in_turn(case: Case, *timers: Timer, rounds: int = ROUNDS) -> list[float]:
     """Each contender's median time. They take turns, so that a machine that drifts favours none."""
-    times = [[each(case) for each in timers] for _ in range(rounds)]
+    times = [[_at_rest(each, case) for each in timers] for _ in range(rounds)]
     return [*map(median, zip(*times, strict=True))]
+
+
+def _at_rest(time_one: Timer, case: Case) -> float:
+    """The last contender may still be tidying up."""
+    import psutil  # Not every peer's environment has it.
+
+    for _ in range(20):
+        if psutil.cpu_percent(0.15) < 15:
+            break
+    return time_one(case)
 
 
 def time_cases(execute: Execute, cases: list[Case], folder: Path, slots: int) -> list[float]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dagdispatch import Client
+from tests.support import nursery
 from tests.support.islands import Islands, files_in, write
 from tests.support.laptop import Laptop
 from tests.support.projects import Project
@@ -21,6 +22,7 @@ def home(tmp_path_factory):
     laptop = Laptop(tmp_path_factory.mktemp("laptop"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DAGDISPATCH_HOME", str(laptop.home))
+        nursery.fork_pools(patch)
         with Client() as laptop.client:
             yield laptop
     laptop.close()

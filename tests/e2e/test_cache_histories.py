@@ -10,6 +10,7 @@ import pytest
 
 from dagdispatch import Client
 from tests.chaos.plants import copy_with
+from tests.support import nursery
 from tests.support.environment import seeds
 from tests.support.fleet import ROOT, Fleet
 from tests.support.islands import write
@@ -190,6 +191,7 @@ def server(tmp_path_factory):
 
 def test_locally(laptop, monkeypatch, tmp_path):
     monkeypatch.setenv("DAGDISPATCH_HOME", str(laptop.home))
+    nursery.fork_pools(monkeypatch)
     with Client() as client:
         play(Project(client, tmp_path / "project", ships=False), 3, tmp_path, 4)
 

@@ -17,8 +17,11 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
+from dagdispatch.local import spawning
+
 ROOT = str(Path(__file__).parents[2])
 _COMMAND = [sys.executable, "-m", "dagdispatch"]
+_POOL = "(pool)"
 _READ_AT_START = ("PYTHON", "LC_", "LANG", "TZ", "LD_")
 _line = None
 _sending = threading.Lock()
@@ -71,6 +74,22 @@ def run(command, cwd, env, text=True, timeout=60, **options):
         )
 
 
+def fork_pools(patch):
+    """Start the pools of this process's local runs so too, for tests that make very many."""
+    spawn = spawning._spawn
+
+    def forked(module, home, descriptors, env=None):
+        if module != "pool" or not _suits(_COMMAND, os.environ):
+            return spawn(module, home, descriptors, env)
+        with home.log.open("ab") as log:
+            pool = Fork(
+                [*_COMMAND, _POOL, str(home.root)], "/", dict(os.environ), log, log, descriptors
+            )
+        return threading.Thread(target=pool.wait, daemon=True).start()
+
+    patch.setattr(spawning, "_spawn", forked)
+
+
 def _suits(command, env):
     def early(variables):
         return {
@@ -84,12 +103,14 @@ def _suits(command, env):
 class Fork:
     """As much of a `Popen` as the tests use."""
 
-    def __init__(self, command, cwd, env, output, errors):
+    def __init__(self, command, cwd, env, output, errors, more=()):
         self.args, self.returncode = command, None
         self._news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         orders = json.dumps([command[3:], str(cwd), env]).encode()
         with theirs, _sending:
-            socket.send_fds(_line, [orders], [theirs.fileno(), output.fileno(), errors.fileno()])
+            socket.send_fds(
+                _line, [orders], [theirs.fileno(), output.fileno(), errors.fileno(), *more]
+            )
         self.pid = int(self._news.recv(99))
         self._waiting = threading.Lock()
 
@@ -131,18 +152,21 @@ def _serve(line):
                     os.write(news, b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
                 os.close(news), os.close(ready)
                 continue
-            orders, descriptors, *_ = socket.recv_fds(line, 1 << 20, 3)
+            orders, descriptors, *_ = socket.recv_fds(line, 1 << 20, 4)
             if not orders:
                 sys.exit()
-            news, output, errors = descriptors
+            news, output, errors, *more = descriptors
             if not (pid := os.fork()):
                 os.setsid()
                 os.write(news, b"%d" % os.getpid())
                 os.dup2(output, 1), os.dup2(errors, 2)
                 line.close()
-                os.closerange(3, 1024)
+                for each in more:
+                    os.dup2(each, 3)
+                os.closerange(3 + len(more), 1024)
                 return json.loads(orders)
-            os.close(output), os.close(errors)
+            for each in descriptors[1:]:
+                os.close(each)
             children[os.pidfd_open(pid)] = pid, news
 
 
@@ -162,6 +186,10 @@ def _main():
         stream = open(number, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
         vars(sys).update({name: stream, f"__{name}__": stream})
     tempfile.tempdir = None
+    if words[:1] == [_POOL]:
+        pool = import_module("dagdispatch.local.pool")
+        pool.main(pool.Home(words[1]), 3)
+        return
     sys.path[:0] = [os.getcwd(), *filter(None, [env.get("PYTHONPATH")])]
     sys.argv[1:] = words
     runpy.run_module("dagdispatch", run_name="__main__", alter_sys=True)

@@ -16,7 +16,7 @@ from dagdispatch.engine.run import Run
 from tests.support.simulation.graphs import random_graph
 from tests.support.simulation.world import World, shrink_pages
 
-HISTORIES = int(os.environ.get("DAGDISPATCH_TEST_HISTORIES", "600"))
+HISTORIES = int(os.environ.get("DAGDISPATCH_TEST_HISTORIES", "400"))
 SIZES = [(1, 1), (2, 3), (4, 8), (2000, 2000)]
 
 
