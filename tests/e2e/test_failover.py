@@ -76,9 +76,18 @@ def submitted_and_then_forgotten(fleet, pair, graph):
     return run
 
 
-def await_recovery(fleet):
-    wait_until(lambda: "declared" in fleet.processes[0].log.read_text())
+def locks_after_recovery(fleet, server):
+    """A recovery is stored once the server is accepted. The dispatcher's log tells of it sooner."""
+    keys = fleet.client.session.keys
+
+    def read():
+        with suppress(redis.ConnectionError):  # Sentinel drops the clients of a new master.
+            if server.hget(keys.meta, "server") == str(server.info()["run_id"]).encode():
+                return [server.hkeys(keys.locks)]
+
+    [locks] = wait_until(read, what="the recovery")
     fleet.client.close()
+    return locks
 
 
 @pytest.mark.parametrize("kind", ["ours", "stock"])
@@ -101,8 +110,7 @@ def test_forgotten_work_is_adopted_and_everyone_leaves_the_old_master(fleet, pai
     wait_until(lambda: "a" in fleet.marks.started())
     assert not pair.replica.client().exists(fleet.client.session.keys.run(run.id).records)
     pair.fail_over()
-    await_recovery(fleet)
-    assert pair.replica.client().hkeys(fleet.client.session.keys.locks) == [b"db"]
+    assert locks_after_recovery(fleet, pair.replica.client()) == [b"db"]
     fleet.worker(1)
     finish(fleet, run, graph)
     assert kind == "stock" or run.result("done") == 7
