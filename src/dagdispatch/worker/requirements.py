@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
@@ -21,6 +22,7 @@ from dagdispatch.phrases import quoted, some
 from dagdispatch.state.messages import Shipment
 from dagdispatch.storage.trees import BYTECODE
 from dagdispatch.worker.endings import TaskError
+from dagdispatch.worker.package_index import index_for_uv
 
 WORK_VARIABLE: Final = "_DAGDISPATCH_WORK"
 """The top of an attempt's folder, where its editable requirements are."""
@@ -28,7 +30,6 @@ _EDITABLE: Final = re.compile("-e|--editable")
 _BUILD_LITTER: Final = re.compile(r"\.egg-info/|(^|/)(build|\.pdm-build)/")
 _KEPT_SECONDS: Final = 7 * 86400
 _COMPLETE: Final = "complete"
-_FROM_PIP: Final = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS")
 _FAILURE_SECONDS: Final = 5.0
 """For so long after a failure, other tasks of the run fail without another try."""
 
@@ -80,12 +81,7 @@ class Environments:
 
     def __init__(self, folder: Path, variables: Mapping[str, str]) -> None:
         self._folder = folder
-        from_pip = {f"UV_{n}": variables[f"PIP_{n}"] for n in _FROM_PIP if f"PIP_{n}" in variables}
-        if "UV_DEFAULT_INDEX" in variables:
-            from_pip.pop("UV_INDEX_URL", None)
-        if links := from_pip.get("UV_FIND_LINKS"):
-            from_pip["UV_FIND_LINKS"] = ",".join(links.split())
-        self._variables = from_pip | dict(variables)
+        self._variables = dict(variables)
         self._failure = "", 0.0, ""
 
     def find(self, shipment: Shipment) -> Path | None:
@@ -135,7 +131,9 @@ class Environments:
         self, path: Path, shipment: Shipment, cwd: str, meanwhile: Callable[[], None]
     ) -> None:
         remove_tree(str(path))
-        self._uv(["venv", "--no-project", "--python", sys.executable, str(path)], cwd, meanwhile)
+        variables, flags = index_for_uv(self._variables)
+        uv = partial(self._uv, cwd=cwd, variables=variables, meanwhile=meanwhile)
+        uv(["venv", "--no-project", "--python", sys.executable, str(path)])
         # What the run does not ask for, dagdispatch among it, comes from the worker.
         added = "; ".join(f"site.addsitedir({each!a})" for each in site.getsitepackages())
         Path(packages_in(str(path)), "zz-worker.pth").write_text(f"import site; {added}\n")
@@ -143,11 +141,17 @@ class Environments:
         lines = shipment.requirements
         folders = [each for each in lines if shipment.builds and _is_folder(cwd, each)]
         listed = "".join(f"{line}\n" for line in lines if line not in folders).encode()
-        words = ["pip", "install", "--python", str(path), "--requirement", "-", "--", *folders]
-        self._uv(words, cwd, meanwhile, listed)
+        words = ["pip", "install", *flags, "--python", str(path), "--requirement", "-"]
+        uv([*words, "--", *folders], listed)
 
     def _uv(
-        self, words: list[str], cwd: str, meanwhile: Callable[[], None], given: bytes = b""
+        self,
+        words: list[str],
+        given: bytes = b"",
+        *,
+        cwd: str,
+        variables: Mapping[str, str],
+        meanwhile: Callable[[], None],
     ) -> None:
         from uv import find_uv_bin
 
@@ -157,7 +161,7 @@ class Environments:
             process = subprocess.Popen(
                 [find_uv_bin(), "--quiet", "--color", "never", *words],
                 cwd=cwd,
-                env=self._variables,
+                env=variables,
                 stdin=listed,
                 stdout=output,
                 stderr=output,
