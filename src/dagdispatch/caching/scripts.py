@@ -1,5 +1,6 @@
 """Reading from a command's text which scripts it starts, and which variables they name."""
 
+import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import Final
 from dagdispatch.caching.disks import Files, is_a_file
 
 LONGEST: Final = 1 << 20
-_MOST_SCRIPTS: Final = 200
+_MOST_SCRIPTS: Final = 10_000
 
 _PATH: Final = r"""(?:"[^"\n$]+"|'[^'\n]+'|[\w./+@-]+)"""
 _START: Final = (
@@ -30,7 +31,8 @@ _A_SCRIPT: Final = re.compile(
 )
 _SIGNS: Final = re.compile(r"/|\.(?:sh|bash|py|js|mjs|cjs|rb|pl|R|awk)\b|" + _INTERPRETER)
 _IMPORT: Final = re.compile(
-    r"(?:^|[;:\"'])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+\(?\s*([\w., \t]+)"
+    r"(?:^|[;:\"'])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+"
+    r"(\((?:[\w\s,]|#[^\n]*+)*+|(?:[\w., \t]|\\\n)+)"
     r"|\bpython[\d.]* +-m +([\w.]+)",
     re.MULTILINE,
 )
@@ -78,7 +80,8 @@ def _named(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     paths = [*_unquoted(word for pair in _STARTED.findall(text) for word in pair)]
     paths += _A_SCRIPT.findall(text)
     for package, names, main in _IMPORT.findall(text) if "import" in text or "-m" in text else ():
-        inner = (f"{package}.{name.split()[0]}" for name in names.split(",") if name.strip())
+        listed = re.sub(r"#.*|[(\\]", "", names).split(",")
+        inner = (f"{package}.{name.split()[0]}" for name in listed if name.strip())
         for module in filter(None, (package, main, *inner)):
             path = "../" * max(len(package) - len(package.lstrip(".")) - 1, 0)
             for name in filter(None, module.split(".")):
@@ -111,11 +114,14 @@ def started_by(
         folders |= dict.fromkeys(entered)
         bases = dict.fromkeys(("", folder, *folders))
         for path in (normpath(join(base, each.lstrip("/"))) for each in named for base in bases):
-            if path in scripts or len(texts) > _MOST_SCRIPTS or len(path) > 1000:
+            if path in scripts or len(path) > 1000:
                 continue
             scripts[path] = _description(files, path)
             if is_a_file(scripts[path]) and b"\0" not in (data := files.read(path, LONGEST)):
                 texts.append((data.decode(errors="replace"), dirname(path)))
+            if len(texts) > _MOST_SCRIPTS + 1:
+                reason = f"the command leads to more than {_MOST_SCRIPTS:,} scripts"
+                raise OSError(errno.E2BIG, reason, path)
     return scripts, variables
 
 
