@@ -137,6 +137,16 @@ def test_a_skip_lets_the_next_go_and_a_deleted_failure_does_not(fleet):
     assert lines(fleet, "yearly") == ["2002-01-01", "2003-01-01", "2004-01-01"]
 
 
+def test_a_run_holds_up_a_later_one_however_many_skips_lie_between(fleet, monkeypatch):
+    monkeypatch.setattr("dagdispatch.state.order._MOST_SKIPS", 1)
+    add(fleet, Graph("seldom").add_node("publish", external=True, in_order=True), NEW_YEAR)
+    backfill = fleet.client.backfill("seldom", "2001-01-01", "2003-01-01", max_runs=3)
+    held_up(fleet, "seldom@2003", "2002-01-01")
+    fleet.client.run("seldom@2002").mark("publish", "skipped")
+    held_up(fleet, "seldom@2003", "2001-01-01")
+    backfill.cancel()
+
+
 def test_a_follower_waits_for_all_and_runs_again_when_one_is_redone(fleet):
     client = fleet.client
     add(fleet, Graph("north").add_node("a"), NEW_YEAR)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import count
 from typing import Final, Literal, NamedTuple
 
 from dagdispatch.model.rules import counts_as
@@ -15,6 +16,7 @@ from dagdispatch.state.stored import RunInfo
 from dagdispatch.state.ticks import TickRecord, basis_of
 
 _MOST_SKIPS: Final = 100
+"""Further back than so many ticks, only runs that have not ended are looked at."""
 
 
 class Holdup(NamedTuple):
@@ -42,7 +44,10 @@ class Order:
         """Of those that have to wait. Beyond a skip, only what has yet to end holds one up."""
         found, origin = dict[str, Holdup](), info.origin
         name, tick = (origin.schedule, origin.previous) if origin else ("", None)
-        for skips in range(_MOST_SKIPS):
+        for skips in count():
+            if tick and skips >= _MOST_SKIPS:
+                going = entry.schedule.going if (entry := self._get(name)) else ()
+                tick = max((each.tick for each in going if each.tick <= tick), default=None)
             if not (tasks and tick):
                 break
             coming, record = self._outlook(name, tick)
