@@ -17,6 +17,7 @@ from benchmarks.stack import Row, rates_row, running, succeed
 from benchmarks.timing import Case, Timer, in_turn, seconds, timer
 from dagdispatch import Graph
 from tests.support.fleet import Fleet
+from tests.support.released import RELEASED
 
 LAYERED = Case("layered", 5000)
 Keys = Callable[[int, list[str], list[Any]], dict[str, Any]]
@@ -82,7 +83,7 @@ def large_fleet() -> Iterator[Row]:
     with fleet(released=False) as now, fleet(released=True) as released:
         taken, before = in_turn(case, now, released, rounds=3)
     name = "10,000 capped calls of 50 ms, on ten workers of 50 slots"
-    yield rates_row(name, case, taken, {peers.RELEASED: before}, 2)
+    yield rates_row(name, case, taken, {RELEASED: before}, 2)
 
 
 def write_file(path: Path, tasks: int) -> Path:
@@ -116,5 +117,5 @@ def large_file() -> Iterator[Row]:
         ("its peak of memory", peak / 1e9, peak_before / 1e9, "{:.2f} GB"),
     ):
         name, ratio = f"`submit` of a million-task file: {what}", mine / theirs
-        beside = f"{peers.RELEASED} {form.format(theirs)}"
+        beside = f"{RELEASED} {form.format(theirs)}"
         yield Row(name, form.format(mine), beside, f"{ratio:.2f}", "at most 0.5", ratio <= 0.5)

@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from benchmarks.timing import Case, Timer
+from tests.support.released import unpack_released
 
 RAY = "ray==2.61.0"
 DASK = "dask[distributed]==2026.11.0"
-RELEASED = "87c3ba7"
 _ROOT = Path(__file__).parents[2]
 
 
@@ -62,8 +62,7 @@ def source_of(released: bool) -> Iterator[dict[str, str]]:
     """The variables with which Python imports the released dagdispatch, or this one."""
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
         if released:
-            archive = subprocess.check_output(["git", "archive", RELEASED, "src"], cwd=_ROOT)
-            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+            unpack_released(folder)
             subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
         yield {"PYTHONPATH": f"{folder}/src{os.pathsep}{_ROOT}"}
 

@@ -9,10 +9,9 @@ import pytest
 from dagdispatch import ServerError, load
 from dagdispatch.state.migration import migrate
 from tests.stored_format import dump
-from tests.support.fleet import ROOT
+from tests.support.released import unpack_released
 from tests.support.waiting import wait_until
 
-RELEASED = "87c3ba7"
 FILES = {
     "child.yaml": "[{id: x, call: 'builtins:abs', args: [-7]}, {id: y, run: 'true', dependsOn: x}]",
     "done.yaml": "[{id: sub, graph: child.yaml}, {id: say, run: 'echo hi', cache: {}}]",
@@ -32,11 +31,11 @@ FILES = {
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """The variables that make Python run the released code."""
-    archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this copy does not have the project's history")
     folder = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    try:
+        unpack_released(folder)
+    except subprocess.CalledProcessError:
+        pytest.skip("this copy does not have the project's history")
     return {"PYTHONPATH": str(folder / "src")}
 
 

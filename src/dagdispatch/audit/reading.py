@@ -108,8 +108,8 @@ class AuditReader:
         """The tokens of RQ jobs that a worker could claim, though they are not in flight."""
         queues = {*at.fleet.slots(), *(job.queue for job in at.jobs.values())}
         lists = self._channel.call(*(("LRANGE", self._keys.offers(q), 0, -1) for q in queues))
-        offered = [job.decode().removeprefix(JOB_PREFIX) for jobs in lists for job in jobs]
-        return sorted(self._claimable(sorted(set(offered) - set(self._listed(offered)))))
+        queued = [job.decode().removeprefix(JOB_PREFIX) for jobs in lists for job in jobs]
+        return sorted(self._claimable(sorted(set(queued) - set(self._listed(queued)))))
 
     def _listed(self, tokens: Sequence[str]) -> list[str]:
         found = self._channel.fields(self._keys.jobs, tokens)

@@ -23,7 +23,7 @@ def find_stalls(at: FleetReading, runs: Sequence[RunReading]) -> Iterator[Findin
     for run in runs:
         if run.header.ended is None and not run.header.reset:
             held = bool(run.info.shipment.snapshot and at.fleet.queues_without_storage())
-            yield from _offer(admission, run, at.fleet.now, held=held)
+            yield from _add_ready(admission, run, at.fleet.now, held=held)
     reserved = {(limit.kind, limit.name) for limit in at.limits if limit.reserved_for}
     for allocation in admission.admit():
         demand = allocation.demand
@@ -47,7 +47,7 @@ def _slots(at: FleetReading) -> Counter[str]:
     return slots
 
 
-def _offer(
+def _add_ready(
     admission: Admission[tuple[str, str]], run: RunReading, now: float, *, held: bool
 ) -> Iterator[Finding]:
     """Tell admission of a run's jobs and ready tasks, and name what needs no slot to move on."""

@@ -18,7 +18,7 @@ from dagdispatch.queries.files import ChangedFile, TaskFiles
 from dagdispatch.queries.following import attempt_of
 from dagdispatch.queries.mirror import Mirrors
 from dagdispatch.queries.results import has_json
-from dagdispatch.queries.steering import offered_for_run, offered_for_task
+from dagdispatch.queries.steering import actions_for_run, actions_for_task
 from dagdispatch.queries.views import TaskView, Why
 from dagdispatch.storage.views import Memory
 
@@ -29,7 +29,7 @@ class Panel(NamedTuple):
     view: TaskView
     why: Why
     attempt: int
-    offered: dict[str, str]
+    possible: dict[str, str]
     files: list[ChangedFile]
     no_files: str | None
     """Why they cannot be listed."""
@@ -66,7 +66,7 @@ def run_page(run: RunHandle, mirrors: Mirrors, trees: Memory, selection: Selecti
             parts["timeline"] = chart(mirror, selection, report, overview)
         else:
             parts["listed"] = paged(mirror.by_urgency(selection.matches(mirror)))
-        parts |= {"offered": offered_for_run(header, mirror), "lost": fleet.lapsed}
+        parts |= {"possible": actions_for_run(header, mirror), "lost": fleet.lapsed}
         return render_template(
             "run.html",
             overview=overview,
@@ -92,5 +92,5 @@ def _side(run: RunHandle, header: Header, trees: Memory, selection: Selection) -
         files, no_files = [], str(error)
     why = run.why(view.id)
     is_json = view.result is not None and has_json(run.session.runs.reader.result(run.id, view.id))
-    offered = offered_for_task(header, view, why)
-    return {"panel": Panel(view, why, attempt, offered, files, no_files, is_json)}
+    possible = actions_for_task(header, view, why)
+    return {"panel": Panel(view, why, attempt, possible, files, no_files, is_json)}

@@ -76,7 +76,8 @@ class LoadedRuns:
             info.project or info.id,
         )
         shipped = bool(info.shipment.snapshot)
-        self.codecs[info.id] = RunCodec(Raw(encode(context)), source.values, shipped)
+        has_shipment = shipped or bool(info.shipment.requirements)
+        self.codecs[info.id] = RunCodec(Raw(encode(context)), source.values, shipped, has_shipment)
         self.command_cursors[info.id] = summary.cursor
 
     def forget(self, run: str) -> RunInfo:

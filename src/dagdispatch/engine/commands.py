@@ -11,7 +11,7 @@ from dagdispatch.engine.run import PAGE, Run, Slices, pages
 from dagdispatch.errors import NotFoundError, RefusedError
 from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.records import NO_NOTES, Claim, Header, Notes, Record, Reset, stamp_of
-from dagdispatch.model.rules import RUN
+from dagdispatch.model.rules import RUN, stays_on_retry
 from dagdispatch.model.seen import require_seen
 from dagdispatch.model.states import (
     BLOCKED,
@@ -280,19 +280,11 @@ def _affected(run: Run, reset: Reset) -> Generator[None, None, dict[Node, bool]]
 
 
 def _is_to_be_retried(node: Node) -> bool:
-    return node.state in (FAILED, BLOCKED, CANCELLED) and not _stays(node)
-
-
-def _stays(node: Node) -> bool:
-    """A tolerated failure stays, for its consumers have used it; so does all of a marked group."""
-    if node.state == FAILED and node.policy.task.allow_failure:
-        return True
-    owner = node.group.owner
-    return owner is not None and any(
-        (each.notes.how == "marked" and each.state != FAILED)
-        or (each.policy.task.allow_failure and node.state != CANCELLED)
-        for each in owner.lineage()
-    )
+    if node.state not in (FAILED, BLOCKED, CANCELLED):
+        return False
+    above = node.group.owner.lineage() if node.group.owner else ()
+    owners = ((each.state, each.notes.how, each.policy.task.allow_failure) for each in above)
+    return not stays_on_retry(node.state, node.policy.task.allow_failure, owners)
 
 
 def _reset_one(run: Run, node: Node, *, asked: bool, replaced: bool) -> None:

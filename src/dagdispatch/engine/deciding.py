@@ -1,4 +1,4 @@
-"""What becomes of a pending task: it waits, ends without running, expands, or is offered a slot."""
+"""What becomes of a pending task: it waits, ends without running, expands, or goes to admission."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Final
@@ -46,7 +46,7 @@ def consider(run: Run, node: Node) -> None:
         elif node.policy.resolved:
             run.unresolved.append(node)
         else:
-            offer(run, node)
+            make_ready(run, node)
     elif verdict is None:
         if notes.ready_at is not None:  # A reset has put back something that it waits for.
             run.annotate(node, notes._replace(ready_at=None))
@@ -103,7 +103,7 @@ def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> Slices | None
     except DagDispatchError as error:
         run.settle(node, FAILED, node.notes._replace(error=str(error)))
         return None
-    offer(run, node)
+    make_ready(run, node)
     return None
 
 
@@ -188,7 +188,7 @@ def sort(run: Run, group: Group) -> Slices:
         node.order = within if group.owner else with_rank(order, place)
 
 
-def offer(run: Run, node: Node) -> None:
+def make_ready(run: Run, node: Node) -> None:
     """A task may go ahead: its rule and its `when` hold. Raises `PluginError`."""
     policy, context = node.policy, run.context
     if run.header.forgotten and node.attempts < run.header.forgotten.get(node.id, 0):

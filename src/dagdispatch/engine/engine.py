@@ -15,8 +15,9 @@ from typing import Any, Concatenate, Final, NamedTuple, ParamSpec, TypeVar
 from dagdispatch.engine import commands, deciding, fingerprints, jobs, polls
 from dagdispatch.engine.changes import Changes, NewJob
 from dagdispatch.engine.context import Context, LiveJob, Timer
-from dagdispatch.engine.nodes import ANY, LONGEST_BATCH, PLAIN, SMALL
+from dagdispatch.engine.nodes import ANY, PLAIN, SMALL
 from dagdispatch.engine.outline import outline
+from dagdispatch.engine.pace import LONGEST_BATCH
 from dagdispatch.engine.run import PAGE, Later, Run, Slices, Source
 from dagdispatch.errors import UsageError
 from dagdispatch.model.labels import cut
@@ -194,7 +195,7 @@ class Engine:
     def adopt(self, job: ForgottenJob) -> bool:
         """Take on a forgotten job, if its tasks are where they were, with the same inputs.
 
-        Offer jobs in the order of their fences, each once its run `is_settled`, before any is
+        Pass jobs in the order of their fences, each once its run `is_settled`, before any is
         admitted. Then `survey` the runs.
         """
         return job.run in self._runs and jobs.adopt(self._runs[job.run], job)
@@ -484,7 +485,7 @@ class Engine:
             if run.unresolved:
                 self._resolving[run] = None
             if run.agenda or run.unresolved:
-                # Until all that is ready has been offered, the best of it is not known.
+                # Until all that is ready has reached admission, the best of it is not known.
                 run.queues.paused = self._cut_short = True
                 context.stirred[run.id] = None
             elif not (run.root.unfinished or run.queues.in_flight):

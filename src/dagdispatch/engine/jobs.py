@@ -170,12 +170,12 @@ def time_out(run: Run, node: Node) -> None:
         run.context.timers.set(("time out", node), now + 1)
         if len(live.tasks) == 1 and not live.stopping:
             run.stop_job(live)
-    elif node.state == PENDING and (node.policy.task.external or _is_offered(run, node)):
+    elif node.state == PENDING and (node.policy.task.external or _is_in_admission(run, node)):
         run.withdraw(node)
         fail_unanswered(run, node)
 
 
-def _is_offered(run: Run, node: Node) -> bool:
+def _is_in_admission(run: Run, node: Node) -> bool:
     """A polled task that is still on its way to admission is found overdue there."""
     return node.decided and node not in run.unresolved
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, Final
 
+from dagdispatch.engine.pace import Pace
 from dagdispatch.errors import UsageError
 from dagdispatch.model import plugins
 from dagdispatch.model.demand import TINY, Demand
@@ -24,10 +25,6 @@ _WEIGHT_SHIFT: Final = _PATH_SHIFT + 40
 RANK_SHIFT: Final = _WEIGHT_SHIFT + 40
 _FIELD: Final = (1 << 40) - 1
 _WITHIN_RANK: Final = (1 << RANK_SHIFT) - 1
-BATCH_SECONDS: Final = 0.024
-SHORT: Final = 0.1
-LONGEST_BATCH: Final = 0.5
-JOBS_A_SECOND: Final = 1000
 MOVE_BYTES: Final = 4096
 """Storing so many bytes counts as one transition, in the bound on a step."""
 _HEAVIEST_IN_A_BATCH: Final = 16
@@ -44,36 +41,6 @@ def member_order(weight: float, path: int, position: int) -> int:
 
 def with_rank(order: int, rank: int) -> int:
     return rank << RANK_SHIFT | order & _WITHIN_RANK
-
-
-class Pace:
-    """How long one kind of task has been taking, and so how many of them make one job."""
-
-    __slots__ = ("_longest_batch", "_longest_task", "batch", "mean", "seen")
-
-    def __init__(self, *, polled: bool = False) -> None:
-        """Polls come due together, again and again, and nobody waits on their "not yet"."""
-        self._longest_task, self._longest_batch = (
-            (SHORT, 2 * SHORT) if polled else (TINY, BATCH_SECONDS)
-        )
-        self.mean = 0.0
-        self.seen = 0
-        self.batch = 0
-
-    def observe(self, seconds: float, tasks: int) -> None:
-        # One very long task must not hide for long that the others are tiny.
-        sample = min(seconds / tasks, 10 * TINY)
-        self.mean += (sample - self.mean) * (tasks / (tasks + 4) if self.seen else 1)
-        self.seen += tasks
-        fitting = int(self._longest_batch / max(self.mean, 1e-6))
-        self.batch = 0 if self.mean > self._longest_task else max(1, min(fitting, self.seen))
-
-    def batch_among(self, at_once: float, timeout: float | None) -> int:
-        """Of a task that is not tiny, but so short that so many slots outrun the dispatcher."""
-        if not self.seen or self.mean > SHORT or (timeout and timeout < 2 * LONGEST_BATCH):
-            return 0
-        fitting = min(int(min(at_once / JOBS_A_SECOND, LONGEST_BATCH) / self.mean), self.seen)
-        return fitting if fitting > 1 else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,7 +194,7 @@ class Node:
         """Those of the dependencies that have ended."""
         self.upstream: Upstream | None = None
         self.ready = 0.0
-        """When it was last offered for admission."""
+        """When it was last handed to admission."""
         self.decided = False
         """Its rule has held, and it waits for something else."""
 

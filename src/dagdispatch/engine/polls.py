@@ -7,7 +7,7 @@ from dagdispatch.engine.changes import RawEvent
 from dagdispatch.engine.nodes import Node
 from dagdispatch.model.records import Notes
 from dagdispatch.model.results import PACKED, read_result
-from dagdispatch.model.states import FAILED, IN_FLIGHT, PENDING, SUCCESS, Detail
+from dagdispatch.model.states import FAILED, IN_FLIGHT, NOT_YET_EXIT_CODE, PENDING, SUCCESS, Detail
 
 NOT_YET: Final = "not yet"
 _COARSEST: Final = 2.0
@@ -16,7 +16,7 @@ _COARSEST: Final = 2.0
 
 def says_not_yet(node: Node, ending: str, detail: Detail) -> bool:
     if ending == FAILED:
-        return detail.exit_code == 1
+        return detail.exit_code == NOT_YET_EXIT_CODE
     if ending != SUCCESS or not (node.policy.calls and (result := detail.result)):
         return False
     return (read_result(result).json if result.startswith(PACKED) else result) == "false"

@@ -105,9 +105,18 @@ def expand(value: Any, lookup: Lookup) -> Any:
 
 
 def expand_patterns(written: Sequence[str], lookup: Lookup) -> list[str]:
-    """A reference to a list stands for its items."""
-    values = (expand(each, lookup) for each in written)
-    return [as_text(v) for each in values for v in (each if isinstance(each, list) else [each])]
+    return texts_of([expand(each, lookup) for each in written])
+
+
+def texts_of(value: Any) -> list[str]:
+    """A value as a flat list of texts, so that a reference to a list stands for its items.
+
+    >>> texts_of(["a", [1, ["b"]]])
+    ['a', '1', 'b']
+    """
+    if isinstance(value, list):
+        return [text for each in value for text in texts_of(each)]
+    return [as_text(value)]
 
 
 def map_templates(value: Any, change: Callable[[str], Any]) -> Any:

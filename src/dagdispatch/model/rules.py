@@ -1,6 +1,6 @@
 """Trigger rules: what the endings of a task's dependencies mean for the task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import product
 from typing import Final, NamedTuple
@@ -90,3 +90,17 @@ def _foregone(trigger: str, seen: tuple[bool, ...], unfinished: int) -> str | No
     if len(verdicts) > 1 or (RUN in verdicts and trigger not in START_EARLY):
         return None
     return verdicts.pop()
+
+
+def stays_on_retry(
+    state: str, allow_failure: bool, owners: Iterable[tuple[str, str | None, bool]]
+) -> bool:
+    """Whether `retry` leaves a task that failed, was blocked or was cancelled as it is.
+
+    A tolerated failure stays, since its consumers have used it. So does all of a marked group.
+    `owners` gives the state, `how` and `allowFailure` of each task that it is a member of.
+    """
+    return (state == FAILED and allow_failure) or any(
+        (how == "marked" and its_state != FAILED) or (tolerates and state != CANCELLED)
+        for its_state, how, tolerates in owners
+    )

@@ -39,6 +39,9 @@ STOPPED: Final = "stopped"
 LOST: Final = "lost"
 """Its worker died, or was cut off and killed it."""
 
+NOT_YET_EXIT_CODE: Final = 1
+"""With this, a task that has `poll` asks to be run again later."""
+
 
 class Detail(NamedTuple):
     """What an attempt has to say beyond a plain success."""

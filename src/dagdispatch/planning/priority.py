@@ -1,4 +1,4 @@
-"""The order in which ready tasks are offered a slot, and the search for a better one."""
+"""The order in which ready tasks get a slot, and the search for a better one."""
 
 from collections.abc import Mapping, Sequence
 from math import exp

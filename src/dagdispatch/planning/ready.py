@@ -52,7 +52,7 @@ class Gate:
                 self._admission.hold(self._queues, Demand.of(tasks[id]))
                 self._holders.update(dict.fromkeys(tasks[id].mutex, id))
 
-    def offer(self, task: Task, rank: int) -> None:
+    def add(self, task: Task, rank: int) -> None:
         self._admission.offer(self._queues, Demand.of(task, "any"), task.id, rank, 0)
 
     def admit(self, limit: int | None) -> list[Allocation[str]]:
@@ -113,7 +113,7 @@ def get_ready(
     tasks = list(wanted.tasks.values())
     for at in ready:
         if passes(tasks[at]):
-            gate.offer(tasks[at], order[at])
+            gate.add(tasks[at], order[at])
     return [allocation.items[0] for allocation in gate.admit(limit)]
 
 

@@ -86,7 +86,7 @@ class Traversal:
 
     def _through_gate(self, ready: list[int], limit: int | None) -> list[int]:
         for task in ready:
-            self._gate.offer(self._tasks[task], self._ranks[task])
+            self._gate.add(self._tasks[task], self._ranks[task])
         allocations = {allocation.items[0]: allocation for allocation in self._gate.admit(limit)}
         self._allocations.update(allocations)
         self._at_gate += len(ready) - len(allocations)

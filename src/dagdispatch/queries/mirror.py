@@ -10,6 +10,7 @@ from typing import Final
 
 from dagdispatch.collector import collector_paused
 from dagdispatch.model.records import Event, Record, member_ids
+from dagdispatch.model.rules import stays_on_retry
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, FINISHED, IN_FLIGHT
 from dagdispatch.queries.report import TimeReport, read_pauses, summarize
 from dagdispatch.queries.shape import Shape
@@ -69,22 +70,21 @@ class Mirror(RunSnapshot):
     @cached_property
     def has_undone(self) -> bool:
         """Whether `retry` would find a task to run again."""
-        return not all(map(self._is_tolerated, self._undone()))
+        return not all(
+            stays_on_retry(
+                self.records[id].state, self.rows[id].task.allow_failure, self._owners(id)
+            )
+            for id in self._undone()
+        )
 
     def _undone(self) -> Iterator[str]:
         return (task for task, each in self.records.items() if each.state in _UNDONE)
 
-    def _is_tolerated(self, task: str) -> bool:
-        state, row = self.records[task].state, self.rows[task]
-        if state == FAILED and row.task.allow_failure:
-            return True
+    def _owners(self, task: str) -> Iterator[tuple[str, str | None, bool]]:
+        row = self.rows[task]
         while row.group is not None:
-            owner, row = self.records[row.group], self.rows[row.group]
-            if owner.notes.how == "marked" and owner.state != FAILED:
-                return True
-            if row.task.allow_failure and state != CANCELLED:
-                return True
-        return False
+            record, row = self.records[row.group], self.rows[row.group]
+            yield record.state, record.notes.how, row.task.allow_failure
 
     def ending(self, task: str, attempt: int) -> Event | None:
         """How an earlier attempt ended, unless that event has been trimmed."""

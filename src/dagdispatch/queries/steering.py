@@ -7,7 +7,7 @@ from dagdispatch.queries.mirror import Mirror
 from dagdispatch.queries.views import TaskView, Why
 
 
-def offered_for_run(header: Header, mirror: Mirror) -> dict[str, str]:
+def actions_for_run(header: Header, mirror: Mirror) -> dict[str, str]:
     """Each action that would do something, with what the request must carry as seen."""
     actions = []
     if not _is_stopping(header) and (header.state == CANCELLED or mirror.has_undone):
@@ -19,7 +19,7 @@ def offered_for_run(header: Header, mirror: Mirror) -> dict[str, str]:
     return dict.fromkeys(actions, seen_of(header))
 
 
-def offered_for_task(header: Header, view: TaskView, why: Why) -> dict[str, str]:
+def actions_for_task(header: Header, view: TaskView, why: Why) -> dict[str, str]:
     seen = seen_of(header, view.state)
     if awaits_approval(view, why):
         return {"approve": seen, "reject": seen}

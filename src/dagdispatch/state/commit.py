@@ -44,6 +44,8 @@ class RunCodec(NamedTuple):
     context: Raw
     values: SharedValues
     shipped: bool = False
+    has_shipment: bool = False
+    """See `JobPayload`."""
 
 
 class Commit:
@@ -249,8 +251,10 @@ class Commit:
         ]
         rate = (job.demand.category, job.period) if job.period else None
         head = job.token, job.run, job.quick, new.guarded, job.fence, codec.context
-        tail = new.upstream, new.fresh, job.placement and job.placement.devices, new.seconds
-        payload = encode((*head, attempts, job.issued, rate, new.views, new.cleans_up, *tail))
+        payload = encode((
+            *head, attempts, job.issued, rate, new.views, new.cleans_up, new.upstream, new.fresh,
+            job.placement and job.placement.devices, new.seconds, codec.has_shipment,
+        ))  # fmt: skip
         kind = "quick" if job.quick else "cleanup" if new.cleans_up else "plain"
         listed = not job.placement and queue not in self.hidden
         for call in keys.rq.enqueue(

@@ -91,6 +91,8 @@ class JobPayload(Struct, array_like=True, gc=False):
     devices: dict[str, list[str]] | None = None
     """Those that it was given, if it has `requests`."""
     seconds: float = 0.0
+    has_shipment: bool = False
+    """Its run brings a snapshot or requirements. A slot can tell without decoding `context`."""
     site: Site | None = None
     """Set by the slot for its processes, as the next is."""
     revision: int = 0

@@ -5,6 +5,7 @@ A small file lies in a *pack* with its neighbours, and a large one in blobs of i
 
 import json
 import os
+import re
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,9 @@ WORK: Final = "work"
 """Every path in a tree begins with this, for the graph's folder, or with the next."""
 RUN_DIR: Final = "run"
 BYTECODE: Final = "__pycache__"
+SLOTS_FOLDER: Final = "dagdispatch-work"
+"""Attempts see their folders at numbered paths inside a temporary folder of this name."""
+SLOT_PATH: Final = re.compile(rf"/(?:.*/)?{SLOTS_FOLDER}(?:-[0-9]+)*/[0-9]+")
 
 FILE, FOLDER, LINK, GONE = "f", "d", "l", "x"
 

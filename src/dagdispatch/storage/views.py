@@ -19,6 +19,7 @@ from dagdispatch.storage.trees import (
     GONE,
     LINK,
     RUN_DIR,
+    SLOT_PATH,
     WORK,
     Entry,
     Tree,
@@ -31,7 +32,7 @@ _REMEMBERED: Final = 500_000
 _CACHE_TAG: Final = "CACHEDIR.TAG"
 _MOST_NAMES: Final = 50
 """Links in a circle give a path any number of them."""
-_A_SLOTS_PATH: Final = re.compile(r"^/.*/dagdispatch-work[-0-9]*/[0-9]+/")
+_A_SLOTS_PATH: Final = re.compile(f"{SLOT_PATH.pattern}/")
 _PLAIN_FOLDER: Final = Entry(FOLDER, 0o755)
 
 Wanted = Callable[[Collection[str], Mapping[str, str]], set[str]]

@@ -12,7 +12,7 @@ from dagdispatch.manifest.listers import LISTS
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.expansion import lookup_for
 from dagdispatch.model.records import Record, Row
-from dagdispatch.model.references import expand
+from dagdispatch.model.references import expand, texts_of
 from dagdispatch.model.results import loaded
 from dagdispatch.model.states import SUCCESS
 from dagdispatch.model.task import Task
@@ -40,7 +40,7 @@ class Lists:
         """In a shipped run, of which these paths were edited."""
         for task, given in self._with_arguments():
             folder = normpath(join(WORK, task.cwd or "."))
-            if Sources("", folder, listing.texts_of(given), (), (), {}).include(paths, links):
+            if Sources("", folder, texts_of(given), (), (), {}).include(paths, links):
                 yield task.id
 
     def changed_here(self) -> Iterator[str]:

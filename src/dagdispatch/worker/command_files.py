@@ -22,12 +22,16 @@ class ReusedFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._last: tuple[object, ...] = ()
+        self._head = b""
+        self._version: tuple[int, ...] = ()
         with suppress(OSError):  # A process that was killed may have left a pipe there.
             os.unlink(path)
 
     def write(self, head: bytes, tail: bytes = b"") -> None:
-        """A long `head` is written only if it is not there yet."""
+        """Make the file hold `head + tail`. What is there already is not written again.
+
+        A short file is read back to check that. A long one is judged by its size and time.
+        """
         # Truncating to nothing first would make ext4 write the file to disk on close.
         try:
             descriptor = os.open(self.path, os.O_RDWR)
@@ -35,13 +39,16 @@ class ReusedFile:
             make_private(os.path.dirname(self.path))
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o700)
         try:
-            size, is_long = os.lseek(descriptor, 0, os.SEEK_END), len(head) > _LONG
-            kept = is_long and self._last == (head, *_version(descriptor))
+            same, is_long = head == self._head, len(head) > _LONG
+            if same and not (tail or is_long) and os.pread(descriptor, len(head) + 1, 0) == head:
+                return
+            size = os.lseek(descriptor, 0, os.SEEK_END)
+            kept = same and is_long and self._version == _version(descriptor)
             os.lseek(descriptor, len(head) if kept else 0, os.SEEK_SET)
             write_all(descriptor, tail if kept else head + tail)
             if size > len(head) + len(tail):
                 os.ftruncate(descriptor, len(head) + len(tail))
-            self._last = (head, *_version(descriptor)) if is_long else ()
+            self._head, self._version = head, _version(descriptor) if is_long else ()
         finally:
             os.close(descriptor)
 
@@ -75,8 +82,8 @@ class CommandFiles:
 
             if any(needs_storage(each.result) for each in given.values()):
                 with ExitStack() as pipes:
-                    _offer(pipes, self.inputs, inputs)
-                    _offer(pipes, self.task, lambda: _with_key(inputs()) + tail)
+                    _serve_on_demand(pipes, self.inputs, inputs)
+                    _serve_on_demand(pipes, self.task, lambda: _with_key(inputs()) + tail)
                     yield
                 return
             final = context.basis is not None
@@ -91,7 +98,7 @@ def _with_key(inputs: bytes) -> bytes:
     return b'{"inputs": ' + inputs
 
 
-def _offer(pipes: ExitStack, file: ReusedFile, content: Callable[[], bytes]) -> None:
+def _serve_on_demand(pipes: ExitStack, file: ReusedFile, content: Callable[[], bytes]) -> None:
     pipes.callback(OnDemandFile(file.path, content).close)
 
 

@@ -89,7 +89,7 @@ class SlotFiles:
 
     def for_job(self, job: JobPayload, raw: bytes, monitor: Monitor) -> "JobFiles | None":
         """None if it has nothing to do with files."""
-        if job.upstream or b'"shipment":{"' in raw or any(sign in raw for sign in _SIGNS):
+        if job.upstream or job.has_shipment or any(sign in raw for sign in _SIGNS):
             self._last_used = time.monotonic()
             return JobFiles(self, job, raw, monitor)
         return None
@@ -194,7 +194,7 @@ class JobFiles:
         return count
 
     def payload(self, attempts: list[Attempt]) -> bytes:
-        """Call before each offer, since a process that was retired may have left files."""
+        """The job for a process. Make it anew for each: a retired one may have left files."""
         slot, shipment, site, revision = self._slot, self._shipment, None, 0
         if shipment.snapshot:
             if not slot.paths.held or not (slot.workspace and slot.workspace.watch.is_quiet()):

@@ -7,7 +7,7 @@ from typing import Any
 
 from dagdispatch.errors import UsageError
 from dagdispatch.model.expansion import MAX_ITEMS
-from dagdispatch.model.references import as_text
+from dagdispatch.model.references import as_text, texts_of
 from dagdispatch.phrases import quoted
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.worker.endings import TaskError
@@ -34,13 +34,6 @@ def lines(path: Any, folder: str = ".") -> list[str]:
         raise TaskError(f"cannot read the lines of {quoted(path)}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise TaskError(f"cannot read the lines of {quoted(path)}: save it as UTF-8") from None
-
-
-def texts_of(given: Any) -> list[str]:
-    """A reference to a list stands for its items."""
-    if isinstance(given, list):
-        return [text for each in given for text in texts_of(each)]
-    return [as_text(given)]
 
 
 def _limited(items: Iterable[str], what: str) -> list[str]:

@@ -213,17 +213,20 @@ class JobMonitor:
     def _run_in_turn(
         self, end: int, payload: Callable[[list[Attempt]], bytes], raw: bytes | None = None
     ) -> None:
-        """Offer the attempts up to `end` until a process has run them. `raw` is all of the job."""
+        """Try one process after another until one has run the attempts up to `end`.
+
+        `raw` is the whole job, already encoded, which saves a call of `payload`.
+        """
         processes, passed_by = self._processes, list[SlotProcess]()
         while True:
             process, done = processes.first(but=passed_by), len(self._outcomes)
             # Once the running task may have been announced, those behind it are no longer ours.
             early = raw or monotonic() < self._announce_at
             attempts = self._job.attempts[done : end if early else done + 1]
-            offered, raw = raw or payload(attempts), None
+            encoded, raw = raw or payload(attempts), None
             if len(attempts) > 1 and self._posted:
-                offered = payload(attempts := attempts[:1])
-            answer = self._offer(process, attempts, offered)
+                encoded = payload(attempts := attempts[:1])
+            answer = self._send(process, attempts, encoded)
             processes.settle(process, answer)
             if answer not in (wire.READY, wire.PASSED, wire.STALE):
                 return
@@ -232,7 +235,7 @@ class JobMonitor:
             if answer == wire.PASSED:
                 passed_by.append(process)
 
-    def _offer(self, process: SlotProcess, attempts: list[Attempt], raw: bytes) -> bytes | None:
+    def _send(self, process: SlotProcess, attempts: list[Attempt], raw: bytes) -> bytes | None:
         """The process's last word on these attempts, or None if it ended without one."""
         with self._lock:
             if self._stopped:

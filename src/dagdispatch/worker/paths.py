@@ -6,7 +6,6 @@ slot whose files mention another number takes that path over for the attempt.
 
 import errno
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -19,18 +18,16 @@ from typing import Final
 from dagdispatch.disk import remove_tree, try_lock
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import quoted, some
-from dagdispatch.storage.trees import FILE, Entry
+from dagdispatch.storage.trees import FILE, SLOT_PATH, SLOTS_FOLDER, Entry
 from dagdispatch.storage.views import shown
 from dagdispatch.worker import mounts
 from dagdispatch.worker.endings import TaskError
 from dagdispatch.worker.folders import make_private
 
-BASE: Final = "dagdispatch-work"
-USUAL: Final = f"/tmp/{BASE}/0"
+USUAL: Final = f"/tmp/{SLOTS_FOLDER}/0"
 """Results always have this one. It is replaced on their way in and out."""
 _QUIET_TRIES: Final = 200
 _DATABASE: Final = b"SQLite format 3"
-_OURS: Final = re.compile(rf"(/[^/]+)*/{BASE}(-[0-9]+)*/[0-9]+")
 
 
 def _is_usable(base: str) -> bool:
@@ -42,7 +39,7 @@ def _is_usable(base: str) -> bool:
 
 def _free_base(temporary: str) -> str:
     """The usual one may be another user's, or be where this worker itself runs as a task."""
-    names = (BASE, *(f"{BASE}-{os.getuid()}-{number}" for number in range(10)))
+    names = (SLOTS_FOLDER, *(f"{SLOTS_FOLDER}-{os.getuid()}-{number}" for number in range(10)))
     for base in (f"{temporary}/{name}" for name in names):
         if not os.path.ismount(base) and _is_usable(base):
             return base
@@ -50,7 +47,7 @@ def _free_base(temporary: str) -> str:
 
 
 def _check(path: str) -> None:
-    if not (_OURS.fullmatch(path) and _is_usable(os.path.dirname(path))):
+    if not (SLOT_PATH.fullmatch(path) and _is_usable(os.path.dirname(path))):
         raise TaskError(
             f"its files were made at {path}, which this worker cannot use. Give all workers the "
             "same TMPDIR and user"

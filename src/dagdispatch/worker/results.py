@@ -15,13 +15,13 @@ from dagdispatch.errors import StorageError
 from dagdispatch.model.results import MAX_INLINE, MAX_RESULT, Packed, inline_json, json_form
 from dagdispatch.phrases import amount_of_bytes
 from dagdispatch.state.messages import Site
-from dagdispatch.storage.trees import RUN_DIR
+from dagdispatch.storage.trees import RUN_DIR, SLOTS_FOLDER
 from dagdispatch.worker.endings import TaskError
-from dagdispatch.worker.paths import BASE, USUAL
+from dagdispatch.worker.paths import USUAL
 from dagdispatch.worker.relay import Requests
 
 _INLINE_PICKLE: Final = 64 << 10
-_A_SLOTS_PATH: Final = re.compile(BASE.encode())
+_A_SLOTS_PATH: Final = re.compile(SLOTS_FOLDER.encode())
 """A `Path` is pickled a name at a time."""
 _SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 _encode: Final = json.JSONEncoder(

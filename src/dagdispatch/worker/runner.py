@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import BinaryIO, NoReturn
 
-from dagdispatch.model.states import SUCCESS, Detail
+from dagdispatch.model.states import NOT_YET_EXIT_CODE, SUCCESS, Detail
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, Site, decode_payload
@@ -191,7 +191,7 @@ class Runner:
         self._output.register(ends.output, select.POLLIN)
 
     def serve(self, prepare_for: bytes | None = None) -> NoReturn:
-        """The first job only says what kind of process to become. It is then offered again."""
+        """The first job only says what kind of process to become. It is then sent again."""
         attempts, done = self._attempts, self._ends.done
         with open(self._ends.jobs, "rb") as jobs:
             if prepare_for is None:
@@ -205,8 +205,8 @@ class Runner:
             attempts.prepare(first)
             wire.write_all(done, wire.READY + b"\n")
             just_prepared = bool(first.attempts)
-            while (offer := wire.read_job(jobs))[1]:
-                job = self._job(offer[1])
+            while (received := wire.read_job(jobs))[1]:
+                job = self._job(received[1])
                 if job.site != attempts.site:
                     wire.write_all(done, wire.PASSED + b"\n")
                     continue
@@ -214,7 +214,7 @@ class Runner:
                     wire.write_all(done, wire.STALE + b"\n")
                     continue
                 just_prepared = False
-                answer = self._run(job, offer[0])
+                answer = self._run(job, received[0])
                 if attempts.spent:
                     self._exit(answer)
                 wire.write_all(done, answer + b"\n")
@@ -260,10 +260,10 @@ class Runner:
                 output += wire.take(ends.output)
             record = encode((outcome, output, attempts.reads))
             # A poll's "not yet" is no reason to hand the rest of its batch back.
-            well = ending == SUCCESS or (
-                detail and detail.exit_code == 1 and decode_task(attempt.row).poll
+            goes_on = ending == SUCCESS or (
+                detail and detail.exit_code == NOT_YET_EXIT_CODE and decode_task(attempt.row).poll
             )
-            if not well or attempts.spent or (watch and not watch.is_quiet()):
+            if not goes_on or attempts.spent or (watch and not watch.is_quiet()):
                 break
         self._deadlines.release(self._index)
         return record

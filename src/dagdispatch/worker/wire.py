@@ -23,7 +23,7 @@ LARGEST_PIPE = 1 << 20
 NOT_STARTED = b"late"
 """The worker's lease may have ended."""
 READY = b"ready"
-"""It was new, and has prepared for this job. Offer the job again."""
+"""It was new, and has prepared for this job. Send the job again."""
 PASSED = b"passed"
 """The next attempt needs another process."""
 STALE = b"stale"

@@ -1,7 +1,7 @@
 -- Give a slot the next job of its queues, or the one job that a stock worker has popped.
--- Jobs of other RQ applications are not in `offers`, so they stay where they are.
--- KEYS: meta, inbox, held, RQ's suspension flag, jobs, the offers of the jobs placed on this worker,
---   then for each queue: offers, RQ queue, wake
+-- Jobs of other RQ applications are not in `claimable`, so they stay where they are.
+-- KEYS: meta, inbox, held, RQ's suspension flag, jobs, the claimable jobs placed on this worker,
+--   then for each queue: claimable, RQ queue, wake
 -- ARGV: worker, slot, turn, server id, prefix of RQ's job keys, prefix of job ids, token or '',
 --   and 1 if the worker cannot reach storage, so that it leaves the jobs of shipped runs
 -- Returns the payload, from the field `assignment`; nil if there is none; 0 if it may not claim now.
@@ -37,11 +37,11 @@ local function take(id, popped)
 end
 
 local left_some = false
-local function next_offer(offers)
-  if no_storage ~= '1' then return call('LPOP', offers) or nil end
-  for _, id in ipairs(call('LRANGE', offers, 0, 199)) do
+local function next_claimable(claimable)
+  if no_storage ~= '1' then return call('LPOP', claimable) or nil end
+  for _, id in ipairs(call('LRANGE', claimable, 0, 199)) do
     if call('HEXISTS', job_keys .. id, 'shipped') == 0 then
-      call('LREM', offers, 1, id)
+      call('LREM', claimable, 1, id)
       return id
     end
     left_some = true
@@ -68,7 +68,7 @@ if wanted ~= '' then
 end
 
 if call('EXISTS', suspended) == 1 then return 0 end
-for id in function() return next_offer(placed) end do
+for id in function() return next_claimable(placed) end do
   local payload = take(id, false)
   if payload then
     pass_on_wake_up()
@@ -77,7 +77,7 @@ for id in function() return next_offer(placed) end do
 end
 for at = 7, #KEYS, 3 do
   for _ = 1, 100 do
-    local id = next_offer(KEYS[at])
+    local id = next_claimable(KEYS[at])
     if not id then break end
     -- From the tail, since another application may have any number of older jobs waiting.
     -- One that a stock worker has popped and not claimed is taken too: that may be unable to run it.

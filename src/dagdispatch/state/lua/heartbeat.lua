@@ -1,5 +1,5 @@
 -- Renew a worker's lease, and say which of its jobs it must stop.
--- KEYS: meta, inbox, held, leases, workers, jobs, stops, then for each queue: offers, wake
+-- KEYS: meta, inbox, held, leases, workers, jobs, stops, then for each queue: claimable, wake
 -- ARGV: worker, its description, lease in seconds, server id, then for each job: slot, turn, token
 -- Returns the time, 1 if the dispatcher has accepted this server, and the tokens to stop.
 -- Emits `fleet` if the description is new.
