@@ -53,3 +53,8 @@ def machine_folder() -> Path:
 def is_private(folder: str | Path) -> bool:
     found = os.lstat(folder)
     return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+
+
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
+    while data := data[os.write(descriptor, data) :]:
+        pass

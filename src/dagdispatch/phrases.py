@@ -1,7 +1,7 @@
 """Times, counts and lists, as people read them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 NAMED: Final = 10
@@ -37,6 +37,12 @@ def some(names: Sequence[str], count: int | None = None, most: int = NAMED) -> s
     shown = names[:most]
     more = (len(names) if count is None else count) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")
+
+
+def some_quoted(names: Iterable[object], most: int = NAMED) -> str:
+    """Like `some`, with each name in quotes."""
+    every = list(names)
+    return some([*map(quoted, every[:most])], len(every), most)
 
 
 def printable(text: str) -> str:

@@ -17,12 +17,11 @@ from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.model.references import expand_patterns
 from dagdispatch.model.states import FAILED, SKIPPED, SUCCESS, Detail
 from dagdispatch.model.task import Task
-from dagdispatch.phrases import quoted, some
 from dagdispatch.session import Session
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.worker import calls, current, site
 from dagdispatch.worker.commands import Commands
-from dagdispatch.worker.endings import Ending, TaskError, exited
+from dagdispatch.worker.endings import Ending, TaskError, exited, lacks_outputs
 from dagdispatch.worker.environment import Environment
 from dagdispatch.worker.interpreter import Interpreter
 from dagdispatch.worker.usage import Meter
@@ -100,11 +99,9 @@ def _attempt(orders: Orders) -> Ending:
             return commands.run(task.with_keys(run=[os.environ.get("SHELL") or "sh"]), context)
         folder, ending = os.getcwd(), commands.run(task, context)
     if ending[0] == SUCCESS:
-        written = [*(task.outputs or ()), *(task.cache or {}).get("outputs", ())]
-        required = expand_patterns(written, job.lookup(task, scene.variables))
+        required = expand_patterns(task.all_outputs, job.lookup(task, scene.variables))
         if lacking := Patterns(required).lacking(folder):
-            missing = some([*map(quoted, lacking)], most=3)
-            return FAILED, Detail(error=f"it did not make its output {missing}")
+            return FAILED, lacks_outputs(lacking)
     return ending
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Final
 
 from dagdispatch.errors import UsageError
-from dagdispatch.phrases import quoted, some
+from dagdispatch.phrases import some_quoted
 from dagdispatch.storage.selection import select
 from dagdispatch.storage.trees import FILE, FOLDER, WORK, Entry, describe, parents
 
@@ -94,4 +94,4 @@ def _sources(project: str) -> list[str]:
 
 
 def _listed(paths: list[str]) -> str:
-    return some([quoted(path.removeprefix(f"{WORK}/")) for path in paths])
+    return some_quoted(path.removeprefix(f"{WORK}/") for path in paths)

@@ -3,11 +3,9 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from posixpath import join, normpath
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -22,10 +20,10 @@ from dagdispatch.model.references import expand_patterns
 from dagdispatch.queries.results import require_bytes
 from dagdispatch.session import Session
 from dagdispatch.state.messages import Site
-from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.trees import WORK
 from dagdispatch.storage.views import Changes, Memory, Wanted, contents, fetched_with, told
-from dagdispatch.worker.paths import USUAL, Paths, path_for_mounts
+from dagdispatch.worker.folders import usual_root
+from dagdispatch.worker.paths import Paths, folder_in_view, path_for_mounts, patterns_in_view
 from dagdispatch.worker.requirements import Environments
 from dagdispatch.worker.workspace import Workspace
 
@@ -44,8 +42,7 @@ def in_place(
             if not project and os.path.isdir(place.directory):
                 project, script_folder = place.directory, place.script_folder
     else:
-        usual = f"{tempfile.gettempdir()}/dagdispatch-runs-{os.getuid()}"
-        runs = os.path.abspath(os.environ.get("DAGDISPATCH_SHARED_DIR") or usual)
+        runs = os.path.abspath(os.environ.get("DAGDISPATCH_SHARED_DIR") or usual_root())
     project = project or find_project(graph_file, None) or os.getcwd()
     folders = map(os.path.abspath, filter(None, (script_folder, *sys.path)))
     scene = scene._replace(own_path=(project, *folders))
@@ -125,14 +122,11 @@ def _wanted(session: Session, scene: Scene) -> Wanted | None:
     task = scene.task
     if task.inputs is None:
         return None
-    cwd = normpath(join(WORK, task.cwd or "."))
+    cwd = folder_in_view(task)
     written = expand_patterns(
         task.inputs, ReplayedJob(session, scene).lookup(task, scene.variables)
     )
-    to_root = os.path.relpath(".", cwd)
-    return fetched_with(
-        Patterns([e.replace(f"{USUAL}/", f"{to_root}/") for e in written], cwd), cwd
-    )
+    return fetched_with(patterns_in_view(written, cwd), cwd)
 
 
 def _with_packages(scene: Scene, folder: str, say: Say) -> Scene:

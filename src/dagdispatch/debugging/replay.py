@@ -18,13 +18,13 @@ from dagdispatch.debugging.attempt import Orders
 from dagdispatch.debugging.files import Say
 from dagdispatch.debugging.job import ReplayedJob, Scene
 from dagdispatch.disk import remove_tree
-from dagdispatch.engine.polls import NOT_YET
+from dagdispatch.engine.polls import NOT_YET, says_not_yet
 from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.local.session import LocalSession
 from dagdispatch.model.references import WORKER_KEYS, task_references
 from dagdispatch.model.states import FAILED, FINISHED, PENDING, SKIPPED, Detail
 from dagdispatch.model.task import Task
-from dagdispatch.phrases import counted, duration, quoted, some
+from dagdispatch.phrases import counted, duration, quoted, some, some_quoted
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.queries.views import TaskView
 from dagdispatch.queries.why import Explainer
@@ -93,8 +93,7 @@ def replay(
             say("This shell has the task's folder and variables. Leave it with `exit`.")
         state, detail = _run(session, scene, pdb, shell, stdout)
     detail = detail or Detail()
-    says_no = detail.exit_code == 1 or (task.call and detail.result == "false")
-    if task.poll and says_no and not shell:
+    if task.poll and says_not_yet(state, detail, is_call=bool(task.call)) and not shell:
         state, detail = FAILED, Detail(error=NOT_YET, exit_code=detail.exit_code)
     elif state == FAILED and detail.exit_code in task.skip_on_exit and not shell:
         state, detail = SKIPPED, Detail(note=detail.error, exit_code=detail.exit_code)
@@ -107,7 +106,7 @@ def _replayable(session: Session, run: str, id: str) -> TaskView:
     tasks = Tasks(session.runs, run)
     view = tasks.one(id)
     if view.members:
-        members = some([*map(quoted, tasks.causes(view) or view.members)], most=3)
+        members = some_quoted(tasks.causes(view) or view.members, most=3)
         count = counted(len(view.members), "task")
         raise UsageError(f"{quoted(id)} stands for {count}. Name one, such as {members}.")
     if not (view.task.run or view.task.call or view.task.expands):

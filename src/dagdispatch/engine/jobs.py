@@ -317,7 +317,7 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
     due = None
     if task.poll:
         not_yet, overdue = (
-            polls.says_not_yet(node, ending, detail),
+            polls.says_not_yet(ending, detail, is_call=node.policy.calls),
             polls.is_overdue(node, run.context.now),
         )
         if run.halts(node):

@@ -14,10 +14,10 @@ _COARSEST: Final = 2.0
 """Seconds by which asking may be put off, so that many polls wake the dispatcher together."""
 
 
-def says_not_yet(node: Node, ending: str, detail: Detail) -> bool:
+def says_not_yet(ending: str, detail: Detail, *, is_call: bool) -> bool:
     if ending == FAILED:
         return detail.exit_code == NOT_YET_EXIT_CODE
-    if ending != SUCCESS or not (node.policy.calls and (result := detail.result)):
+    if ending != SUCCESS or not (is_call and (result := detail.result)):
         return False
     return (read_result(result).json if result.startswith(PACKED) else result) == "false"
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping
 from functools import lru_cache, reduce
 from typing import Any
-from urllib.parse import urlsplit
 
 from dagdispatch.manifest import values
 from dagdispatch.manifest.values import BadValueError, expected
@@ -15,10 +14,10 @@ from dagdispatch.model.expansion import MAX_ITEMS
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.offers import read_amount, read_name
 from dagdispatch.model.references import OPENING, as_text, condition
+from dagdispatch.model.task import SET_FOR_EACH_TASK
 from dagdispatch.model.values import as_boolean
 from dagdispatch.phrases import quoted
 
-_SET_FOR_EVERY_TASK = "DAGDISPATCH_(RUN_ID|TASK_ID|ATTEMPT|FENCE|INPUTS|OUTPUT|RUN_DIR|ROOT_DIR)"
 ON_LOST = ["rerun", "fail"]
 FUNCTION = r"^[\w-]+(\.[\w-]+)*:\w+(\.\w+)*$"
 _VALUE = re.compile(r"""[\w./:@+-]+|~|\[[-0-9.,]*\]|\{\}|["'].*""", re.DOTALL)
@@ -117,7 +116,7 @@ def named_values(value: Any) -> dict[str, Any]:
 def variable_name(value: Any) -> str:
     if "=" in values.name(value):
         raise BadValueError(f"cannot have the name {quoted(value)}", "Write NAME: value.")
-    if re.fullmatch(_SET_FOR_EVERY_TASK, value):
+    if SET_FOR_EACH_TASK.fullmatch(value):
         raise BadValueError(
             f"cannot set {quoted(value)}", "dagdispatch sets that for each attempt."
         )
@@ -243,16 +242,3 @@ def on_lost(value: Any) -> str:
     if (choice := values.text(value).lower()) not in ON_LOST:
         raise expected("rerun or fail", value, "It says what a dead worker means for the task.")
     return choice
-
-
-def url(value: Any) -> str:
-    address = values.text(value)
-    try:
-        parts = urlsplit(address)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        # The address is not shown, because it may hold a password or a token.
-        raise BadValueError("must be an http or https URL", "Write https://HOST/PATH.")
-    return address

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from posixpath import dirname, join, normpath
 
 from dagdispatch.model.edges import reachable
-from dagdispatch.model.graph import Graph
+from dagdispatch.model.graph import Graph, changed_throughout, with_childrens_tasks
 from dagdispatch.model.references import OPENING
 from dagdispatch.model.task import Task
 
@@ -37,14 +36,11 @@ def with_cache_marks(graph: Graph) -> Graph:
             tasks[at] = tasks[at].with_keys(shares_outputs=True)
         return Graph.of(tasks, one.settings, checked=True)
 
-    graph = marked(graph)
-    inner = {key: marked(child) for key, child in children.items()}
-    return graph.with_settings(replace(graph.settings, children=inner))
+    return changed_throughout(graph, marked)
 
 
 def uses_cache(graph: Graph) -> bool:
-    graphs = (graph, *graph.settings.children.values())
-    return any("cache" in task.__dict__ for each in graphs for task in each.tasks.values())
+    return any("cache" in task.__dict__ for task in with_childrens_tasks(graph))
 
 
 def _sharing_outputs(tasks: Sequence[Task]) -> list[int]:
@@ -62,8 +58,7 @@ def _sharing_outputs(tasks: Sequence[Task]) -> list[int]:
 
 
 def _outputs(task: Task) -> Iterator[str]:
-    written = (*(task.outputs or ()), *(task.cache or {}).get("outputs", ()))
-    for each in (each.removesuffix("/**").removesuffix("/*") for each in written):
+    for each in (each.removesuffix("/**").removesuffix("/*") for each in task.all_outputs):
         if not each.startswith("!"):
             yield normpath(join(task.cwd or "", each)) if task.cwd or "/" in each else each
 

@@ -9,7 +9,8 @@ from dagdispatch.manifest.fields import TASK
 from dagdispatch.manifest.limits import MAX_PROBLEMS
 from dagdispatch.model.errors import Problem
 from dagdispatch.model.references import OPENING
-from dagdispatch.model.task import ACTIONS, KEYS, SET_FOR_EACH_TASK, Task, spelling
+from dagdispatch.model.states import NOT_YET_EXIT_CODE
+from dagdispatch.model.task import ACTIONS, KEYS, Task, spelling
 from dagdispatch.phrases import quoted
 
 FOR_WORK = frozenset(name for name, key in KEYS.items() if "run" in key.actions)
@@ -17,7 +18,7 @@ FOR_WORK = frozenset(name for name, key in KEYS.items() if "run" in key.actions)
 _ON_TROUBLE = ("one_failed", "all_failed", "all_skipped")
 
 _DEPEND_ON_VALUES = frozenset(
-    {"external", "trigger", "shell", "retry_max_delay", "retry_on_exit", "env", "finally_", "poll"}
+    {"external", "trigger", "shell", "retry_max_delay", "retry_on_exit", "finally_", "poll"}
 )
 _PLAIN_CALL = PLAIN_FIELDS | {"call", "args"}
 _PLAIN_RUN = PLAIN_FIELDS | {"run"}
@@ -73,8 +74,6 @@ def check_combination(draft: Draft, task: Task) -> None:
     if both := set(task.retry_on_exit) & set(task.skip_on_exit):
         message = f"has {min(both)} in both retryOnExit and skipOnExit"
         draft.refuse(task, "retry_on_exit", "conflict", message, "Keep it in one of them.")
-    for name in filter(SET_FOR_EACH_TASK.fullmatch, fields.get("env") or ()):
-        draft.refuse(task, "env", "conflict", f"sets {name}, as dagdispatch does", "Rename it.")
     if task.poll and action != "graph" and not task.external:
         _check_poll(draft, task)
     if (task.external or task.poll) and task.timeout:
@@ -97,7 +96,7 @@ def _check_poll(draft: Draft, task: Task) -> None:
         hint = "Add one, such as timeout: 6h. It covers the whole wait."
         draft.refuse(task, "poll", "conflict", "has poll and no timeout", hint)
     for field in ("skip_on_exit", "retry_on_exit"):
-        if 1 in getattr(task, field):
+        if NOT_YET_EXIT_CODE in getattr(task, field):
             message = f"has 1 in {spelling(field)}"
             draft.refuse(task, field, "conflict", message, 'With poll, 1 means "not yet".')
 

@@ -199,9 +199,9 @@ class GraphFunction(Traceable, Generic[P]):
         if tracer := current_tracer():
             child, trace = self._add(tracer, given, {}), self.trace()
             return child if trace.returned is None else _as_seen_from(child, trace, trace.returned)
-        from dagdispatch.manifest.prepare import with_defaults
+        from dagdispatch.manifest.prepare import with_param_defaults
 
-        return with_defaults(self._original._built, given)
+        return with_param_defaults(self._original._built, given)
 
     def map(
         self: GraphFunction[Concatenate[Item, Rest]],

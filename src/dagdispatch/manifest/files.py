@@ -18,10 +18,10 @@ from dagdispatch.manifest.draft import Draft, field_line, written_key
 from dagdispatch.manifest.fields import TASK, TOP, FieldReader, only_describes
 from dagdispatch.manifest.limits import MAX_FILE_BYTES
 from dagdispatch.manifest.nodes import Pairs, line_of, lines_of
-from dagdispatch.manifest.problems import ProblemReport, listed
+from dagdispatch.manifest.problems import ProblemReport
 from dagdispatch.manifest.values import expected
 from dagdispatch.model.expansion import MAX_TASKS
-from dagdispatch.phrases import quoted
+from dagdispatch.phrases import quoted, some_quoted
 
 _SHAPE = "A graph file has `tasks:`, and under it one `- id: NAME` for each task."
 
@@ -86,7 +86,9 @@ def _with_ids(draft: Draft, read: list[Any]) -> list[tuple[Any, dict[str, Any]]]
     nameless = [s for s, f in read if not f.get("id") and not s.get(written_key(s, "id", TASK))]
     hint = "Give each task an id, which dependsOn and every command use to name it."
     if len(nameless) == len(read) > 1:
-        message = f"none of the {len(read):,} tasks has an id (the first has {listed(nameless[0])})"
+        message = (
+            f"none of the {len(read):,} tasks has an id (the first has {some_quoted(nameless[0])})"
+        )
         draft.report.add("missing_id", message, hint, line_of(nameless[0]))
     else:
         for source in nameless:
@@ -115,7 +117,7 @@ def _refuse_foreign_keys(draft: Draft, named: Iterable[tuple[Any, dict[str, Any]
         subject = f"task {quoted(fields['id'])}"
         own = [key for key in fields["attrs"] if key in source and not key.startswith("x-")]
         if own and not action:
-            message = f"{subject} has no action, but has {listed(own)}"
+            message = f"{subject} has no action, but has {some_quoted(own)}"
             advice = "Give it run or call. If it is a milestone, start its own keys with x-."
             report.add("unknown_key", message, advice, line_of(source, own[0]))
         for key in fields["attrs"] if action else ():
@@ -156,7 +158,7 @@ def read_file(draft: Draft, path: str) -> None:
         draft.top_source = top
         draft.top = FieldReader(TOP, report, "").read(top)
         if "tasks" not in draft.top and "attrs" in draft.top and faults == len(report.problems):
-            message = f"the file has no tasks, but has {listed(draft.top['attrs'])}"
+            message = f"the file has no tasks, but has {some_quoted(draft.top['attrs'])}"
             report.add("unknown_key", message, _SHAPE, line_of(top))
     else:
         raise report.fatal("syntax", "the file holds only text", _SHAPE, 1)

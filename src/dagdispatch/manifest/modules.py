@@ -13,11 +13,11 @@ from types import ModuleType
 from typing import Any
 
 from dagdispatch.manifest.misuse import is_users, shown_path
-from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
+from dagdispatch.manifest.problems import ProblemReport, did_you_mean
 from dagdispatch.manifest.tracing import Traceable
 from dagdispatch.model.errors import InvalidGraphError
 from dagdispatch.model.graph import Graph
-from dagdispatch.phrases import quoted
+from dagdispatch.phrases import quoted, some_quoted
 
 
 def split_name(source: str) -> tuple[str, str | None]:
@@ -74,10 +74,10 @@ def _chosen(module: ModuleType, name: str, report: ProblemReport) -> Graph:
         hint = "Put @graph above a function, or keep a Graph in a variable."
         raise report.fatal("invalid_value", "the file has no graph", hint)
     if name:
-        hint = did_you_mean(name, names) or f"It has {listed(names)}."
+        hint = did_you_mean(name, names) or f"It has {some_quoted(names)}."
         raise report.fatal("invalid_value", f"the file has no graph {quoted(name)}", hint)
     hint = f"Name one, as in {report.file}:{names[-1]}."
-    raise report.fatal("invalid_value", f"the file has the graphs {listed(names)}", hint)
+    raise report.fatal("invalid_value", f"the file has the graphs {some_quoted(names)}", hint)
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 
 from dagdispatch.manifest.draft import Draft, field_line
 from dagdispatch.manifest.fields import TOP, fold, near_miss
-from dagdispatch.manifest.problems import did_you_mean, listed
+from dagdispatch.manifest.problems import did_you_mean
 from dagdispatch.model import plugins
 from dagdispatch.model.graph import Limits
 from dagdispatch.model.rules import RULES
-from dagdispatch.phrases import quoted
+from dagdispatch.phrases import quoted, some_quoted
 
 
 def merged_limits(drafts: Sequence[Draft], max_parallel: int | None) -> Limits:
@@ -34,7 +34,7 @@ def note_idle_limits(drafts: Sequence[Draft], limits: Limits) -> None:
         return
     used = {task.category for draft in drafts for task in draft.tasks.values() if task.category}
     if idle := sorted({*limits.caps, *limits.rates} - used):
-        drafts[0].report.note(f"No task has the category of the cap or rate {listed(idle)}.")
+        drafts[0].report.note(f"No task has the category of the cap or rate {some_quoted(idle)}.")
 
 
 def check_spellings(drafts: Sequence[Draft], limits: Limits) -> None:
@@ -96,7 +96,7 @@ def attribute_note(drafts: Collection[Draft]) -> str | None:
             names.update(task.attrs)
     if not names:
         return None
-    return f"Kept as attributes, with no effect on the run: {listed(names, 40)}."
+    return f"Kept as attributes, with no effect on the run: {some_quoted(names, 40)}."
 
 
 def _check_triggers(draft: Draft) -> None:

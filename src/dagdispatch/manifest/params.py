@@ -12,7 +12,7 @@ from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.limits import MAX_PARAMS_BYTES
 from dagdispatch.manifest.nodes import Bare
 from dagdispatch.manifest.param_types import KINDS, MADE_FROM_TEXT, ParamType, missing
-from dagdispatch.manifest.problems import ProblemReport, did_you_mean, listed
+from dagdispatch.manifest.problems import ProblemReport, did_you_mean
 from dagdispatch.manifest.values import BadValueError, expected
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.graph import Settings
@@ -21,7 +21,7 @@ from dagdispatch.model.references import OPENING, Reference, split
 from dagdispatch.model.results import json_form
 from dagdispatch.model.task import Task
 from dagdispatch.model.values import NUMBER, read_json
-from dagdispatch.phrases import quoted
+from dagdispatch.phrases import quoted, some_quoted
 
 _HINTS = {
     "list": "Write it as JSON.",
@@ -41,7 +41,7 @@ def bind(
     for name, value in given.items():
         stated = ParamType.of(types, name)
         if name not in defaults:
-            known = f"It has {listed(defaults)}." if defaults else "Declare it under params."
+            known = f"It has {some_quoted(defaults)}." if defaults else "Declare it under params."
             hint = did_you_mean(str(name), defaults) or known
             report.add("param", f"the graph has no parameter {quoted(name)}", hint)
         elif value is not None or stated.optional:
@@ -117,7 +117,7 @@ def check_passed(draft: Draft, task: Task, child: Settings) -> None:
         vars(task)["params"] = passed
     given = {name: passed.get(name, default) for name, default in child.params.items()}
     if lacking := missing(given, child.param_types):
-        message = f"does not pass {listed(lacking)}, which its child requires"
+        message = f"does not pass {some_quoted(lacking)}, which its child requires"
         draft.refuse(task, "params", "param", message, "Add it to the task's params.")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dagdispatch.errors import UsageError
@@ -16,7 +17,7 @@ from dagdispatch.manifest.problems import ProblemReport, did_you_mean
 from dagdispatch.manifest.values import BadValueError
 from dagdispatch.model.errors import ExpansionError, UnknownTaskError
 from dagdispatch.model.expansion import bind_names
-from dagdispatch.model.graph import Graph
+from dagdispatch.model.graph import Graph, changed_throughout, with_childrens_tasks
 from dagdispatch.model.references import OPENING
 from dagdispatch.model.task import KEYS
 from dagdispatch.phrases import quoted
@@ -37,7 +38,7 @@ def parse_params(pairs: Iterable[str]) -> dict[str, str]:
     return params
 
 
-def with_defaults(graph: Graph, given: Mapping[str, Any]) -> Graph:
+def with_param_defaults(graph: Graph, given: Mapping[str, Any]) -> Graph:
     """A checked graph with other defaults for some of its parameters."""
     settings, report = graph.settings, ProblemReport(None)
     bound = bind(
@@ -70,9 +71,7 @@ def prepare(
     if goals := [goal] if isinstance(goal, str) else list(goal or ()):
         graph = _toward(graph, goals)
     if command:
-        children = {k: _with_exec(child, command) for k, child in graph.settings.children.items()}
-        graph = _with_exec(graph, command)
-        graph = graph.with_settings(replace(graph.settings, children=children))
+        graph = changed_throughout(graph, partial(_with_exec, command=command))
     if bound:
         graph = _with_names(graph, bound, report)
     if ship or graph.settings.ship:
@@ -92,11 +91,10 @@ def with_external(graph: Graph, exec: object = None) -> Graph:
         raise UsageError("Tasks with no action are either --external or run by --exec, not both.")
     graph = graph if graph.checked else check(graph)
     draft = Draft(ProblemReport(None))
-    children = {key: _external(child, draft) for key, child in graph.settings.children.items()}
-    graph = _external(graph, draft)
+    graph = changed_throughout(graph, partial(_external, draft=draft))
     if draft.report.problems:
         raise draft.report.error()
-    return graph.with_settings(replace(graph.settings, children=children, without_exec=()))
+    return graph.with_settings(replace(graph.settings, without_exec=()))
 
 
 def _external(graph: Graph, draft: Draft) -> Graph:
@@ -111,10 +109,9 @@ def _external(graph: Graph, draft: Draft) -> Graph:
 
 
 def _shipped(graph: Graph, report: ProblemReport) -> Graph:
-    for each in (graph, *graph.settings.children.values()):
-        for task in each.tasks.values():
-            if fault := unshippable(task):
-                raise report.fatal("conflict", f"task {quoted(task.id)} {fault[1]}", fault[2])
+    for task in with_childrens_tasks(graph):
+        if fault := unshippable(task):
+            raise report.fatal("conflict", f"task {quoted(task.id)} {fault[1]}", fault[2])
     return graph.with_settings(replace(graph.settings, ship=graph.settings.ship or True))
 
 

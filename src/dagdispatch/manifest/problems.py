@@ -6,7 +6,7 @@ from typing import Any
 
 from dagdispatch.manifest.limits import MAX_PROBLEMS
 from dagdispatch.model.errors import InvalidGraphError, Problem
-from dagdispatch.phrases import quoted, some
+from dagdispatch.phrases import quoted
 
 _STAGES = {
     "syntax": ("unreadable", "syntax", "duplicate_key", "limit"),
@@ -55,9 +55,3 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str | None:
     by_lower = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), by_lower, n=1)
     return f"Did you mean {quoted(by_lower[close[0]])}?" if close else None
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    """Some of `names` in quotes, and how many more there are."""
-    every = list(names)
-    return some([quoted(name) for name in every[:most]], len(every), most)

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from dagdispatch.manifest.draft import Draft
 from dagdispatch.manifest.matrix import Counterparts
-from dagdispatch.manifest.problems import did_you_mean, listed
+from dagdispatch.manifest.problems import did_you_mean
 from dagdispatch.manifest.values import BadValueError
 from dagdispatch.model.edges import Edges
 from dagdispatch.model.errors import ExpansionError
@@ -27,7 +27,7 @@ from dagdispatch.model.references import (
 )
 from dagdispatch.model.task import KEYS, Task, keys_with, spelling
 from dagdispatch.model.values import NUMBER, as_boolean
-from dagdispatch.phrases import printable, quoted
+from dagdispatch.phrases import printable, quoted, some_quoted
 
 _FIXED = keys_with(references="refused")
 _FIELDS = KEYS.keys() - keys_with(references="text")
@@ -146,7 +146,9 @@ class _Checker:
             first, *others = self._counterparts.named(task, str(path[0]))
             if others:
                 hint = "Give each of their matrix values, or read them in its inputs."
-                raise BadValueError(f"a result is one task's, not {listed([first, *others])}", hint)
+                raise BadValueError(
+                    f"a result is one task's, not {some_quoted([first, *others])}", hint
+                )
             path = first, *path[1:]
         for steps in range(1, min(len(path), 32) + 1):
             id = ".".join(map(str, path[:steps]))

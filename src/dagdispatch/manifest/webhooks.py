@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 from typing import Any, Final
+from urllib.parse import urlsplit
 
-from dagdispatch.manifest import actions, values
+from dagdispatch.manifest import values
 from dagdispatch.manifest.values import BadValueError
 from dagdispatch.model.states import EVENTS, USUAL_EVENTS
 
@@ -15,7 +16,7 @@ _FORM: Final = "Write {url: https://HOST/PATH, on: [failed, late]}, or name: NAM
 
 def webhooks(value: Any) -> str | list[dict[str, Any]]:
     if isinstance(value, str):
-        return actions.url(value)
+        return _url(value)
     listed = value if isinstance(value, list | tuple) else [value]
     if len(listed) > MOST:
         raise BadValueError(f"lists more than {MOST}", "Have one receiver pass it on.")
@@ -29,8 +30,21 @@ def _one(given: Any) -> dict[str, Any]:
     if not events or not {*events} <= {*EVENTS}:
         raise BadValueError("has an empty or unknown event in on", f"Use {', '.join(EVENTS)}.")
     if "url" in given:
-        return {"url": actions.url(given["url"]), "on": events}
+        return {"url": _url(given["url"]), "on": events}
     if not re.fullmatch(NAME, name := values.text(given["name"])):
         hint = "The name oncall stands for the dispatcher's DAGDISPATCH_WEBHOOK_ONCALL."
         raise BadValueError("has a name that is not 1 to 64 letters, digits or _", hint)
     return {"name": name, "on": events}
+
+
+def _url(value: Any) -> str:
+    address = values.text(value)
+    try:
+        parts = urlsplit(address)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        # The address is not shown, because it may hold a password or a token.
+        raise BadValueError("must be an http or https URL", "Write https://HOST/PATH.")
+    return address

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import chain
 from threading import Lock
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -351,3 +352,16 @@ def _replay(added: list[dict[str, Any]], links: list[str]) -> dict[str, Task]:
             keys["depends_on"] = tuple(dict.fromkeys(needs)) if len(needs) > 1 else needs
         tasks[id] = wrap(keys)
     return tasks
+
+
+def with_childrens_tasks(graph: Graph) -> Iterator[Task]:
+    """The tasks of a checked graph, and then those of its children at any depth."""
+    graphs = graph, *graph.settings.children.values()
+    return chain.from_iterable(each.tasks.values() for each in graphs)
+
+
+def changed_throughout(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """A checked graph, with `change` made to it and to each of its children."""
+    children = {key: change(child) for key, child in graph.settings.children.items()}
+    graph = change(graph)
+    return graph.with_settings(replace(graph.settings, children=children))

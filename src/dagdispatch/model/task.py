@@ -202,6 +202,11 @@ class Task:
         """It stands for members: the items of a `forEach`, or the tasks of a child graph."""
         return self.for_each is not None or self.graph is not None
 
+    @property
+    def all_outputs(self) -> list[str]:
+        """The patterns of `outputs`, and those under `cache`."""
+        return [*(self.outputs or ()), *(self.cache or {}).get("outputs", ())]
+
     def __repr__(self) -> str:
         return f"Task({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
 # fmt: on

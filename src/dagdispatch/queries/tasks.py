@@ -13,7 +13,7 @@ from dagdispatch.model.records import NO_NOTES, Record
 from dagdispatch.model.results import loaded
 from dagdispatch.model.states import BLOCKED, FAILED, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task
-from dagdispatch.phrases import quoted, some
+from dagdispatch.phrases import quoted, some_quoted
 from dagdispatch.queries.results import preview
 from dagdispatch.queries.views import TaskView
 from dagdispatch.state.codec import decode_row
@@ -157,8 +157,7 @@ class Tasks:
         self._runs.summary(self._run)  # The run itself may have expired.
         if instances := self._instances(task):
             return NotFoundError(
-                f"{quoted(task)} is a matrix. Name one of its tasks: "
-                f"{some([quoted(each) for each in instances])}."
+                f"{quoted(task)} is a matrix. Name one of its tasks: {some_quoted(instances)}."
             )
         pages = islice(self._runs.row_pages(self._run), _SUGGESTED_PAGES)
         ids = [decode_row(row).task.id for page in pages for row in page]

@@ -14,7 +14,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from dagdispatch.errors import DagDispatchError, NotFoundError, ServerError
-from dagdispatch.model.graph import Graph
+from dagdispatch.model.graph import Graph, with_childrens_tasks
 from dagdispatch.model.seen import stale
 from dagdispatch.model.states import FAILED, LATE, SKIPPED
 from dagdispatch.phrases import printable, quoted
@@ -65,8 +65,7 @@ def with_tick(graph: Graph, *, ship: bool) -> Graph:
 
 
 def has_an_order(graph: Graph) -> bool:
-    graphs = graph, *graph.settings.children.values()
-    return any(task.in_order for each in graphs for task in each.tasks.values())
+    return any(task.in_order for task in with_childrens_tasks(graph))
 
 
 def steered(schedule: Schedule, seen: str | None) -> Schedule:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from dagdispatch.errors import RefusedError
-from dagdispatch.phrases import counted, quoted, some
+from dagdispatch.phrases import counted, quoted, some_quoted
 from dagdispatch.storage.blobs import Storage
 from dagdispatch.storage.notes import keep_note, read_note
 from dagdispatch.storage.trees import FOLDER, GONE, Entry, Tree, describe, parents, write_files
@@ -50,7 +50,7 @@ def pull(
         for path, versions in changes.versions.items()
         if all(each.kind == GONE for each in versions.values())
     }
-    plan, earlier = _Plan(folder, force=force), _pulled_before(folder)
+    plan, earlier = _Plan(folder, force=force), read_note(_NOTE, folder, dict[str, Entry]) or {}
     for path in sorted(filter(is_ours, wanted)):
         plan.add(inner(path), wanted[path], snapshot.entries.get(path), earlier.get(inner(path)))
         if wanted[path].kind not in (FOLDER, GONE):
@@ -61,10 +61,6 @@ def pull(
     missed = {path: by for path, by in found.caches.items() if "/." not in path} | found.conflicts
     conflicts = {inner(path): by for path, by in missed.items() if is_ours(path)}
     return Pulled(written, deleted, conflicts)
-
-
-def _pulled_before(folder: str) -> dict[str, Entry]:
-    return read_note(_NOTE, folder, dict[str, Entry]) or {}
 
 
 class _Plan:
@@ -101,7 +97,7 @@ class _Plan:
         if self._edited:
             raise RefusedError(
                 f"In {self._folder}, {counted(len(self._edited), 'file')} would be replaced that "
-                f"the run was not sent as it is now: {some([*map(quoted, self._edited)])}. Nothing "
+                f"the run was not sent as it is now: {some_quoted(self._edited)}. Nothing "
                 "was written. Pull with --force, or --to another folder."
             )
         files = {path: each for path, each in self._make.items() if each.kind != FOLDER}

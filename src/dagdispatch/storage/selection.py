@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from dagdispatch.errors import UsageError
-from dagdispatch.phrases import amount_of_bytes, quoted, some
+from dagdispatch.phrases import amount_of_bytes, quoted, some_quoted
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.secret_files import is_secret
 from dagdispatch.storage.trees import BYTECODE, FILE, FOLDER, LINK, kind_of, parents
@@ -55,7 +55,7 @@ def select(root: str, ship: bool | Sequence[str]) -> Selection:
     for pattern in patterns.wanted if patterns else ():
         if not any(map(pattern.matches, found.files)):
             left = [*filter(pattern.matches, found.ignored + found.secrets)]
-            why = f" It leaves out {some([*map(quoted, left)], most=3)}, unless named outright."
+            why = f" It leaves out {some_quoted(left, most=3)}, unless named outright."
             raise UsageError(
                 f"ship's {quoted(pattern.written)} matches nothing to send in {root}."
                 + why * bool(left)

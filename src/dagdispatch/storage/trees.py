@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO, Final, NamedTuple
 from zlib import crc32
 
+from dagdispatch.disk import write_all
 from dagdispatch.errors import StorageError
 from dagdispatch.phrases import quoted
 from dagdispatch.storage.blobs import CHUNK, Storage, name_of
@@ -211,8 +212,7 @@ def _write(place: str, entry: Entry, chunks: Iterable[bytes | memoryview]) -> No
     descriptor = os.open(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         for chunk in chunks:
-            while chunk := chunk[os.write(descriptor, chunk) :]:
-                pass
+            write_all(descriptor, chunk)
         os.chmod(descriptor, entry.mode & 0o777)
         os.utime(descriptor, ns=(entry.time, entry.time))
     finally:

@@ -32,10 +32,11 @@ from dagdispatch.queries.results import json_or_null
 from dagdispatch.session import Session
 from dagdispatch.state.inputs import Input
 from dagdispatch.state.messages import RunContext
-from dagdispatch.storage.patterns import Pattern, Patterns
+from dagdispatch.storage.patterns import Pattern
 from dagdispatch.storage.trees import WORK, Entry, Tree, parents, read_file
 from dagdispatch.storage.views import Changes, Memory, contents, fetched_with
 from dagdispatch.submission import shipping
+from dagdispatch.worker.paths import folder_in_view, patterns_in_view
 
 RUNS, MAY_RUN, CACHED = "runs", "may run", "cached"
 _PENDING: Final = Record()
@@ -143,10 +144,10 @@ class _Forecaster(Rehearsal):
             if folder not in self._disks:
                 self._disks[folder] = _AfterHits(folder, self._digests, self._restored, self._read)
             return self._disks[folder]
-        cwd, view = normpath(join(WORK, task.cwd or ".")), new.views.get(task.id, "")
+        cwd, view = folder_in_view(task), new.views.get(task.id, "")
         key = view, cwd, inputs is not None and (*inputs,)
         if key not in self._disks:
-            wanted = None if inputs is None else fetched_with(Patterns(inputs, cwd), cwd)
+            wanted = None if inputs is None else fetched_with(patterns_in_view(inputs, cwd), cwd)
             index = Index(contents(self._snapshot, self._changes(view), wanted).entries)
             self._disks = {key: View(index, cwd, self._read, Files(folder, self._digests))}
         return self._disks[key]

@@ -11,7 +11,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from dagdispatch.errors import StorageError, UsageError
-from dagdispatch.model.graph import Graph
+from dagdispatch.model.graph import Graph, with_childrens_tasks
 from dagdispatch.model.views import lists_inputs
 from dagdispatch.phrases import amount_of_bytes, counted, quoted, some
 from dagdispatch.session import Session
@@ -89,8 +89,8 @@ def _packages(session: Session, graph: Graph) -> Shipment:
 
 
 def _in_place(graph: Graph) -> InPlace | None:
-    sent, graphs = graph.settings.ship, (graph, *graph.settings.children.values())
-    cached = (task for each in graphs for task in each.tasks.values() if task.cache is not None)
+    sent = graph.settings.ship
+    cached = (task for task in with_childrens_tasks(graph) if task.cache is not None)
     if sent and not all(map(lists_inputs, cached)):
         return folder_of(graph), sent if isinstance(sent, bool) else (*sent,)
     return None

@@ -4,7 +4,6 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from posixpath import join, normpath
 from typing import Any
 
 from dagdispatch.caching.sources import Sources
@@ -19,9 +18,9 @@ from dagdispatch.model.task import Task
 from dagdispatch.queries.results import json_or_null
 from dagdispatch.session import Session
 from dagdispatch.state.stored import RunInfo
-from dagdispatch.storage.trees import WORK
 from dagdispatch.worker import listing
 from dagdispatch.worker.endings import TaskError
+from dagdispatch.worker.paths import folder_in_view
 
 
 class Lists:
@@ -39,7 +38,7 @@ class Lists:
     def resting_on(self, paths: Collection[str], links: Mapping[str, str]) -> Iterator[str]:
         """In a shipped run, of which these paths were edited."""
         for task, given in self._with_arguments():
-            folder = normpath(join(WORK, task.cwd or "."))
+            folder = folder_in_view(task)
             if Sources("", folder, texts_of(given), (), (), {}).include(paths, links):
                 yield task.id
 

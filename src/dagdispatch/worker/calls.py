@@ -12,6 +12,7 @@ from functools import cache
 from types import CoroutineType, FrameType
 from typing import Any
 
+from dagdispatch.disk import write_all
 from dagdispatch.errors import StorageError
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.states import FAILED, FATAL, SKIPPED, Detail
@@ -28,7 +29,6 @@ from dagdispatch.worker.endings import (
     exited,
 )
 from dagdispatch.worker.job import RunningJob
-from dagdispatch.worker.wire import write_all
 
 _OURS = (f"{os.path.dirname(__file__)}/", "<frozen importlib", importlib.__file__)
 _EVENT_LOOP = os.path.dirname(asyncio.__file__)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Final
 
+from dagdispatch.disk import write_all
 from dagdispatch.model.results import Packed, needs_storage
 from dagdispatch.model.states import FINISHED
 from dagdispatch.state.codec import encode
 from dagdispatch.worker.current import Context
 from dagdispatch.worker.folders import make_private
 from dagdispatch.worker.on_demand_file import OnDemandFile
-from dagdispatch.worker.wire import write_all
 
 _LONG: Final = 16 << 10
 

@@ -1,9 +1,11 @@
 """Turning what a task did into how its attempt ended."""
 
 import signal
+from collections.abc import Sequence
 
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.model.states import FAILED, SUCCESS, Detail
+from dagdispatch.phrases import some_quoted
 
 Ending = tuple[str, Detail | None]
 
@@ -65,3 +67,12 @@ def exited(code: int) -> Ending:
 
 def succeeded(result: str | None) -> Ending:
     return PLAIN_SUCCESS if result is None else (SUCCESS, Detail(result))
+
+
+def lacks_outputs(patterns: Sequence[str]) -> Detail:
+    return Detail(error=f"it did not make its output {some_quoted(patterns, most=3)}")
+
+
+def remark(text: str) -> bytes:
+    """A line of the worker's own, for an attempt's output."""
+    return f"[dagdispatch] {text}\n".encode(errors="backslashreplace")

@@ -18,7 +18,7 @@ from dagdispatch.model.references import expand_patterns
 from dagdispatch.model.states import FAILED, SUCCESS, Detail, Outcome
 from dagdispatch.model.task import Task
 from dagdispatch.model.views import lists_inputs
-from dagdispatch.phrases import quoted, some
+from dagdispatch.phrases import quoted, some_quoted
 from dagdispatch.state.codec import DamageError, decode_task, encode
 from dagdispatch.state.inputs import Reader
 from dagdispatch.state.messages import Attempt, JobPayload, Site
@@ -37,11 +37,11 @@ from dagdispatch.storage.views import (
 from dagdispatch.storage.writer import Pins, PinsLostError, Writer
 from dagdispatch.worker import changes
 from dagdispatch.worker.depot import BRIEF_BEATS, Depot, WorkersPatience
-from dagdispatch.worker.endings import NotStartedError, TaskError
+from dagdispatch.worker.endings import NotStartedError, TaskError, lacks_outputs
 from dagdispatch.worker.folders import instance_path
 from dagdispatch.worker.job import RunningJob, Setup
 from dagdispatch.worker.openings import CAN_TELL
-from dagdispatch.worker.paths import USUAL, Paths, check_agreement
+from dagdispatch.worker.paths import Paths, check_agreement, folder_in_view, patterns_in_view
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.requirements import InstallError
 from dagdispatch.worker.results import Results
@@ -227,11 +227,8 @@ class JobFiles:
             sources = Sources("", self._cwd, self._inputs, self._outputs or (), (), {})
             detail = detail._replace(sources=sources.text)
         if outcome.ending == SUCCESS and (lacking := self._lacking()):
-            error = f"it did not make its output {some([*map(quoted, lacking)], most=3)}"
-            outcome, detail = (
-                outcome._replace(ending=FAILED),
-                Detail(error=error, usage=detail.usage),
-            )
+            outcome = outcome._replace(ending=FAILED)
+            detail = lacks_outputs(lacking)._replace(usage=detail.usage)
         workspace = slot.workspace
         if paths and workspace and not (outcome.ending == SUCCESS and workspace.watch.is_quiet()):
             row = next(each.row for each in self._job.attempts if each.task == outcome.task)
@@ -251,7 +248,7 @@ class JobFiles:
 
     def cwd_of(self, task: Task) -> str:
         """Its folder within a view."""
-        cwd = normpath(join(WORK, task.cwd or "."))
+        cwd = folder_in_view(task)
         if self._shipment.snapshot and not f"{cwd}/".startswith(f"{WORK}/"):
             raise TaskError(f"its cwd {quoted(task.cwd)} is outside the folder that was sent")
         return cwd
@@ -291,27 +288,25 @@ class JobFiles:
         self._inputs, self._outputs, self._required = None, None, []
         if task.inputs is not None or task.outputs is not None or task.cache:
             lookup = self.running.lookup(task, self.variables)
-            self._inputs, self._outputs, cached = (
+            self._inputs, self._outputs = (
                 None if each is None else expand_patterns(each, lookup)
-                for each in (task.inputs, task.outputs, (task.cache or {}).get("outputs"))
+                for each in (task.inputs, task.outputs)
             )
-            self._required = [*(self._outputs or ()), *(cached or ())]
-
-    def _patterns(self, written: Sequence[str]) -> Patterns:
-        """Those with the folder's absolute path come from results."""
-        to_root = os.path.relpath(".", self._cwd)
-        return Patterns([each.replace(f"{USUAL}/", f"{to_root}/") for each in written], self._cwd)
+            self._required = expand_patterns(task.all_outputs, lookup)
 
     def _lacking(self) -> list[str]:
         if not self._required:
             return []
         if self._shipment.snapshot and self._slot.workspace:
-            patterns, workspace = self._patterns(self._required), self._slot.workspace
-            if lacking := patterns.lacking(
-                workspace.root
-            ):  # Or a link leads to the attempt's path.
+            patterns, workspace = patterns_in_view(self._required, self._cwd), self._slot.workspace
+            if lacking := patterns.lacking(workspace.root):
+                # A link may lead to the attempt's path, which this process does not see.
                 found = workspace.paths_and_links()
-                return [w for w in lacking if not through_links(self._patterns([w]), *found)]
+                return [
+                    w
+                    for w in lacking
+                    if not through_links(patterns_in_view([w], self._cwd), *found)
+                ]
             return []
         return Patterns(self._required).lacking(self._local_cwd)
 
@@ -362,7 +357,11 @@ class JobFiles:
             storage, slot.resolved = self._storage(hands_back=True), None
             (snapshot,) = self._persist(lambda: slot.depot.memory.trees(storage, [handle]))
             self._persist(lambda: slot.changes.move_to(storage, self._job.run, view))
-            wanted = None if inputs is None else fetched_with(self._patterns(inputs), self._cwd)
+            wanted = (
+                None
+                if inputs is None
+                else fetched_with(patterns_in_view(inputs, self._cwd), self._cwd)
+            )
             found = contents(snapshot, slot.changes, wanted)
             slot.resolved = key, found, Index(found.entries)
         if slot.resolved[1].conflicts and not self._job.cleans_up:
@@ -421,11 +420,11 @@ class JobFiles:
         try:
             if not workspace.is_intact():
                 raise TaskError("it removed or replaced the folder that it ran in")
-            outputs = None if self._outputs is None else self._patterns(self._outputs)
+            outputs = None if self._outputs is None else patterns_in_view(self._outputs, self._cwd)
             run_dir = instance_path(RUN_DIR, task.scope.get("instances", ()))
             kept = changes.select(*workspace.scan(), found, outputs, run_dir, workspace.place)
             if kept.secrets:
-                names = some([quoted(shown(path)) for path in kept.secrets])
+                names = some_quoted(map(shown, kept.secrets))
                 self._monitor.say(f"not carried, as secrets that `outputs` does not name: {names}")
             while kept.written or kept.deleted:
                 with suppress(PinsLostError):

@@ -29,6 +29,11 @@ def make_private(folder: str) -> None:
         raise UsageError(f"{folder} is not private to this user; remove it, or set TMPDIR")
 
 
+def usual_root() -> str:
+    """Where runs' folders are without `--shared-dir`."""
+    return f"{tempfile.gettempdir()}/dagdispatch-runs-{os.getuid()}"
+
+
 def instance_path(folder: str, instances: Sequence[str]) -> str:
     """The folder of the last of these nested instances of child graphs, given by their ids."""
     for id in instances:
@@ -70,8 +75,7 @@ class RunFolders:
     """
 
     def __init__(self, root: str | os.PathLike[str] | None, world: str) -> None:
-        default = f"{tempfile.gettempdir()}/dagdispatch-runs-{os.getuid()}"
-        self.root = os.path.abspath(root or default)
+        self.root = os.path.abspath(root or usual_root())
         self.make_root = partial(
             partial(os.makedirs, exist_ok=True) if root else make_private, self.root
         )

@@ -12,7 +12,8 @@ from typing import Final
 
 import psutil
 
-from dagdispatch.worker.wire import write_all
+from dagdispatch.disk import write_all
+from dagdispatch.worker.endings import remark
 
 _STARTUP_CPU: Final = 0.02
 """A busy process that has had less processor time may not have its final files open yet."""
@@ -60,7 +61,7 @@ def close_pipes(but: Collection[int]) -> None:
 
 def _say(text: str) -> None:
     with suppress(OSError):
-        write_all(2, f"[dagdispatch] {text}\n".encode(errors="backslashreplace"))
+        write_all(2, remark(text))
 
 
 class _Family:

@@ -22,7 +22,7 @@ from dagdispatch.state.reports import Outputs
 from dagdispatch.worker import wire
 from dagdispatch.worker.capture import Capture
 from dagdispatch.worker.depot import OutOfReachError
-from dagdispatch.worker.endings import NOT_STARTED, NotStartedError, one_line
+from dagdispatch.worker.endings import NOT_STARTED, NotStartedError, one_line, remark
 from dagdispatch.worker.files import JobFiles
 from dagdispatch.worker.holdings import Holdings
 from dagdispatch.worker.masking import Secrets
@@ -140,7 +140,7 @@ class JobMonitor:
                 self._post_news()
 
     def say(self, text: str) -> None:
-        self._keep(f"[dagdispatch] {text}\n".encode(errors="backslashreplace"))
+        self._keep(remark(text))
 
     def _encoded(self, attempts: list[Attempt]) -> bytes:
         return encode(replace(self._job, attempts=attempts))

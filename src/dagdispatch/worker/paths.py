@@ -10,15 +10,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import count
+from posixpath import join, normpath
 from typing import Final
 
 from dagdispatch.disk import remove_tree, try_lock
 from dagdispatch.errors import UsageError
-from dagdispatch.phrases import quoted, some
-from dagdispatch.storage.trees import FILE, SLOT_PATH, SLOTS_FOLDER, Entry
+from dagdispatch.model.task import Task
+from dagdispatch.phrases import some_quoted
+from dagdispatch.storage.patterns import Patterns
+from dagdispatch.storage.trees import FILE, SLOT_PATH, SLOTS_FOLDER, WORK, Entry
 from dagdispatch.storage.views import shown
 from dagdispatch.worker import mounts
 from dagdispatch.worker.endings import TaskError
@@ -63,7 +66,7 @@ def check_agreement(entries: Mapping[str, Entry], place: Callable[[str], str]) -
                 if file.read(len(_DATABASE)) == _DATABASE:
                     databases |= dict.fromkeys(entry.mentions, path)
     if len(databases) > 1:
-        names = some([quoted(shown(path)) for path in dict.fromkeys(databases.values())], most=3)
+        names = some_quoted(map(shown, dict.fromkeys(databases.values())), most=3)
         raise TaskError(
             f"it was not started, since the databases {names} name their folder by different "
             "paths: some workers have no mount namespaces. Have them store relative paths (for "
@@ -156,3 +159,14 @@ def _quietly(call: Callable[..., None], *paths: str) -> None:
     """A task may have removed them. The slot then makes its folder anew."""
     with suppress(OSError):
         call(*paths)
+
+
+def folder_in_view(task: Task) -> str:
+    """The path of the task's `cwd`, as a tree has it."""
+    return normpath(join(WORK, task.cwd or "."))
+
+
+def patterns_in_view(written: Sequence[str], cwd: str) -> Patterns:
+    """A pattern that was made from a result may hold the folder's absolute path."""
+    to_root = os.path.relpath(".", cwd)
+    return Patterns([each.replace(f"{USUAL}/", f"{to_root}/") for each in written], cwd)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
+from dagdispatch.disk import write_all
 from dagdispatch.errors import UsageError
 from dagdispatch.model.states import FAILED, LOST, STOPPED, Detail
 from dagdispatch.phrases import printable
@@ -103,7 +104,7 @@ class SlotProcess:
             os.ftruncate(self._ends.journal, 0)
             os.lseek(self._ends.journal, 0, os.SEEK_SET)
             self._granted = os.write(self._ends.feed, bytes(attempts - 1))
-        wire.write_all(self._ends.jobs, wire.JOB_HEADER.pack(clock_offset, len(raw)) + raw)
+        write_all(self._ends.jobs, wire.JOB_HEADER.pack(clock_offset, len(raw)) + raw)
 
     def close_batch(self, patience: float) -> list[wire.AttemptRecord]:
         """Wait for the batch, then let no more attempts start. Give those begun, but the last."""

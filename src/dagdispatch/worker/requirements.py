@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Final
 
 from dagdispatch.disk import remove_tree, try_lock
-from dagdispatch.phrases import quoted, some
+from dagdispatch.phrases import some_quoted
 from dagdispatch.state.messages import Shipment
 from dagdispatch.storage.trees import BYTECODE
 from dagdispatch.worker.endings import TaskError
@@ -62,7 +62,7 @@ def _follow_the_attempt(environment: Path, folder: str, built: Sequence[str]) ->
     """Make what is editable in `folder` be imported from the folder of whichever attempt runs."""
     if needed := [path for path in built if not _BUILD_LITTER.search(path)]:
         raise InstallError(
-            f"an editable requirement builds {some([*map(quoted, needed)], most=3)} among its "
+            f"an editable requirement builds {some_quoted(needed, most=3)} among its "
             "sources, where no task would find that. List it without -e"
         )
     packages, own = Path(packages_in(str(environment))), re.escape(os.path.realpath(folder))

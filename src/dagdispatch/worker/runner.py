@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import BinaryIO, NoReturn
 
+from dagdispatch.disk import write_all
 from dagdispatch.model.states import NOT_YET_EXIT_CODE, SUCCESS, Detail
 from dagdispatch.state.codec import decode_task, encode
 from dagdispatch.state.inputs import Reader
@@ -203,21 +204,21 @@ class Runner:
                         attempts.refuse(TaskError(f"cannot start a Python with its env: {error}"))
             first = self._job(prepare_for)
             attempts.prepare(first)
-            wire.write_all(done, wire.READY + b"\n")
+            write_all(done, wire.READY + b"\n")
             just_prepared = bool(first.attempts)
             while (received := wire.read_job(jobs))[1]:
                 job = self._job(received[1])
                 if job.site != attempts.site:
-                    wire.write_all(done, wire.PASSED + b"\n")
+                    write_all(done, wire.PASSED + b"\n")
                     continue
                 if not just_prepared and attempts.is_stale(job):
-                    wire.write_all(done, wire.STALE + b"\n")
+                    write_all(done, wire.STALE + b"\n")
                     continue
                 just_prepared = False
                 answer = self._run(job, received[0])
                 if attempts.spent:
                     self._exit(answer)
-                wire.write_all(done, answer + b"\n")
+                write_all(done, answer + b"\n")
         self._end_program()
         self._exit(wire.NOT_STARTED)
 
@@ -232,7 +233,7 @@ class Runner:
         watch = attempts.shipped and attempts.shipped.watch
         for attempt in job.attempts:
             if record:
-                wire.write_all(ends.journal, record + b"\n")
+                write_all(ends.journal, record + b"\n")
                 try:
                     os.read(ends.permits, 1)
                 except BlockingIOError:
@@ -280,7 +281,7 @@ class Runner:
 
     def _exit(self, answer: bytes) -> NoReturn:
         with suppress(BrokenPipeError):
-            wire.write_all(self._ends.done, wire.RETIRING + answer + b"\n")
+            write_all(self._ends.done, wire.RETIRING + answer + b"\n")
         if self._attempts.interpreter and self._attempts.interpreter.stopped:
             process_tree.end_last()
         os._exit(wire.RETIRED)
@@ -289,7 +290,7 @@ class Runner:
         """Replace this process by a Python that starts with `env`."""
         descriptor = wire.scratch_file()
         state = self._setup, self._deadlines, self._index, self._ends, raw
-        wire.write_all(descriptor, pickle.dumps(sys.path) + pickle.dumps(state))
+        write_all(descriptor, pickle.dumps(sys.path) + pickle.dumps(state))
         os.lseek(descriptor, 0, os.SEEK_SET)
         for each in (descriptor, self._deadlines.descriptor, self._setup.relay, *self._ends.open):
             os.set_inheritable(each, True)

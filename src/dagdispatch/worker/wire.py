@@ -79,11 +79,6 @@ class Ends(NamedTuple):
         return [descriptor for descriptor in self if descriptor != self.status]
 
 
-def write_all(descriptor: int, data: bytes) -> None:
-    while data := data[os.write(descriptor, data) :]:
-        pass
-
-
 def take(descriptor: int) -> bytes:
     """Empty a pipe that does not block."""
     try:

@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 
 from dagdispatch.clocks import Clocks
+from dagdispatch.disk import write_all
 from dagdispatch.errors import UsageError
 from dagdispatch.machine import offer_with, usable_cpus
 from dagdispatch.model.offers import size_of, told
@@ -25,7 +26,6 @@ from dagdispatch.worker.imports import prefer_own_modules
 from dagdispatch.worker.masking import Secrets
 from dagdispatch.worker.slot import Slot
 from dagdispatch.worker.supervisor import Callback, Supervisor, log
-from dagdispatch.worker.wire import write_all
 
 
 def _try_imports(modules: Sequence[str]) -> None:
