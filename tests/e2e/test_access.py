@@ -22,7 +22,7 @@ def with_password(fleet, admin):
 
 
 def with_the_documented_acl(fleet, admin):
-    page = (ROOT / "docs" / "guarantees.md").read_text()
+    page = (ROOT / "docs" / "security.md").read_text()
     rules = re.search(r"ACL SETUSER dagdispatch on >PASSWORD (.*?)```", page, re.DOTALL)[1].split()
     admin.execute_command("ACL", "SETUSER", "dagdispatch", "on", ">p@ss", *rules)
     admin.execute_command("ACL", "SETUSER", "default", "resetpass", ">another")

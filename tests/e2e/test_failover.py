@@ -84,6 +84,7 @@ def locks_after_recovery(fleet, server):
         with suppress(redis.ConnectionError):  # Sentinel drops the clients of a new master.
             if server.hget(keys.meta, "server") == str(server.info()["run_id"]).encode():
                 return [server.hkeys(keys.locks)]
+        return None
 
     [locks] = wait_until(read, what="the recovery")
     fleet.client.close()

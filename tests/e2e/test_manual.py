@@ -2,6 +2,8 @@
 
 import os
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.fleet import ROOT
+from tests.support import nursery
+from tests.support.fleet import ROOT, Fleet
 from tests.support.manual import blocks
 
 DOCS = ROOT / "docs"
@@ -19,8 +22,8 @@ LATEST_RUN = "--run $(dagdispatch runs | awk 'NR == 2 {print $1}')"
 
 
 def steady(output):
-    """Its lines, without the ids and times that differ from run to run."""
-    return re.sub(r"\b([0-9a-f]{12}|\d+(\.\d+)?s)\b", "_", output).splitlines()
+    """Its lines, without the ids, times and sizes that differ from run to run."""
+    return re.sub(r"\b([0-9a-f]{12}|\d+(\.\d+)?(s| K?i?B))\b", "_", output).splitlines()
 
 
 def run_session(commands, laptop):
@@ -77,3 +80,57 @@ def test_the_programs_run(page, printed, laptop, fleet):
     programs = [block.text.replace(URL, fleet.url) for block in blocks(DOCS / page, "python")]
     assert programs
     assert "".join(laptop.python("-c", program).stdout for program in programs) == printed
+
+
+@pytest.fixture(scope="module")
+def studio(tmp_path_factory):
+    """A fleet whose worker is in the reader's folder, as the pool of a local run is."""
+    fleet = Fleet(tmp_path_factory.mktemp("manual"))
+    fleet.desk = fleet.folder / "desk"
+    fleet.desk.mkdir()
+    fleet.dispatcher()
+    fleet.worker(2, "--offer", "gpu=0,1,2,3", cwd=fleet.desk, env={"API_TOKEN": "a-made-up-one"})
+    yield fleet
+    fleet.close()
+
+
+def follow(page, folder, env):
+    """Save a page's files, and run its first session."""
+    for block in blocks(page):
+        if block.file:
+            (folder / block.file).write_text(block.text, encoding="utf-8")
+    for step in f"\n{next(blocks(page, 'console')).text}".split("\n$ ")[1:]:
+        command, _, shown = step.partition("\n")
+        words = ["bash", "-c", command]
+        if command.startswith("dagdispatch "):
+            words = [sys.executable, "-m", *shlex.split(command, comments=True)]
+        done = nursery.run(words, folder, env)
+        output = done.stdout + done.stderr
+        assert bool(done.returncode) == bool(re.search(r"failed|\.yaml:\d", shown)), output
+        assert {*steady(shown)} <= {*steady(output)}, f"{command}\n{output}"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "command-line",
+        "debugging",
+        "files",
+        "graph-file",
+        "limits",
+        "resources",
+        "resuming",
+        "storage",
+        "tasks",
+    ],
+)
+def test_the_session_goes_as_shown(page, studio):
+    for left in studio.desk.iterdir():
+        shutil.rmtree(left) if left.is_dir() else left.unlink()
+    follow(DOCS / f"{page}.md", studio.desk, studio.env)
+
+
+def test_the_local_session_goes_as_shown(laptop):
+    (laptop.folder / "examples").mkdir()
+    shutil.copy(ROOT / "examples" / "hello.yaml", laptop.folder / "examples")
+    follow(DOCS / "local.md", laptop.folder, laptop.env)

@@ -13,6 +13,7 @@ from tests.support.manual import FENCED, PAGES, blocks, name_of, read
 
 FLAG = re.compile(r"(?<![\w-])--?[a-zA-Z][a-z-]*")
 OTHER_PROGRAMS_FLAGS = {"--appendonly"}
+SHOWN_AS_WRONG = {"huge.yaml"}
 
 
 def pages_with(text):
@@ -67,7 +68,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 
 @pages_with("```yaml")
 def test_the_graphs_are_valid(page, tmp_path):
-    for block in blocks(page, "yaml"):
+    for block in (each for each in blocks(page, "yaml") if each.file not in SHOWN_AS_WRONG):
         (tmp_path / "graph.yaml").write_text(block.text, encoding="utf-8")
         assert len(load(tmp_path / "graph.yaml"))
 
