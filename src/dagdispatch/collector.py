@@ -15,3 +15,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a process of our own, as it starts. What imports make lasts, so it is never scanned."""
+    with collector_paused():
+        yield
+        gc.freeze()
+
+
+def collect_less_often() -> None:
+    """For a process that runs no code of users, and keeps most of what it makes for a while."""
+    gc.set_threshold(10_000)

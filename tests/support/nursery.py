@@ -76,16 +76,18 @@ def run(command, cwd, env, text=True, timeout=60, **options):
 
 def fork_pools(patch):
     """Start the pools of this process's local runs so too, for tests that make very many."""
-    spawn = spawning._spawn
+    spawn, pools = spawning._spawn, []
 
     def forked(module, home, descriptors, env=None):
         if module != "pool" or not _suits(_COMMAND, os.environ):
             return spawn(module, home, descriptors, env)
+        pools[:] = [pool for pool in pools if pool.poll() is None]
         with home.log.open("ab") as log:
             pool = Fork(
                 [*_COMMAND, _POOL, str(home.root)], "/", dict(os.environ), log, log, descriptors
             )
-        return threading.Thread(target=pool.wait, daemon=True).start()
+        pools.append(pool)
+        return None
 
     patch.setattr(spawning, "_spawn", forked)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from dagdispatch.cli.log_format import configure_logging
-from dagdispatch.collector import collector_paused
+from dagdispatch.collector import importing
 from dagdispatch.errors import DagDispatchError, UsageError
 from dagdispatch.phrases import printable, quoted
 
@@ -179,11 +178,8 @@ def probe_options(name: str, what: str) -> Callable[[F], F]:
 
 def open_run(url: str | None, namespace: str, run_id: str | None) -> RunHandle:
     """A run, through a client that is closed when the command ends."""
-    # Imports make no garbage. Not scanning them, now and at exit, saves a tenth of a `status`.
-    with collector_paused():
+    with importing():
         from dagdispatch.client.client import Client
-
-        gc.freeze()
     return click.get_current_context().with_resource(Client(url, namespace)).run(run_id)
 
 

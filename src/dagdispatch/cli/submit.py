@@ -22,6 +22,7 @@ from dagdispatch.cli.options import (
     steered_run_option,
 )
 from dagdispatch.cli.terminal import say, say_json
+from dagdispatch.collector import importing
 from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.phrases import counted
 
@@ -106,13 +107,14 @@ def submit(
         from dagdispatch.local.spawning import start_ahead
 
         start_ahead(namespace)
-    from dagdispatch.cli.progress import see_through
-    from dagdispatch.client.client import Client
-    from dagdispatch.manifest.loading import load
-    from dagdispatch.manifest.prepare import parse_params, prepare, with_external
-    from dagdispatch.queries.following import Events
-    from dagdispatch.submission.shipping import folder_of
-    from dagdispatch.submission.submit import plugin_files
+    with importing():
+        from dagdispatch.cli.progress import see_through
+        from dagdispatch.client.client import Client
+        from dagdispatch.manifest.loading import load
+        from dagdispatch.manifest.prepare import parse_params, with_external
+        from dagdispatch.queries.following import Events
+        from dagdispatch.submission.shipping import folder_of
+        from dagdispatch.submission.submit import plugin_files
 
     with Client(url, namespace) as client:
         client.session.check_options(slots, plugins)
@@ -120,9 +122,6 @@ def submit(
         plugins = plugin_files(plugins)  # The file may name the rules that they register.
         graph = load(file)
         graph = with_external(graph, settings["exec"]) if external else graph
-        partly = settings["exec"] is not None or settings["resume"] is not None
-        noted = graph if partly else prepare(graph, given, settings["goal"])
-        say(noted.settings.notes, err=True)
         shipped = client.session.server.shared and (settings["ship"] or graph.settings.ship)
         if pull and (detach or (client.session.server.shared and not shipped)):
             raise UsageError("--pull waits for a shipped run: it needs `ship`, and no --detach.")
@@ -137,7 +136,7 @@ def submit(
             say=partial(say, err=True),
             **settings,
         )
-        del graph, noted
+        del graph
         tied = cancel_on_exit and not run.joined
         if settings["resume"] is not None:
             from dagdispatch.submission.resume import what_was_kept

@@ -56,7 +56,7 @@ class Client(Operations):
         `resume` names an earlier run whose unchanged successes to keep. A local run gets `slots`
         and an `offer` of its own, loads `plugins` (modules or .py files) and, unless `detach`, is
         cancelled if this process is killed or its `wait` is interrupted. `say` is told, a line at
-        a time, what a shipped run has sent.
+        a time, the notes on the graph and what a shipped run has sent.
         """
         from dagdispatch.manifest.prepare import with_external  # Reading a run needs neither.
         from dagdispatch.submission.submit import submit

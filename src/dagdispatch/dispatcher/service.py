@@ -9,6 +9,7 @@ from math import inf
 from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
+from dagdispatch.collector import collect_less_often
 from dagdispatch.dispatcher.collecting import Collector, fetch
 from dagdispatch.dispatcher.leader import Leader
 from dagdispatch.dispatcher.schedules import Timekeeper
@@ -58,6 +59,7 @@ class Dispatcher:
         with suppress(OutdatedError):
             self.server.check(self.store.channel)
         self._record_storage()
+        collect_less_often()
         threading.Thread(target=self._prolong_lease, name="lease", daemon=True).start()
         known_server = self.store.channel.server_id
         while not self.stopping.is_set():

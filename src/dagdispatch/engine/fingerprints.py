@@ -4,6 +4,7 @@ One has two halves: what the task made and its dependencies' fingerprints, and t
 item of a `forEach` rests only on the first half of the task that gave the items.
 """
 
+from functools import lru_cache
 from hashlib import sha256
 
 from dagdispatch.engine.nodes import Node, Upstream
@@ -14,16 +15,19 @@ def _digest(*values: object) -> str:
     return sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:24]
 
 
+# Thousands of tasks have the same dependencies, or none.
+_digest_again = lru_cache(256)(_digest)
+
+
 def _sum_for(node: Node, unique: object) -> tuple[object, ...]:
     """A dependency without a fingerprint was run by an earlier version, and could be anything."""
-    upstream = node.upstream or Upstream()
-    known = upstream.count == node.dependencies - node.unfinished
-    return upstream.total, known or unique
+    count, total = (node.upstream.count, node.upstream.total) if node.upstream else (0, 0)
+    return total, count == node.dependencies - node.unfinished or str(unique)
 
 
 def for_attempt(node: Node, fence: int) -> str:
     """All that it depends on, and that the groups which it is in do."""
-    return _digest(*(_sum_for(each, fence) for each in node.lineage()))
+    return _digest_again(*[_sum_for(each, fence) for each in node.lineage()])
 
 
 def finished(node: Node, record: Record, result: str | None) -> Notes:

@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
+from dagdispatch.collector import importing
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.local.home import Home
 from dagdispatch.local.server_process import ServerProcess
@@ -101,7 +102,8 @@ class Host:
 
     def _dispatch(self, namespace: str) -> None:
         if namespace not in self._dispatchers:
-            from dagdispatch.local.dispatching import Dispatching
+            with importing():
+                from dagdispatch.local.dispatching import Dispatching
 
             self._dispatchers[namespace] = Dispatching(self._home, namespace)
 

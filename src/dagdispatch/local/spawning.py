@@ -31,7 +31,8 @@ def _spawn(
 ) -> None:
     """Run `main(home, *descriptors)` of a module here, away from our terminal and our pipes."""
     code = (
-        f"from dagdispatch.local.{module} import Home, main; "
+        "from dagdispatch.collector import importing\n"
+        f"with importing(): from dagdispatch.local.{module} import Home, main\n"
         "main(Home(sys.argv[2]), *map(int, sys.argv[3:]))"
     )
     start = f"import sys; sys.path.append(sys.argv[1]); {code}"

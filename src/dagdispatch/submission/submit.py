@@ -71,6 +71,8 @@ def submit(
     with collector_paused():
         graph = prepare(graph, params, goal, exec, ship=ship)
         settings, earlier = graph.settings, None
+        for note in settings.notes:
+            say(note)
         if resume is not None:
             from dagdispatch.submission.resume import resumable, resume_from  # They load the cache.
 
