@@ -26,7 +26,8 @@ _IMPORTABLE = "Workers import it by name, so define it at the top level of a mod
 
 
 def path(value: Any) -> str:
-    return values.text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    is_object = not isinstance(value, str) and isinstance(value, os.PathLike)  # That one is slow.
+    return values.text(os.fspath(value) if is_object else value)
 
 
 def word(value: Any) -> str:
