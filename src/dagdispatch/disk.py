@@ -22,7 +22,7 @@ def try_lock(descriptor: int) -> bool:
 
 
 def remove_tree(path: str) -> None:
-    """Whatever is there, also folders that forbid it. No link is followed."""
+    """Remove a file, link or folder, even a read-only one. No link is followed."""
     stack, folders = [path], []
     while stack:
         with suppress(FileNotFoundError):
@@ -37,12 +37,12 @@ def remove_tree(path: str) -> None:
 
 
 def machine_path() -> Path:
-    """That of the folder which all of a user's workers on a machine share."""
+    """The path of the temporary folder that all of a user's processes on a machine share."""
     return Path(_real(tempfile.gettempdir()), f"dagdispatch-worker-{os.getuid()}")
 
 
 def machine_folder() -> Path:
-    """Make it. Raises OSError if a stranger has."""
+    """Make the folder at `machine_path`. Raises OSError if another user has made it."""
     folder = machine_path()
     folder.mkdir(mode=0o700, exist_ok=True)
     if not is_private(folder):

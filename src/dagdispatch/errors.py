@@ -1,4 +1,4 @@
-"""The errors of talking to a server and steering runs. Those of graphs are in `graph.errors`."""
+"""The errors of talking to a server and steering runs. Those of graphs are in `model.errors`."""
 
 
 class DagDispatchError(Exception):

@@ -180,7 +180,7 @@ def _parse(result: str) -> Any:
 @steered_run_option
 @click.option("-n", default=1, show_default=True, metavar="N", help="Take at most N tasks.")
 @click.option(
-    "--lease", type=Duration(), help="Offer a task again if it is not marked in time: 90, 10m."
+    "--lease", type=Duration(), help="Free a task again if it is not marked in time: 90, 10m."
 )
 @click.option("--wait", type=Duration(), help="With none ready, wait this long for one.")
 @click.option("--renew", metavar="TOKEN", help="Take nothing, and start this claim's lease anew.")

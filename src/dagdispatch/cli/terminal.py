@@ -58,7 +58,7 @@ class Relay:
 
 
 def utf8_decoder() -> codecs.IncrementalDecoder:
-    """A character may be split between two chunks."""
+    """A decoder that copes with a character which is split between two chunks."""
     return codecs.getincrementaldecoder("utf-8")(errors="replace")
 
 
@@ -68,7 +68,7 @@ def say_json(value: object) -> None:
 
 
 def exit_cleanly_on(*signals: signal.Signals) -> None:
-    """So that what is to be undone at an exit is. One that is ignored, as under nohup, stays so."""
+    """Make these signals exit as `sys.exit` does, with clean-ups. An ignored one stays so."""
     for each in signals:
         if signal.getsignal(each) == signal.SIG_DFL:
             signal.signal(each, lambda number, _: sys.exit(128 + number))

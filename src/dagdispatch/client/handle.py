@@ -282,7 +282,7 @@ class RunHandle:
             )
 
     def claim(self, n: int = 1, lease: float | None = None, wait: float = 0) -> list[ClaimedTask]:
-        """Take up to `n` ready external tasks. After `lease` seconds they are offered again.
+        """Take up to `n` ready external tasks. After `lease` seconds they can be claimed again.
 
         With none ready, it waits for one for up to `wait` seconds, or until the run ends.
         """

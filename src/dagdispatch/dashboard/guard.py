@@ -51,7 +51,10 @@ def _add_headers(response: Response) -> Response:
 
 
 def _refuse_other_sites() -> Response | None:
-    """Another site can add no header of ours without a preflight, and none is ever granted."""
+    """Refuse an action from another site.
+
+    A browser lets a site add our header only after a preflight, and none is ever granted.
+    """
     if request.method != "POST" or request.endpoint == "sign_in":
         return None
     site = request.headers.get("Sec-Fetch-Site", "same-origin")

@@ -17,7 +17,7 @@ def short(text: str, most: int) -> str:
 
 
 def told_apart(names: Sequence[str], most: int) -> list[str]:
-    """No two alike. Long names that begin alike keep the words in which they differ."""
+    """Short labels, no two alike. Long names that begin alike keep the words that differ."""
     labels, alike = [short(name, most) for name in names], defaultdict(list)
     words = [_WORDS.findall(name) or [""] for name in names]
     for at, name in enumerate(names):

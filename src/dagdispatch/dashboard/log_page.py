@@ -46,7 +46,7 @@ def _sought(query: Mapping[str, str]) -> str:
 
 
 def _choose(log: Log, query: Mapping[str, str]) -> tuple[Page, bool]:
-    """With it, whether it stands in place of the lines that are shown."""
+    """The page that is asked for, and whether it replaces the lines that are shown."""
     at, before, after = (number(query, name, least=0) for name in ("at", "before", "after"))
     line = number(query, "line")
     if text := _sought(query):

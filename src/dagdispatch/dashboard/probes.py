@@ -13,7 +13,10 @@ from dagdispatch.session import Session
 
 
 def connect_for_each_request(app: Flask, session: Session) -> None:
-    """Kept connections to a host that has vanished would fail one request in each thread."""
+    """Close the server's connection after each request.
+
+    One that was kept to a host that has vanished would fail a request in each thread.
+    """
     app.teardown_request(lambda _: session.channel.close())
 
 

@@ -19,7 +19,7 @@ class Plan(NamedTuple):
 
     backfill: Backfill
     digest: str
-    """Of its ticks, which time and the schedule's own runs change."""
+    """A digest of its ticks, so that it is refused if it would now run others."""
 
 
 def plan(client: Client, name: str, query: Query) -> Plan:

@@ -21,7 +21,10 @@ _SOURCE: Final = re.compile(
 
 
 def _is_code(path: str, entry: Entry) -> bool:
-    """Some file systems call every file executable, so that counts only with no suffix."""
+    """Whether a file is source code or a program.
+
+    Some file systems call every file executable, so that counts only where it has no suffix.
+    """
     is_program = entry.mode & stat.S_IXUSR and not os.path.splitext(path)[1]
     return entry.kind == FILE and bool(is_program or _SOURCE.search(path))
 
@@ -85,7 +88,7 @@ def _today(project: str, path: str, shipped: Entry) -> Entry | None:
 
 
 def _sources(project: str) -> list[str]:
-    """Those that `ship: true` would send."""
+    """The source files that `ship: true` would send from this folder."""
     with suppress(UsageError):  # The folder is too large, so the run had patterns of its own.
         files = select(project, True).files.items()
         paths = (f"{WORK}/{path}" for path, found in files if stat.S_ISREG(found.st_mode))

@@ -33,7 +33,7 @@ Say = Callable[[str], Any]
 def in_place(
     session: Session, scene: Scene, project: str | None, graph_file: str | None, say: Say
 ) -> Scene:
-    """For a run that was not shipped. By default it finds the `project`."""
+    """Set the scene for a run that was not shipped. With no `project`, it looks for the folder."""
     script_folder = None
     if isinstance(session, LocalSession):
         runs = str(session.server.home.runs)
@@ -80,7 +80,10 @@ def as_shipped(
     undo: ExitStack,
     say: Say,
 ) -> Scene:
-    """A folder with the files that the attempt saw. By default it finds the `project`."""
+    """Set the scene in a folder with the files that the attempt saw, and today's code.
+
+    With no `project`, it looks for the folder that has that code.
+    """
     require_bytes(session, scene.run)
     storage, memory, shipment = session.storage, Memory(), scene.context.shipment
     (snapshot,) = memory.trees(storage, [shipment.snapshot or ""])
@@ -130,7 +133,7 @@ def _wanted(session: Session, scene: Scene) -> Wanted | None:
 
 
 def _with_packages(scene: Scene, folder: str, say: Say) -> Scene:
-    """They are installed apart from any worker's, since they may be built from today's code."""
+    """Install the run's requirements, apart from any worker's: they may use today's code."""
     shipment = scene.context.shipment
     if not shipment.requirements:
         return scene

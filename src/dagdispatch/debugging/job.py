@@ -58,7 +58,10 @@ class _Fetching:
 
 
 class _AsItWas(Reader):
-    """A rule such as `one_success` lets an attempt begin before all its inputs have ended."""
+    """Reads other tasks as they were when the attempt began.
+
+    A rule such as `one_success` lets it begin before all its inputs have ended.
+    """
 
     def __init__(self, session: Session, began: float | None) -> None:
         super().__init__(session.server, session.channel)
@@ -74,7 +77,7 @@ class _AsItWas(Reader):
 
 
 def _relocated(value: Any, own: str, copy: str) -> Any:
-    """A copy, in which each text and path leads to another folder. A pickle cannot be edited."""
+    """A copy of `value` in which each text and path has `copy` in place of `own`."""
 
     class Rewriter(pickle.Pickler):
         def persistent_id(self, each: Any) -> Any:

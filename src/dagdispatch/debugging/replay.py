@@ -156,7 +156,7 @@ def _limits(task: Task, info: RunInfo) -> Iterator[str]:
 
 
 def _run(session: Session, scene: Scene, pdb: bool, shell: bool, stdout: int | None) -> Ending:
-    """The orders and then the answer go through one file that has no name."""
+    """Run the task in a child. The orders, and then its answer, go through one unnamed file."""
     job, server = ReplayedJob(session, scene), session.server
     home = str(session.server.home.root) if isinstance(session, LocalSession) else None
     task, base = job.expanded(job.task), task_environment(os.environ, server)

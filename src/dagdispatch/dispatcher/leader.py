@@ -155,7 +155,7 @@ class Leader:
         return lambda: self._clock() > until
 
     def _spare_the_collector(self) -> None:
-        """A full collection of a million tasks would stall every run for a second."""
+        """Freeze a large run's objects. A full garbage collection of them would take a second."""
         if self.engine.is_working_on_much:
             gc.freeze()
             self._froze = True

@@ -58,7 +58,10 @@ class Capacity:
 
 
 class Leases:
-    """After an outage every lease looks lapsed, so workers first get the time to renew."""
+    """Finds lost workers and submitters.
+
+    After an outage every lease looks lapsed, so they first get the time to renew.
+    """
 
     def __init__(self, clocks: Clocks, server_time: float, now: float) -> None:
         self._clocks = clocks

@@ -96,7 +96,10 @@ class Pool:
             return True
 
     def _step_down(self) -> bool:
-        """Unlock and then look again; whoever reopens a run does the two in the other order."""
+        """Give up the run's lock. False if the run was reopened meanwhile, so this pool stays.
+
+        It unlocks and then looks at the run. Whoever reopens a run does the two in the other order.
+        """
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         return self._has_ended(0) or not try_lock(self._lock)
 

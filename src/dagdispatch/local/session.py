@@ -42,7 +42,7 @@ class LocalSession(Session):
             raise UsageError(f"A run needs at least one slot, and a whole number, not {slots!r}.")
 
     def offer_for(self, graph: Graph, given: Mapping[str, object]) -> Offer:
-        """A task that surely runs, and would not fit, is refused before anything starts."""
+        """What a local run has. If a task that surely runs would not fit, the run is refused."""
         offer, graphs, seen = offer_with(given), [graph], set[str]()
         for each in graphs:
             for task in each.tasks.values():

@@ -12,7 +12,7 @@ from dagdispatch.model.task import Task
 
 
 def with_cache_marks(graph: Graph) -> Graph:
-    """With `feeds_cache` and `shares_outputs`, in child graphs too."""
+    """The graph and its children, with `feeds_cache` and `shares_outputs` set on their tasks."""
     if not uses_cache(graph):
         return graph
     children = graph.settings.children
@@ -44,7 +44,10 @@ def uses_cache(graph: Graph) -> bool:
 
 
 def _sharing_outputs(tasks: Sequence[Task]) -> list[int]:
-    """Those with an output that another has too, or has one in. Items count as several tasks."""
+    """The positions of the tasks with an output that is, or holds, another task's output.
+
+    The items of a `forEach` count as several tasks.
+    """
     paths = [{*_outputs(task)} for task in tasks]
     users = Counter[str]()
     for task, own in zip(tasks, paths, strict=True):

@@ -14,7 +14,7 @@ from dagdispatch.model.task import ACTIONS, KEYS, Task, spelling
 from dagdispatch.phrases import quoted
 
 FOR_WORK = frozenset(name for name, key in KEYS.items() if "run" in key.actions)
-"""What means nothing on a task that does no work."""
+"""The keys that mean nothing on a task that does no work."""
 _ON_TROUBLE = ("one_failed", "all_failed", "all_skipped")
 
 _DEPEND_ON_VALUES = frozenset(
@@ -34,7 +34,10 @@ def action_of(fields: Mapping[str, Any]) -> str | None:
 def with_defaults(
     fields: dict[str, Any], defaults: Mapping[str, Any], *, milestones: bool
 ) -> dict[str, Any]:
-    """`fields` over the defaults that suit them. `milestones`: other tasks have actions."""
+    """A task's `fields`, with the defaults that suit it.
+
+    `milestones` says that other tasks have actions, so one with none is a milestone.
+    """
     merged = {**defaults, **fields}
     own = action_of(fields)
     action = own or action_of(merged)

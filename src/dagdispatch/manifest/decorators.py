@@ -80,7 +80,7 @@ def _require_function(function: object, decorator: str) -> None:
 
 
 def _task_function(function: Any, keys: Keys, named: Any) -> Any:
-    """`named` is the one that its module has, if this is another."""
+    """Wrap a function as a task. For a copy made by `options`, `named` is the original."""
 
     @wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
@@ -121,7 +121,7 @@ def _task_function(function: Any, keys: Keys, named: Any) -> Any:
 
 
 def _await(scope: Scope, results: list[Any]) -> None:
-    """Whoever claims an external task is told the results of its dependencies, and the params."""
+    """Have an external task depend on its arguments. Whoever claims it is told their values."""
     if not all(isinstance(each, StandIn) for each in results):
         hint = "It takes only params and results, which `claim` gives. Use title= to describe it."
         raise misuse("an external task is given a plain value, which would reach nobody", hint)
@@ -281,7 +281,7 @@ def _param(scope: Scope, name: str, stated: ParamType, default: Any) -> StandIn:
 
 
 def _as_param(name: str, written: Any, stated: ParamType) -> Any:
-    """A child's params are JSON. Its function's annotations make more of that."""
+    """A value as a child's param, which is plain JSON. Refuse one that would lose its type."""
     kind = kind_of(written)
     if kind and (kind, stated.kind) in ((stated.kind, kind), ("tuple", "list")) and kind != "dict":
         written = written[tag(kind)]

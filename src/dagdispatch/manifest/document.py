@@ -27,7 +27,8 @@ _ORIGINALS = {_STAND_IN + code: code for code in (*range(0x7F, 0xA0), 0x2028, 0x
     _STAND_IN: 0xFFFE,
     _STAND_IN + 1: 0xFFFF,
 }
-"""The parser, by YAML 1.1, folds or refuses these. Private-use characters stand in for them."""
+"""The YAML parser would fold or refuse these characters. So private-use ones stand in for them
+while it runs, and this maps those back."""
 _HINTS = {
     b"```": "Remove the Markdown fence (```).",
     "\N{NO-BREAK SPACE}".encode(): "Replace the no-break space on or above this line by a space.",
@@ -75,7 +76,7 @@ def _is_json(data: bytes) -> bool:
 
 
 def _as_yaml(token: re.Match[bytes]) -> bytes:
-    """JSON allows a key of any length, a line break before its colon, and a tab anywhere."""
+    """Rewrite a token of JSON that YAML refuses: a long key, a break before its colon, a tab."""
     return b"? " + token[0] if token[2] else token[1] or b" "
 
 

@@ -14,9 +14,9 @@ class IdentityTests(NamedTuple):
     of_names: dict[str, int]
     """The line at which each variable is tested."""
     offsets: list[int]
-    """Of the instructions."""
+    """The offset of each instruction."""
     of_values: dict[int, int]
-    """By an instruction's number, the line of a test that sees only the value which that takes."""
+    """By an instruction's number: the line at which the value that it takes is tested with `is`."""
 
 
 @lru_cache(maxsize=1024)

@@ -19,7 +19,7 @@ _SHARED: Final = ("finally_", "completed", "allow_failure", "cwd", "weight", "ma
 
 
 def with_listers(graph: Graph, report: ProblemReport) -> Graph:
-    """In child graphs too."""
+    """The graph and its children, with a task before each `forEach` that needs one."""
     children = graph.settings.children
     inner = {
         key: _listed(child, os.path.dirname(key), children, report)
@@ -50,7 +50,7 @@ def _listed(
 
 
 def _queue_of(task: Task, children: Mapping[str, Graph]) -> str | None:
-    """The first on which its work is done."""
+    """The queue of the task or, for a child graph, of its first task that a worker runs."""
     if task.graph is None:
         return task.queue if task.run or task.call else None
     queues = (_queue_of(each, children) for each in children[task.graph].tasks.values())

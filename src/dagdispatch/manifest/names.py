@@ -29,7 +29,7 @@ def merged_limits(drafts: Sequence[Draft], max_parallel: int | None) -> Limits:
 
 
 def note_idle_limits(drafts: Sequence[Draft], limits: Limits) -> None:
-    """A cap whose name is a slip away from a category would silently limit nothing."""
+    """Note each cap or rate that no task uses. A misspelt one would silently limit nothing."""
     if not (limits.caps or limits.rates):
         return
     used = {task.category for draft in drafts for task in draft.tasks.values() if task.category}
@@ -38,7 +38,7 @@ def note_idle_limits(drafts: Sequence[Draft], limits: Limits) -> None:
 
 
 def check_spellings(drafts: Sequence[Draft], limits: Limits) -> None:
-    """Names that differ only in case, - or _ are meant as one, and would not share a limit."""
+    """Refuse names that differ only in case, - or _. They are meant as one, and would not be."""
     categories = {_folded(name): name for name in (*limits.caps, *limits.rates)}
     mutexes: dict[str, str] = {}
     for draft in drafts:

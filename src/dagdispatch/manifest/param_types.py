@@ -32,7 +32,7 @@ class ParamType(NamedTuple):
         return self.kind == "str" or self.kind in MADE_FROM_TEXT
 
     def with_default(self, default: Any) -> Self:
-        """If no kind is stated, that which `-p` would give it."""
+        """This type or, if it states no kind, the kind of the param's `default`."""
         return self._replace(
             kind=self.kind or ("str" if default is None else type(default).__name__)
         )

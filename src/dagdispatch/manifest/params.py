@@ -62,7 +62,7 @@ def bind(
 
 
 def _as_a(name: str, value: Any) -> Any:
-    """For a parameter whose type a `@graph` states."""
+    """`value` as the type `name`, which a `@graph` states for its parameter."""
     if value is None:
         return None
     kind = KINDS[name]
@@ -97,7 +97,7 @@ def _like(default: Any, value: Any) -> Any:
 
 
 def check_passed(draft: Draft, task: Task, child: Settings) -> None:
-    """What is written out gets the type that the child states."""
+    """Check the params that a task passes to its child, and convert them to the child's types."""
     passed = dict(task.params)
     for name, value in task.params.items():
         if name not in child.params:
@@ -122,7 +122,7 @@ def check_passed(draft: Draft, task: Task, child: Settings) -> None:
 
 
 def _check_kind(draft: Draft, task: Task, value: Any, wanted: ParamType) -> None:
-    """Of a value with references. That of a result or an item is not known yet."""
+    """Refuse a value with references that is known to be of another type than `wanted`."""
     found = ParamType(type(value).__name__)
     with suppress(ExpansionError):  # That has been reported.
         match split(value) if isinstance(value, str) else ():

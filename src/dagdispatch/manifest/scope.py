@@ -27,7 +27,7 @@ _FORMS: Final[Mapping[type, tuple[str, Callable[[Any], Any]]]] = {
     timedelta: ("timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
     Decimal: ("Decimal", str),
 }
-"""The way to what `literals.MAKERS` take."""
+"""For each type that JSON lacks: its tag, and how to write it for `literals.MAKERS`."""
 _numbers: Final = count()
 
 
@@ -46,14 +46,17 @@ class Scope:
         return mark(number)
 
     def check_texts(self) -> None:
-        """One that no task has got was compared, looked up, printed or hashed instead."""
+        """Refuse an f-string with a stand-in that no task was given.
+
+        The graph's function must have compared, printed or looked it up, which cannot work.
+        """
         for number, place in self._unused.items():
             name = self._in_texts[number]._name
             message = f"{name} has no value until the run, so a text with it can only be passed on"
             raise misuse(message, f"This one reaches no task. {IN_A_TASK}", place)
 
     def argument(self, value: Any, depth: int = 0) -> Any:
-        """So that a call gets the same. Text stays text."""
+        """Write an argument so that the call gets an equal value. `${{` in text stays text."""
         kind = type(value)
         if kind is str:
             whole = MARK.fullmatch(value)

@@ -23,7 +23,7 @@ _signature: Final = lru_cache(maxsize=256)(inspect.signature)
 def arguments(
     function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> list[Any] | dict[str, Any]:
-    """By name where that can be, since a file's `args` are a list or a mapping and never both."""
+    """A call's `args`: a mapping where each has a name, and otherwise a list. It cannot be both."""
     if hasattr(function, "__wrapped__") and not (args and keywords):
         return [*args] if args else {**keywords}  # Its decorator may add arguments of its own.
     bound = _bound(function, args, keywords)
@@ -85,7 +85,7 @@ def declared_params(
 
 
 def _hinted_types(hint: Any, function: Callable[..., Any]) -> set[Any]:
-    """Those that it allows. None of them, if it allows all."""
+    """The types that an annotation allows. Empty if it allows any."""
     if isinstance(hint, str):
         try:
             hint = eval(hint, inspect.unwrap(function).__globals__)

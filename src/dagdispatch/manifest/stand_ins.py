@@ -16,9 +16,9 @@ from dagdispatch.phrases import quoted
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 """Unicode keeps these for a program's own use. They enclose a stand-in that is part of a text."""
 MARK_SIGN: Final = "7305918264430571"
-"""It outlasts quoting and escaping."""
+"""Digits in every mark. They outlast quoting and escaping, so a damaged mark is still found."""
 _SEAL: Final = " aA-_/.:,01"
-"""Methods of text, such as `upper`, `replace` and `split`, break it, and so are noticed."""
+"""Part of every mark. Methods such as `upper` and `split` change it, and so are noticed."""
 MARK: Final = re.compile(f"{_OPEN}{MARK_SIGN}([0-9]+){re.escape(_SEAL)}{_CLOSE}")
 _UNTYPED: Final = ParamType()
 
@@ -45,7 +45,7 @@ def refuse_identity_test(value: StandIn, place: Place) -> NoReturn:
 
 
 def handed_out(value: StandIn) -> StandIn:
-    """It is about to be given to the user's code."""
+    """Give a stand-in to the user's code, unless that is about to test it with `is`."""
     if (frame := users_frame()) and (line := line_of_test(frame)):
         refuse_identity_test(value, Place(frame.f_code.co_filename, line))
     return value
@@ -59,7 +59,10 @@ def _refused(use: str, hint: str = IN_A_TASK) -> Callable[..., NoReturn]:
 
 
 class StandIn:
-    """Its own names begin with _, since any other names a part of the value."""
+    """A param, result or item inside a `@graph`.
+
+    Its own attributes begin with _, since any other names a part of the value.
+    """
 
     def __init__(
         self,
@@ -146,7 +149,7 @@ class StandIn:
 
 
 class Comparison(StandIn):
-    """Of a stand-in with a plain value. Only `when` can take it."""
+    """A stand-in compared with a plain value. Only `when` can take it."""
 
     def __init__(self, left: StandIn, operator: str, right: object) -> None:
         fault = f"{left._name} has no value until the run, so only when= can compare it"

@@ -137,7 +137,7 @@ class Tracer:
         return id
 
     def _line(self) -> int:
-        """The one that is running in the graph's file."""
+        """The line that is running in the graph's file."""
         frame: Any = sys._getframe()
         while frame and frame.f_code.co_filename != self._place.file:
             frame = frame.f_back
@@ -146,7 +146,7 @@ class Tracer:
 
 @contextmanager
 def watched(on: bool) -> Iterator[None]:
-    """Watching is slow, so it is off for our own work. A real profiler is left alone."""
+    """Turn `_watch` on or off for the block: it is slow. A real profiler is left alone."""
     if (before := sys.getprofile()) not in (None, _watch):
         yield
         return

@@ -14,7 +14,7 @@ _FAILURES_READ: Final = 50
 
 class Need(NamedTuple):
     state: str
-    """As `find_runs` takes it."""
+    """The filter of `find_runs` that lists them all."""
     runs: list[Status]
     """The newest few. One that an earlier need lists is left out."""
     more: bool

@@ -42,7 +42,7 @@ class Contention:
         return known.host if known else worker
 
     def lost(self, worker: str | None) -> Reason | None:
-        """If its lease has run out, and no dispatcher has taken its tasks back yet."""
+        """Say so if the worker's lease has run out, and no dispatcher has taken its tasks back."""
         if worker is None or worker not in self.fleet.lapsed:
             return None
         since, host = elapsed(self.fleet.now - self.fleet.leases[worker]), self.host(worker)
@@ -125,7 +125,7 @@ class Contention:
         return Reason("memory", text) if read_memory(self._session.channel).full else None
 
     def slot(self, queue: str) -> Reason:
-        """For a ready task that lacks nothing else."""
+        """Why a ready task waits that lacks nothing but a slot."""
         slots = self._slots[queue]
         jobs = [job for job in self._in_flight.jobs.values() if job.demand.queue == queue]
         if len(jobs) < slots:

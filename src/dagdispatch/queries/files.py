@@ -22,7 +22,7 @@ class ChangedFile(NamedTuple):
     size: int | None
     """None for a link, and for what was deleted."""
     target: str | None
-    """Of a link."""
+    """Where a link leads."""
 
 
 class TaskFiles:

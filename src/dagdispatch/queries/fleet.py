@@ -69,9 +69,9 @@ class WorkerView:
     """Why it takes no jobs of shipped runs."""
     offer: Offer
     held: dict[str, float]
-    """How much of that its jobs have."""
+    """How much of its offer its jobs hold."""
     holders: list[Holder]
-    """Those jobs, started or not."""
+    """The jobs that hold it, started or not."""
     lost: float | None
     """When its lease ran out. It stays listed for an hour."""
 
@@ -152,7 +152,7 @@ class Operations:
         views = []
         for name, (worker, since) in (*sorted(up.items()), *sorted(lost.items())):
             if not worker.queues:
-                continue  # The lease of one job of a stock worker, which is listed itself.
+                continue  # The lease of one job of a bare worker, which is listed itself.
             own = running[name]
             if worker.stock:
                 own = [h for by in running if by and by.startswith(f"{name}-") for h in running[by]]

@@ -23,7 +23,7 @@ _PIECES: Final = re.compile(rb"[^\n]{0,%d}\n|[^\n]{1,%d}[\x80-\xbf]{0,3}" % (PIE
 _PART_OF_A_CHARACTER: Final = re.compile(rb"[\x80-\xbf]{0,3}")
 _ESCAPES: Final = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _newlines: dict[str, int] = {}
-"""By blob. A blob never changes, so a log is counted once."""
+"""How many line breaks each blob has. A blob never changes, so a log is counted once."""
 
 
 class Line(NamedTuple):
@@ -41,13 +41,13 @@ class Page(NamedTuple):
     next: int
     """Where to read on. A last line that may yet grow comes again from there."""
     number: int | None
-    """Of the line at `next`."""
+    """The number of the line at `next`."""
     more: bool
     """There is more to read already."""
 
 
 class Log:
-    """As it is at one moment."""
+    """One attempt's output, as it is at one moment."""
 
     def __init__(self, session: Session, run: str, task: str, attempt: int | None) -> None:
         self._session = session
@@ -138,7 +138,8 @@ class Log:
         return Page(lines, at, number, at < self.size)
 
     def _pieces(self, start: int, stop: int) -> Iterator[bytes | Gap]:
-        """A gap comes to its end, even past `stop`."""
+        """The lines between two bytes, with long ones in pieces. A gap comes whole, even past
+        `stop`."""
         data = b""
         for part in chain(self._read(start, stop), [None]):
             if isinstance(part, bytes):

@@ -205,8 +205,9 @@ def _histogram(name: str, text: str, totals: Totals) -> Metric:
 
 
 def startable(running: Iterable[Summary], flight: InFlight) -> Counter[str]:
-    """Each queue is counted as if it got all that is free, so none is starved of workers.
+    """By queue, how many ready tasks lack nothing but a slot.
 
+    Each queue is counted as if it got all of every free limit, so that none is starved of workers.
     Tasks past the demands that a digest lists count in full.
     """
     free = {(each.kind, each.name): each.limit - each.used for each in flight.limits}

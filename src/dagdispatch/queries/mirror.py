@@ -33,7 +33,7 @@ _UNDONE: Final = frozenset({FAILED, BLOCKED, CANCELLED})
 
 
 class Mirror(RunSnapshot):
-    """Its `records` has one for each row, in the file's order."""
+    """One run's tasks. Its `records` has one for each row, in the file's order."""
 
     def __init__(self, runs: Runs, run: str) -> None:
         self._cursor = runs.last_event(run)
@@ -152,7 +152,7 @@ class Mirror(RunSnapshot):
 
 
 def _life(summary: Summary) -> tuple[float, int, bool]:
-    """It changes as a reset begins and ends, and when a key gives a deleted run's id to another."""
+    """What tells that a mirror is out of date: a reset, or another run under the same id."""
     return summary.info.created, summary.header.resets, summary.header.reset is None
 
 

@@ -15,7 +15,7 @@ _NAMED: Final = 3
 
 
 def placed(jobs: Iterable[Job]) -> Mapping[str, list[Job]]:
-    """By worker."""
+    """The jobs that were placed, by worker."""
     found = defaultdict(list)
     for job in jobs:
         if job.placement:
@@ -32,7 +32,7 @@ def held_by(jobs: Iterable[Job]) -> Counter[str]:
 
 
 class Offers:
-    """At one moment."""
+    """The workers' offers, and what is held of them, at one moment."""
 
     def __init__(self, fleet: Fleet, in_flight: InFlight, busy: Callable[[], Counter[str]]) -> None:
         """`busy` counts each worker's jobs that were not placed."""
@@ -50,7 +50,7 @@ class Offers:
         return any(not lacking(offer, demand.requests) for offer in offers)
 
     def unmet(self, demand: Demand, where: str) -> Reason | None:
-        """If no worker could ever run it."""
+        """The reason, if no worker is large enough for these requests."""
         if not demand.requests or self.can_meet(demand):
             return None
         offers = self.of_queue(demand.queue).values()
@@ -66,7 +66,7 @@ class Offers:
         return Reason("offer", text, name=demand.queue)
 
     def shortages(self, demand: Demand, run: str, task: str) -> list[Reason]:
-        """On the workers that could run it, those that lack least first."""
+        """What is short on each worker that is large enough. Those that lack least come first."""
         found = [
             ([*self._short(name, offer, demand, run, task)], name)
             for name, offer in self.of_queue(demand.queue).items()
@@ -113,5 +113,5 @@ def tasks_of(jobs: Sequence[Job]) -> tuple[tuple[str, str], ...]:
 
 
 def named(jobs: Sequence[Job], own: str) -> str:
-    """Their tasks, for someone who asks about the run `own`."""
+    """List the jobs' tasks. Each that is not of the run `own` is given with its run."""
     return some([t if run == own else f"{t} of run {run}" for run, t in tasks_of(jobs)], len(jobs))

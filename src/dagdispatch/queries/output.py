@@ -22,7 +22,7 @@ POLL: Final = 0.2
 _PAGE: Final = 200
 """How many attempts' output is read at once."""
 _LONGEST_LINE: Final = 1 << 20
-"""One that has not ended by then is broken."""
+"""A line that has not ended after so many bytes is broken there."""
 
 
 class Piece(NamedTuple):
@@ -114,7 +114,7 @@ class Outputs:
         return self._whole([(id, record.attempts, 0) for id, record in records if record.attempts])
 
     def earlier(self, *, every_attempt: bool) -> Iterator[Piece]:
-        """What was written before this place. Without this call, that is passed over."""
+        """What was written before this object was made. Without this call, that is passed over."""
         ended = []
         for id, record in self._session.patiently(self._chosen.records).items():
             last = self._read[id] = record.attempts - (record.state == RUNNING)

@@ -19,7 +19,7 @@ _COLOUR: Final = re.compile(r"\x1b\[[0-9;]*[mK]")
 _WORKER_FRAMES: Final = re.compile(
     rb'\n  File "[^"\n]*/dagdispatch/worker/\w+\.py", line \d+ in .*(?:\n  File .*)*'
 )
-"""The stack of a crash lists the task's frames first, so ours would push them out of view."""
+"""The worker's own frames in a crash's stack. They come last, and would hide the task's."""
 
 
 def overview(session: Session, run: str) -> Overview:
@@ -58,7 +58,7 @@ def _debug_command(explainer: Explainer, failures: list[Failure]) -> str | None:
 
 
 def _eta(explainer: Explainer, status: Status, seconds: float) -> float | None:
-    """The plan's time holds only for the first, undisturbed pass of a run."""
+    """The seconds that are left by the plan. That holds only until a run is paused or retried."""
     expected = explainer.summary.info.expected_seconds
     undisturbed = status.state == RUNNING and not status.reason and status.started == status.created
     return expected - seconds if expected and undisturbed and expected > seconds else None

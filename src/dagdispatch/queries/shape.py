@@ -37,7 +37,8 @@ class Shape:
 
     @cached_property
     def groups(self) -> list[Group]:
-        """Like-named tasks of one wave or, if those are too many, whole waves. So no cycles."""
+        """Like-named tasks of one wave or, if those are too many, whole waves. Either has no
+        cycle."""
         lacking, consumers = (
             {task: len(needs) for task, needs in self.needs.items()},
             self.consumers,

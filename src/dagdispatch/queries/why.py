@@ -59,7 +59,8 @@ class Explainer:
         return Why(self.run, task, view.state, reasons)
 
     def hint(self, view: TaskView, output: bytes) -> str | None:
-        """For a task that seems to have failed because the worker lacks the graph's files."""
+        """Advice for a task that seems to have failed because the worker lacks the graph's
+        files."""
         if not self.session.server.shared or view.task.external:
             return None
         text = (view.error or "").encode() + b"\n" + output[-_LAST_OUTPUT:]
@@ -151,7 +152,7 @@ class Explainer:
         )
 
     def _unfinished(self, ids: Sequence[str]) -> tuple[tuple[str, ...], str]:
-        """The first few, and a list for people. Reading stops at a page that has any."""
+        """The first few of `ids` that have not ended, and a list of them for people."""
         for at in range(0, len(ids), SEARCHED):
             page = ids[at : at + SEARCHED]
             records = zip(page, self.tasks.records(page), strict=True)

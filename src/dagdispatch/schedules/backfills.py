@@ -42,16 +42,16 @@ class Progress:
 
 
 class Backfill:
-    """A range of ticks, whoever gives them their runs."""
+    """A range of a schedule's ticks, to watch or cancel. Some may get their runs from others."""
 
     def __init__(
         self, session: Session, name: str, ticks: Sequence[int], planned: list[str]
     ) -> None:
         self.schedule = name
         self.planned = planned
-        """The ticks that it gives a run."""
+        """The ticks to which this backfill gives a run."""
         self.left = len(ticks) - len(planned)
-        """How many have a run already, or are about to."""
+        """How many ticks it leaves alone, since they have a run or are about to."""
         self._session = session
         self._firing = Firing(session)
         self._ticks = ticks
@@ -68,9 +68,9 @@ class Backfill:
         return progress
 
     def watch(self, tell: Callable[[Fired], object] = lambda _: None) -> Iterator[Progress]:
-        """Its progress at each change and each second, to its end.
+        """Give its progress at each change and each second, until it ends.
 
-        Locally this is what starts the runs, and those of the followers, of which `tell` hears.
+        With no shared server, this also starts its runs and its followers'. `tell` hears of each.
         """
         while True:
             ring, progress, over = self._session.patiently(partial(self._look, tell))
@@ -83,7 +83,7 @@ class Backfill:
         return cancel(self._session, self.schedule, self._ticks[0], self._ticks[-1])
 
     def oldest_run(self) -> str | None:
-        """Of those that `watch` is waiting for."""
+        """The oldest of the runs that `watch` is waiting for."""
         names = self.schedule, *(self._followers() if self._session.on_demand else ())
         ticks = (tick for name in names for tick in self._progress(name).ticks)
         return next((tick.run for tick in ticks if tick.state == RUNNING), None)

@@ -2,7 +2,7 @@
 
 That takes three steps, each safe to repeat and to race: decide on a tick by a compare-and-swap,
 submit its run under a key made of the tick, and note the run. Whoever finds a tick decided and not
-noted carries on from there, so it gets one run whoever dies or doubles.
+noted carries on from there, so a tick gets one run even if a process dies or two race.
 """
 
 from collections.abc import Callable, Container, Generator, Iterator, Mapping
@@ -69,7 +69,7 @@ def has_an_order(graph: Graph) -> bool:
 
 
 def steered(schedule: Schedule, seen: str | None) -> Schedule:
-    """Its next version, for a change by someone who may have seen an earlier one."""
+    """The schedule with its next version. It is refused if the caller has `seen` another."""
     if seen not in (None, schedule.version):
         raise stale("The schedule")
     return replace(schedule, steered=schedule.steered + 1)
@@ -89,7 +89,10 @@ class Firing:
         raise NotFoundError(f"No such schedule on {self._session.server}: {quoted(name)}.")
 
     def fire_due(self, only: Mapping[str, float] | None = None) -> Iterator[Fired]:
-        """Do all that is due, the smallest graphs first. Or `only` for some, each up to a time."""
+        """Do all that is due, the smallest graphs first.
+
+        `only` limits that to some schedules, each with the time up to which its ticks count.
+        """
         store, unfinished = self.store, True
         while unfinished:
             yield from self._hear_endings(only)
@@ -101,7 +104,7 @@ class Firing:
                     )
 
     def await_more(self, ring: bytes, most: float) -> None:
-        """Until something may be due. `ring` is the store's last from before `fire_due`."""
+        """Wait until something may be due. `ring` is `last_ring`, read before `fire_due`."""
         store = self.store
         store.await_ring(ring, min(most, store.next_due() - self._session.channel.now()))
 
@@ -128,7 +131,7 @@ class Firing:
         )
 
     def finish_start(self, entry: StoredSchedule, *, detach: bool = False) -> Fired | None:
-        """None if another caller got there first."""
+        """Submit and note the run of the tick that was decided on. None if another caller has."""
         schedule, keys, start = entry.schedule, self._session.keys, entry.schedule.starting
         assert start
         text, run, note, calls = str(start.tick), None, None, list[Call]()
@@ -173,7 +176,7 @@ class Firing:
         return self.turns(schedule).after_a_leaders(tick) if name in schedule.after else None
 
     def _advance(self, name: str, now: float) -> Generator[Fired, None, bool]:
-        """Tell whether there is more to do."""
+        """Take a schedule a few steps on. Tell whether there is more to do."""
         store = self.store
         for _ in range(_STEPS_IN_A_ROW):
             if (entry := store.get(name)) is None:
@@ -196,7 +199,7 @@ class Firing:
         return True
 
     def _tell_of_late_ticks(self, entry: StoredSchedule, now: float) -> None:
-        """Many that are late together make one notice."""
+        """Tell the webhooks of late ticks with no run. Many at once make one notice."""
         schedule, store, calls = entry.schedule, self.store, list[Call]()
         if late := late_ticks(store, schedule, schedule.watched[1], now):
             more = f". So are {len(late) - 1:,} after it" if late[1:] else ""
@@ -208,7 +211,10 @@ class Firing:
         store.swap(entry, replace(schedule, watched=watched), calls)
 
     def _apply(self, entry: StoredSchedule, decision: Decision) -> StoredSchedule | None:
-        """Many ticks that are left out together make one notice."""
+        """Store a decision, or give None if the schedule has changed since it was read.
+
+        Many ticks that are left out together make one notice to the webhooks.
+        """
         schedule, left_out = decision
         calls = [*noting(self._session.keys, schedule.name, left_out)]
         if left_out:
@@ -251,7 +257,7 @@ class Firing:
         )[0]
 
     def _ended(self, run: str) -> Iterator[Ended]:
-        """Of a run that already had the key, and that the log may have forgotten."""
+        """The ending of a run that already had the key and has ended, if the log lacks that."""
         for info, header, *_ in self._session.runs.summaries([run]):
             if info.origin and header.ended is not None:
                 known = self.store.log(info.origin.schedule).get(info.origin.tick)

@@ -26,7 +26,7 @@ _RECENT: Final = 5
 _FEWEST: Final = 3
 _SLOWER: Final = 1.5
 _NOISE: Final = 0.2
-"""Seconds."""
+"""A task counts as slower only if it takes at least so many seconds more."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TaskHistory:
 
     task: str
     runs: int
-    """In which it was executed."""
+    """How many runs executed it."""
     failures: int
     retries: int
     """Runs in which it was tried again by itself. What people redo is not counted."""
@@ -74,7 +74,7 @@ class PastRun:
 class TickView:
     tick: str
     state: str
-    """Its latest run's, or else queued, skipped, missed or missing."""
+    """The state of its latest run, or else queued, skipped, missed or missing."""
     run: str | None = None
     note: str | None = None
     late: bool = False
@@ -91,9 +91,9 @@ class History:
     ticks: list[TickView]
     """The newest first."""
     counted: int
-    """The runs that `tasks` rests on."""
+    """How many runs the figures in `tasks` come from."""
     redone: int
-    """Those of them that were retried, or stand for an earlier run of their tick."""
+    """How many of those were retried, or replace an earlier run of their tick."""
     complete: bool
     """False if older runs in that time may have been forgotten."""
     more_ticks: bool
@@ -103,7 +103,8 @@ class History:
 def history(
     session: Session, name: str, *, since: When | None = None, runs: int = 30, ticks: int = 60
 ) -> History:
-    """Of a graph or a schedule. With `since` it has every tick from then on, up to a limit."""
+    """The history of a graph or a schedule. `since` lists every tick from then on, up to a
+    limit."""
     unknown = NotFoundError(f"No schedule, and no run that has ended, is called {quoted(name)}.")
     if runs < 0 or ticks < 1:
         raise UsageError("history lists no fewer than 0 runs, and 1 tick.")
@@ -174,7 +175,7 @@ def _past_run(run: past.PastRun, kept: bool) -> PastRun:
 
 
 def _by_task(endings: list[past.PastRun]) -> list[TaskHistory]:
-    """In the order of the latest run that has each. One that failed lists its failures first."""
+    """Each task's figures, in the order of the latest run that succeeded."""
     executed = defaultdict[str, list[past.PastTask]](list)
     for run in endings:
         for task, each in run.tasks.items():

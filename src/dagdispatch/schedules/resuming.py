@@ -27,7 +27,7 @@ def resubmit(
     key: str | None,
     **options: Any,
 ) -> tuple[str, bool]:
-    """As `submit`, for any earlier run."""
+    """`submit` with `resume`. If the earlier run was a tick's, the new one is that tick's too."""
     check_arguments(graph, params, key)
     firing, earlier = Firing(session), resumable(session, resume)
     origin, given, store = earlier.origin, dict(params or {}), firing.store
@@ -62,7 +62,7 @@ def resubmit(
 
 
 def _difference(earlier: RunInfo, graph: Graph, given: Mapping[str, Any], goal: object) -> str:
-    """Why its success would not be the tick's."""
+    """Why the new run cannot stand for the earlier one's tick. Empty if it can."""
     if graph.settings.name != earlier.name:
         return "its graph has another name"
     if any(param_text(earlier.params.get(n, v)) != param_text(v) for n, v in given.items()):

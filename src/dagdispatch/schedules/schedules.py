@@ -72,7 +72,7 @@ class ScheduleView:
     last_success: float | None
     backfills: list[BackfillView]
     version: str
-    """Whatever is given this as `seen` is refused once anyone has steered or replaced it."""
+    """Pass it as `seen` to have a change refused if the schedule was changed meanwhile."""
 
 
 class Scheduling:
@@ -158,7 +158,8 @@ class Scheduling:
                 return
 
     def pause(self, name: str, *, seen: str | None = None) -> ScheduleView:
-        """Skip its ticks until `resume`. A follower's wait. Runs and backfills go on."""
+        """Skip its ticks until `resume`; those of a follower are queued. Runs and backfills go
+        on."""
         return self._set_paused(name, seen, paused=True)
 
     def resume(self, name: str, *, seen: str | None = None) -> ScheduleView:
@@ -205,7 +206,7 @@ class Scheduling:
         firing = self._firing
 
         def decide(schedule: Schedule) -> Decision:
-            """Ticks that have come are dealt with as things stood."""
+            """Ticks that are already due are first dealt with under the old setting."""
             now = self._session.channel.now()
             schedule, left_out = firing.turns(schedule).by_the_clock(now) or Decision(schedule)
             return Decision(structs.replace(steered(schedule, seen), paused=paused), left_out)
@@ -215,7 +216,7 @@ class Scheduling:
         return self._view(firing.change(name, decide), self._session.channel.now())
 
     def _wake_followers(self, name: str) -> None:
-        """Their next deadlines rest on its times."""
+        """Have its followers work out their next deadlines again, from its new times."""
         store = self._firing.store
         for each in store.all():
             if is_watched(each) and name in followed(store, each.after):
@@ -303,7 +304,7 @@ def _of_graph(schedule: Schedule, graph: Graph) -> Schedule:
 
 
 def _carrying_on(store: Schedules, old: Schedule, new: Schedule, now: float) -> Schedule:
-    """A replacement loses neither a tick that is due or waits, nor sight of the runs."""
+    """The replacement `new`, with the due and waiting ticks, the runs and the counts of `old`."""
     same_times = (old.cron, old.timezone) == (new.cron, new.timezone)
     kept = {name: getattr(old, name) for name in _CARRIED_ON}
     kept["added"] = old.added if old.after == new.after else now
@@ -316,7 +317,10 @@ def _carrying_on(store: Schedules, old: Schedule, new: Schedule, now: float) -> 
 
 
 def _with_era(store: Schedules, old: Schedule, now: float) -> tuple[Era, ...]:
-    """From its first tick until now, ticks stay as they were, so that no day has a second."""
+    """Its `former` times, with the present ones added.
+
+    Past ticks stay as they were, so that a change of hour gives no day a second tick.
+    """
     known = filter(None, [store.log(old.name).earliest(), *old.owed])
     first = old.former[-1].last + 1 if old.former else min(known, default=None)
     if first is None or first > now:

@@ -44,7 +44,11 @@ def _expression(cron: str) -> str:
 
 
 class Ticks:
-    """With `others`, only the ticks that all have in common. `former` has the oldest first."""
+    """The times at which a schedule fires.
+
+    `former` has the times that it used to have, the oldest first. With `others`, only the ticks
+    that all have in common count.
+    """
 
     def __init__(
         self, cron: str, timezone: str, former: Sequence[Era] = (), others: Sequence["Ticks"] = ()
@@ -74,7 +78,7 @@ class Ticks:
         return _up_to(last, self._from(ceil(first) - 1))
 
     def last(self, most: int, first: float, last: float) -> list[int]:
-        """The latest of those, the oldest first."""
+        """The latest `most` ticks from `first` to `last`, the oldest first."""
         window = 2 * most
         while True:
             since = max(first, last - window)
@@ -127,7 +131,7 @@ class Ticks:
             raise UsageError(
                 f"The cron expression {quoted(self._cron)} cannot be read: {cause}. {_FORM}"
             ) from None
-        # From inside a repeated hour, cronsim offers that hour's first pass again.
+        # From inside a repeated hour, cronsim gives that hour's first pass again.
         return (tick for time in found if (tick := round(time.timestamp())) > moment)
 
 
@@ -146,7 +150,7 @@ def followed(store: Schedules, after: Sequence[str]) -> dict[str, Schedule]:
 
 
 def ticks_of(store: Schedules, schedule: Schedule) -> Ticks:
-    """A follower's are those of the schedules that it follows, in the zone of the first."""
+    """A schedule's ticks. A follower has those that its leaders share, in the zone of the first."""
     sources = followed(store, schedule.after).values() if schedule.after else [schedule]
     clocks = [*dict.fromkeys((e.cron, e.timezone, e.former) for e in sources if e.cron)]
     if not clocks:

@@ -1,4 +1,9 @@
-"""Which tick of a schedule gets a run next, and which get none. It only reads."""
+"""Which tick of a schedule gets a run next, and which get none. It only reads.
+
+A *follower* is a schedule with `--after`, and its *leaders* are the schedules that it names. A
+*lane* is a line in which runs take turns: live ticks, or one backfill's. A tick's *take* is 1 for
+its first run, and rises with each redo.
+"""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -67,7 +72,7 @@ class Turns:
         return Decision(schedule, [*missed, *more])
 
     def after_its_own(self, tick: int) -> Decision:
-        """One of its runs has ended."""
+        """The schedule's own run of this tick has ended."""
         record, schedule = self._log.get(tick), self._schedule
         if record and record.ending and record.state == SUCCESS and not record.ending.backfill:
             ended = max(record.ending.ended, schedule.last_success or 0)
@@ -75,7 +80,8 @@ class Turns:
         return Decision(schedule)
 
     def after_a_leaders(self, tick: int) -> Decision:
-        """A run of a schedule that it follows has ended."""
+        """A leader's run of this tick has ended. Queue the tick if all leaders have now
+        succeeded."""
         schedule, leaders, own = self._schedule, self._leaders(tick), self._log.get(tick)
         basis, start = basis_of(leaders), schedule.starting
         if basis is None or basis in (own and own.basis, start and start.basis):
@@ -137,7 +143,10 @@ class Turns:
         return [self._store.log(name).get(tick) for name in self._schedule.after]
 
     def _in_the_way(self, lane: str, tick: int) -> str | None:
-        """The run that it waits for. A later tick's may be waiting for this one, in its turn."""
+        """The run in this lane that the tick must wait for, if any.
+
+        With `inOrder`, a later tick's run does not count, since it may be waiting for this one.
+        """
         schedule = self._schedule
         for each in self._going if schedule.overlap != "allow" else ():
             if each.lane == lane and not (schedule.ordered and each.tick > tick):

@@ -16,7 +16,7 @@ class Cache:
         self._used = keys.cache_used
         self._channel = channel
         self.owner = keys.cache
-        """A record's key, which owns its blobs."""
+        """Gives a record's key, which is the owner of its blobs."""
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
         return [

@@ -106,7 +106,7 @@ class Commit:
         self.write("HSET", self.keys.run(run).meta, "cursor", cursor, "gate", _gate(header))
 
     def amend_header(self, run: str, header: Header) -> None:
-        """Of a run that has ended, and that the engine does not have."""
+        """Change the header of a run that has ended, and that the engine does not have."""
         self._guard("fields", self.keys.run(run).meta, "", ["header"])
         self.write("HSET", self.keys.run(run).meta, "header", encode(header))
 
@@ -148,7 +148,7 @@ class Commit:
         self.scripts.append(script("confirm", involved, self._epoch, *tokens))
 
     def dismiss(self, worker: str, queues: Sequence[str], lease: float) -> None:
-        """If its lease has ended."""
+        """Remove a worker and hand back its jobs, if its lease has ended by then."""
         self.scripts.append(dismiss_call(self.keys, worker, queues, self._epoch, lease))
 
     def note_failure(self, failure: RQFailure, pid: int | None, now: float) -> None:
@@ -165,17 +165,17 @@ class Commit:
             )
 
     def drop_job(self, token: str, mutexes: Sequence[str]) -> None:
-        """One that cannot be read, and has had the time to stop."""
+        """Remove a job that cannot be read, once it has had the time to stop."""
         self.write("SREM", self.keys.stops, token)
         self.write("HDEL", self.keys.jobs, token)
         self._write_paged("HDEL", self.keys.locks, mutexes)
 
     def set_expiry(self, run: str, when: float) -> None:
-        """Of a run that has ended."""
+        """Set when a run that has ended is deleted."""
         self.write("ZADD", self.keys.expiry, "XX", when, run)
 
     def note_retention(self, seconds: float) -> None:
-        """That every run's expiry is by this one, or with 0 that some may not be."""
+        """Record the retention by which all runs expire. 0 says that some may follow another."""
         self.write("HSET", self.keys.meta, "retention", seconds)
 
     def delete_run(self, run: str) -> None:

@@ -20,7 +20,7 @@ def remembering(
     records: Mapping[str, Record],
     passed: Sequence[str] = (),
 ) -> Iterator[Call]:
-    """For `runs` and `history`."""
+    """The calls that add an ended run to what `runs` and `history` read."""
     yield from index.ending_calls(keys, info, header)
     yield from past_calls(keys, info, header, records)
     if origin := info.origin:
@@ -29,7 +29,7 @@ def remembering(
 
 
 def announcing(keys: Keys, info: RunInfo, now: float) -> Iterator[Call]:
-    """For whoever fires the schedules."""
+    """The calls that tell whoever fires the schedules that a tick's run has ended."""
     if origin := info.origin:
         yield "ZADD", keys.tick_endings, now, encode((origin.schedule, origin.tick, now))
         yield ring(keys)

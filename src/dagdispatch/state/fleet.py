@@ -31,14 +31,14 @@ class Fleet(NamedTuple):
     leader: LeaderInfo | None
     workers: dict[str, WorkerInfo]
     leases: dict[str, float]
-    """When each of our workers' leases ends. A stock worker's job has one of its own."""
+    """When each of our workers' leases ends. A bare worker's job has one of its own."""
     ceilings: dict[tuple[str, str], float]
     """The operator's limits, by kind and name."""
     suspended: bool
     ties: dict[str, float] = {}  # noqa: RUF012
     """For each run that ends with its submitter, when that was last heard of."""
     lapsed: Mapping[str, WorkerInfo] = {}
-    """Those that `living` has left out."""
+    """The workers that `living` has left out."""
 
     def living(self) -> "Fleet":
         """Without the workers whose leases have run out, though no leader has dismissed them."""
@@ -55,7 +55,7 @@ class Fleet(NamedTuple):
         return slots
 
     def rooms(self) -> dict[str, Room]:
-        """Those of our own workers whose leases hold."""
+        """What each of our own workers with a live lease has for placed jobs."""
         return {
             name: Room(
                 each.queues, 0 if self.suspended else each.slots, each.offer, not each.no_storage
@@ -65,13 +65,13 @@ class Fleet(NamedTuple):
         }
 
     def hidden_queues(self) -> set[str]:
-        """Those that have bare workers, none of which can run our jobs."""
+        """The queues that have bare workers, none of which can run our jobs."""
         bare = [worker for worker in self.workers.values() if worker.stock]
         served = {queue for worker in bare if worker.slots for queue in worker.queues}
         return {queue for worker in bare for queue in worker.queues} - served
 
     def queues_without_storage(self) -> dict[str, str]:
-        """Those that have workers, none of which can reach storage, with a sentence on one."""
+        """The queues whose workers all fail to reach storage, each with a sentence on one."""
         seeing = {q for each in self.workers.values() if not each.no_storage for q in each.queues}
         return {
             queue: f"The worker {name} takes no jobs of shipped runs. {each.no_storage}"

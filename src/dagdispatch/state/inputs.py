@@ -57,7 +57,7 @@ def _finish(work: Generator[None, None, T]) -> T:
 
 
 class Reader:
-    """A result that it gives may have yet to be `loaded`."""
+    """Reads tasks' records and results. A result that it gives may have yet to be `loaded`."""
 
     def __init__(self, server: Server, channel: Channel | None = None) -> None:
         self._keys = server.keys
@@ -70,7 +70,7 @@ class Reader:
         self._matrices: tuple[str, dict[str, list[str]]] = "", {}
 
     def confirm(self, token: str) -> None:
-        """Before a job reads: a server that has changed may have forgotten its inputs."""
+        """Raise if the server has changed and has not adopted the job: its inputs may be gone."""
         if (server_id := self.channel.server_id) != self._trusted:
             accepted, in_flight = self.channel.call(
                 ("HGET", self._keys.meta, "server"), ("HEXISTS", self._keys.jobs, token)

@@ -175,7 +175,7 @@ class Leadership:
                 yield from ((run, task) for task in tasks if task not in held)
 
     def why_superseded(self, info: RunInfo) -> str | None:
-        """Were it to go on, its tick would have two runs, of which only the later counts."""
+        """Why a run may not be reopened: its tick has a later run, and only that one counts."""
         origin = info.origin
         latest = origin and TickLog(self.keys, self.channel, origin.schedule).get(origin.tick)
         if not (origin and latest and latest.take > origin.take):
@@ -204,7 +204,7 @@ class Leadership:
         return [run.decode() for run in runs]
 
     def retention(self) -> float | None:
-        """The one by which finished runs' times of expiry were set."""
+        """The retention by which finished runs' times of expiry were set."""
         stored = self.channel.one("HGET", self.keys.meta, "retention")
         return float(stored) if stored else None
 
@@ -228,7 +228,7 @@ class Leadership:
         return [*commit.scripts, (*head, *commit.guards, *commit.writes)]
 
     def keep_pace(self, *, chain: bool) -> None:
-        """Poll on a chain of tiny tasks, where sleeping and waking would be a sixth of each hop."""
+        """Spin for replies on a `chain` of tiny tasks, where sleeping would add a sixth to each."""
         brisk = chain and time.monotonic() - self.channel.last_call < _BRISK
         self.channel.stay_awake = _BRISK if brisk else 0
 

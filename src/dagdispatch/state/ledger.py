@@ -48,7 +48,8 @@ class Ledger:
     def pin(
         self, owner: str, sizes: Mapping[str, int], seconds: float, id: str, budget: int = 0
     ) -> int:
-        """0 if it is done. Otherwise `AGAIN`, or the bytes that the budget lacks."""
+        """Pin blobs for `owner`. Give 0 if that is done, `AGAIN`, or the bytes that the budget
+        lacks."""
         keys = self.keys
         lists = [keys.storage, keys.blobs, keys.owners, keys.unused, keys.condemned]
         for page in pages([word for pair in sizes.items() for word in pair]):
@@ -58,7 +59,8 @@ class Ledger:
         return 0
 
     def end_wait(self, owner: str) -> None:
-        """From now on its pins last only while its key exists."""
+        """End the time that an owner was given. From now on its pins last only while its key
+        exists."""
         if self.channel.one("ZSCORE", self.keys.owners, owner):
             self.channel.one("ZADD", self.keys.owners, "XX", 0, owner)
             self.release(owner, "lapsed")
@@ -71,7 +73,10 @@ class Ledger:
         return int(self.channel.one("HLEN", self.keys.pins(owner)))
 
     def release(self, owner: str, when: Literal["now", "lapsed"] | str = "now") -> bool:
-        """`when` may be a run's id: its pins then go if it has ended. False if they stay."""
+        """Remove an owner's pins. False if they stay.
+
+        With `lapsed`, they go only if the owner is gone. With a run's id, only if that has ended.
+        """
         keys = self.keys
         lists = [keys.storage, keys.blobs, keys.owners, keys.unused, keys.active]
         call = script("release", [*lists, owner, keys.pins(owner)], owner, keys.blob(""), when)
@@ -89,7 +94,8 @@ class Ledger:
         return [int((each or b"0").rpartition(b":")[2]) for each in found]
 
     def sample(self, owners: int) -> list[str]:
-        """A blob each of some owners that exist. One that is being uploaded has no such owner."""
+        """One blob from each of some random owners. Blobs that are being uploaded are passed
+        over."""
         keys, names = self.keys, set[str]()
         for owner in map(bytes.decode, self.channel.one("ZRANDMEMBER", keys.owners, owners)):
             exists, name = self.channel.call(("EXISTS", owner), ("HRANDFIELD", keys.pins(owner)))
@@ -120,7 +126,7 @@ class Ledger:
             yield from (name for name, since in zip(page, owns, strict=True) if since)
 
     def finished_runs(self) -> Iterator[str]:
-        """Those that have pins, the one that ended first first."""
+        """The runs that have ended and have pins, in the order in which they ended."""
         runs = [run.decode() for run in self.channel.one("ZRANGE", self.keys.expiry, 0, -1)]
         return self.with_pins(runs, lambda run: self.keys.run(run).meta)
 
@@ -134,13 +140,16 @@ class Ledger:
         self.channel.call(("ZREM", self.keys.unused, *names), ("ZREM", self.keys.condemned, *names))
 
     def suspect(self, names: Sequence[str], after: float) -> None:
-        """Those of them that nobody pins count as unused from that many seconds on."""
+        """Have those of these blobs that nobody pins count as unused, `after` so many seconds."""
         due, found = self.channel.now() + after, self.channel.fields(self.keys.blobs, names)
         for page in pages([name for name, pins in zip(names, found, strict=True) if not pins]):
             self.channel.one("ZADD", self.keys.unused, "LT", *(w for n in page for w in (due, n)))
 
     def seconds_since_change(self) -> float:
-        """Since it was first noticed that this is another server. That also makes a sweep due."""
+        """The time since this server was first seen in place of another.
+
+        Seeing a new one also makes the search for orphans due.
+        """
         key, now = self.keys.storage, self.channel.now()
         known, since = self.channel.one("HMGET", key, "server", "since")
         if known != self.channel.server_id.encode():

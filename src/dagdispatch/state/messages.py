@@ -19,7 +19,7 @@ class Shipment(Struct, omit_defaults=True, frozen=True):
     """Folders in the snapshot where its submitter looked for modules."""
     requirements: tuple[str, ...] = ()
     builds: str | None = None
-    """If requirements name files of the folder: what tells this state of it from any other."""
+    """If requirements name files of the folder: an id for this state of the folder."""
     in_place: InPlace | None = None
     """A local run's folder and `ship`, if a cached task rests on all that a fleet would be sent."""
 
@@ -63,9 +63,9 @@ class Attempt(Struct, array_like=True, gc=False):
     small_inputs: bool = False
     """Every dependency succeeded with a small result or none, so a batch fetches them at once."""
     inputs_ended: bool = False
-    """So its basis tells all about them."""
+    """Every dependency has ended, so two attempts with one `basis` have the same inputs."""
     place: int = 0
-    """In its job. Its fence is higher than the job's by so much."""
+    """Its position in its job. Its fence is the job's plus this."""
 
 
 class JobPayload(Struct, array_like=True, gc=False):
@@ -87,14 +87,14 @@ class JobPayload(Struct, array_like=True, gc=False):
     cleans_up: bool = False
     upstream: dict[str, str] = {}
     fresh: list[str] = []
-    """See `NewJob`, as for `seconds`."""
+    """`NewJob` describes these four fields, and `seconds`."""
     devices: dict[str, list[str]] | None = None
-    """Those that it was given, if it has `requests`."""
+    """The devices that it was given. None unless it has `requests`."""
     seconds: float = 0.0
     has_shipment: bool = False
     """Its run brings a snapshot or requirements. A slot can tell without decoding `context`."""
     site: Site | None = None
-    """Set by the slot for its processes, as the next is."""
+    """A slot sets this and `revision` before it passes the job to one of its processes."""
     revision: int = 0
     """Rises when the slot replaces files in its folder."""
 

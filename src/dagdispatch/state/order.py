@@ -31,7 +31,11 @@ class Holdup(NamedTuple):
 
 
 class Order:
-    """For one moment. It reads in the order in which a tick moves: unheard of, owed, logged."""
+    """Answers for one moment.
+
+    It reads in the order in which a tick moves on (a leader's ending, the queue, the log), so a
+    tick that moves meanwhile is not missed.
+    """
 
     def __init__(self, keys: Keys, channel: Channel, runs: Runs) -> None:
         self._schedules = Schedules(keys, channel)
@@ -41,7 +45,11 @@ class Order:
         self._owed = cache(lambda name: entry.schedule.owed if (entry := self._get(name)) else ())
 
     def holdups(self, info: RunInfo, tasks: Sequence[str]) -> dict[str, Holdup]:
-        """Of those that have to wait. Beyond a skip, only what has yet to end holds one up."""
+        """What each of these tasks waits for. One whose turn has come is left out.
+
+        Where the previous tick skipped a task, it looks further back, but only for what has not
+        ended.
+        """
         found, origin = dict[str, Holdup](), info.origin
         name, tick = (origin.schedule, origin.previous) if origin else ("", None)
         for skips in count():
@@ -72,12 +80,16 @@ class Order:
         return found
 
     def _live_before(self, name: str, tick: int) -> int | None:
-        """The last whose run may still be going on."""
+        """The latest live tick before this one whose run may not have ended."""
         going = entry.schedule.going if (entry := self._get(name)) else ()
         return max((e.tick for e in going if e.lane == LIVE and e.tick < tick), default=None)
 
     def _states(self, run: str, tasks: Sequence[str]) -> dict[str, tuple[str, str]]:
-        """The task that stands for each, and how that counts. With none, it counts as skipped."""
+        """For each task, the one that stands for it in `run`, and how its state counts.
+
+        That is the task itself, or else an owner that has not expanded. With neither, it is
+        skipped.
+        """
         lines = {task: _with_owners(task) for task in tasks}
         rows = self._runs.rows(run, [*{each for line in lines.values() for each in line}])
         records = dict(zip(rows, self._runs.reader.records(run, [*rows]), strict=True))
@@ -127,7 +139,7 @@ class Order:
 def first_in_line(
     behind: Mapping[str, Sequence[str]], infos: Mapping[str, RunInfo]
 ) -> Iterator[tuple[str, list[str]]]:
-    """Of waiting tasks by run, those that do not wait for another of them. It reads nothing."""
+    """Of the waiting tasks, by run, those whose previous tick's task is not waiting too."""
     origins = {run: origin for run in behind if (origin := infos[run].origin)}
     waiting = {(e.schedule, e.tick, task) for run, e in origins.items() for task in behind[run]}
     for run, each in origins.items():

@@ -97,7 +97,7 @@ class Schedule(Struct, frozen=True):
     """The id of the stored graph."""
     next: float
     firing: Start | float | None = None
-    """Format 1 has only the tick."""
+    """The tick whose run is being submitted. Read it as `starting`: format 1 has only a time."""
     last: Tick | None = None
     last_run: str | None = None
     shipment: Shipment = Shipment()
@@ -113,7 +113,7 @@ class Schedule(Struct, frozen=True):
     queue: tuple[int, ...] = ()
     """Ticks that wait for their turn, the oldest first."""
     behind: tuple[int, ...] = ()
-    """The same for those of a follower that follow a backfill's runs."""
+    """A follower's ticks that wait for their turn after a leader's backfill."""
     backfills: tuple[StoredBackfill, ...] = ()
     going: tuple[Going, ...] = ()
     """Its runs that may not have ended."""
@@ -127,7 +127,7 @@ class Schedule(Struct, frozen=True):
     """When a past tick last got a run."""
     deadline: float | None = None
     watched: tuple[float, float] = (0.0, 0.0)
-    """Ticks after the first and up to the second have been told of, if late without a run."""
+    """A span of time. The webhooks have been told of each tick in it that was late with no run."""
 
     @property
     def version(self) -> str:
@@ -229,6 +229,8 @@ class Schedules:
         return entry if self._change(new.name, old, entry, 0, more) else None
 
     def rest(self, entry: StoredSchedule, alarm: float) -> bool:
+        """Make a schedule not due until its next tick or `alarm`. False if it has changed
+        meanwhile."""
         schedule = entry.schedule
         until = min(schedule.next if schedule.cron else inf, alarm)
         return self._change(schedule.name, entry, entry, until)

@@ -45,9 +45,9 @@ class Origin(Struct, omit_defaults=True, frozen=True):
     backfill: bool = False
     zone: str = "UTC"
     basis: str = ""
-    """Of a follower: tells the successes that it follows from any others."""
+    """For a follower: a digest of the leaders' successes that this run follows."""
     told_late: bool = False
-    """Its webhooks heard that before it had a run."""
+    """Its webhooks were told that the tick is late before it had this run."""
 
 
 class Hook(Struct, omit_defaults=True, frozen=True):

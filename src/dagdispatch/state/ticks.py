@@ -26,7 +26,7 @@ class Begun(Struct, array_like=True, tag="begun", frozen=True):
     run: str
     text: str
     basis: str = ""
-    """Of a follower: tells the successes that it follows from any others."""
+    """For a follower: a digest of the leaders' successes that this run follows."""
 
 
 class Ended(Struct, array_like=True, tag="ended", frozen=True):

@@ -52,12 +52,12 @@ class Notice(Struct):
 
 
 class Delivery(Struct):
-    """It holds all that it needs, because it may outlast its run."""
+    """A notice that is owed to one webhook. It has all that it needs: it may outlast its run."""
 
     url: str
     notice: Notice
     name: str = ""
-    """If so, the dispatcher that sends it has the URL."""
+    """The webhook's name, if it has no `url`. The dispatcher's environment then has that."""
     since: float = 0.0
     """When it was first owed, if not at its run's end."""
 
@@ -150,7 +150,7 @@ class Deadlines:
 
 
 class Outbox:
-    """A delivery is known by its stored form."""
+    """The deliveries that are owed. Each is known by its stored form."""
 
     def __init__(self, keys: Keys, channel: Channel) -> None:
         self._key = keys.webhooks

@@ -175,7 +175,10 @@ class WorkerLink:
 
 
 class SlotLink:
-    """Each claim has a turn number, so a call that arrives late over an old connection is void."""
+    """One slot's connection.
+
+    Each claim has a turn number, so a call that arrives late over an old connection is void.
+    """
 
     def __init__(self, link: WorkerLink, number: int) -> None:
         self.number = number
@@ -183,7 +186,7 @@ class SlotLink:
         self.held: HeldJob | None = None
         self.blocked = False
         self._last: HeldJob | None = None
-        """Its report may have to be sent again."""
+        """The previous job, whose report may have to be sent again."""
         self._link = link
         self._turn = 0
         self._keys = keys = link.server.keys
@@ -225,7 +228,7 @@ class SlotLink:
         self.channel.call(self._report_call(report, outputs, self.channel.server_id, final=final))
 
     def claim(self, address: str) -> Taken | None:
-        """Claim the job that a stock worker popped, waiting while the dispatcher recovers."""
+        """Claim the job that a bare worker popped, waiting while the dispatcher recovers."""
         token = address.partition(":")[2]
         if queue := self.channel.one("HGET", self._keys.rq.job(token), "queue"):
             server_id = self.channel.server_id

@@ -94,7 +94,7 @@ class Storage:
         return Location(store_at(address), account, account.url)
 
     def budget(self, account: Account) -> int:
-        """0 if there is none."""
+        """The most bytes that storage may hold, or 0 if there is no limit."""
         if account.limit or account.url or self.server.storage_folder:
             return account.limit
         return min(REDIS_BUDGET, read_memory(self.ledger.channel).most // 4 or REDIS_BUDGET)
@@ -150,7 +150,10 @@ class Storage:
 
 
 class Transfers(Generic[T]):
-    """A few calls at once, whose results come in order. Redis has only the caller's connection."""
+    """A few calls at once, whose results come in order.
+
+    With storage in Redis they run one by one in the caller's thread, which has the connection.
+    """
 
     def __init__(self, storage: Storage, location: Location) -> None:
         self._patience = storage.patience

@@ -37,7 +37,7 @@ class Copies:
                 partial.unlink()
 
     def _trim(self) -> None:
-        """It takes a tenth of the disk's room at most. Those that were used last stay."""
+        """Delete the least lately used, to keep within `most` and a tenth of the disk's room."""
         self._folder.mkdir(exist_ok=True)
         found = sorted(
             (e.stat().st_mtime, e.stat().st_size, e.path) for e in os.scandir(self._folder)

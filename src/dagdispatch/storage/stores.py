@@ -129,7 +129,7 @@ class Bucket:
     """Credentials, region and endpoint come from the process's environment."""
 
     _process: int | None = None
-    """The first that used one. The client has threads, and in a fork it would hang both."""
+    """The first process that used a bucket. Its client has threads, so a fork would hang."""
 
     def __init__(self, url: str) -> None:
         from obstore import exceptions, store  # It is large, and most runs need none of it.
@@ -201,7 +201,7 @@ class Bucket:
 
 
 class InRedis(BlobKeys):
-    """Its blobs are put as `compressed` makes them, since the budget counts that size."""
+    """Storage in Redis itself. `put` takes `compressed` bytes, since the budget counts those."""
 
     def get(self, name: str) -> bytes | None:
         data = super().get(name)
@@ -214,6 +214,6 @@ class InRedis(BlobKeys):
         return zstd.compress(data, 1)
 
     def mark(self) -> None:
-        """Whoever reaches the server sees it."""
+        """Nothing to do: whoever reaches the server sees this storage."""
 
     check = mark

@@ -45,7 +45,7 @@ class Entry(NamedTuple):
     """The handle of a file's own blobs, or its pack."""
     offset: int = 0
     replaces: Sequence[str] = ()
-    """Of a change: the layers whose versions of this path its writer saw."""
+    """For a change: the layers whose versions of this path its writer saw, and so replaces."""
     mentions: Sequence[str] = ()
     """The absolute paths of its writer's folder that it holds."""
 
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 class Tree(NamedTuple):
     entries: dict[str, Entry]
     time: int = 0
-    """What is written by one who saw this tree is dated later."""
+    """A task that saw this tree has its own changes dated after this time."""
 
 
 def parent(path: str) -> str:

@@ -66,7 +66,7 @@ class Memory:
     def remember(
         self, layers: Mapping[str, Layer] | None = None, trees: Mapping[str, Tree] | None = None
     ) -> None:
-        """Some that were never stored."""
+        """Add layers and trees that were never stored, as `plan --cached` makes them."""
         self._layers |= layers or {}
         self._trees |= trees or {}
 
@@ -85,7 +85,7 @@ class Changes:
 
     def _clear(self) -> None:
         self.versions: dict[str, dict[str, Entry]] = {}
-        """By path and layer. Of two, neither writer saw the other."""
+        """By path and then by layer. Where a path has two, neither writer saw the other."""
         self.layers: dict[str, Layer] = {}
         self.time = 0
         self._heads: list[str] = []
@@ -94,7 +94,10 @@ class Changes:
     def move_to(
         self, storage: Storage, run: str, view: str, only: Collection[str] | None = None
     ) -> None:
-        """If it builds on the last view, only its new layers are read. `only` names layers."""
+        """Become the changes of `view`. If that builds on the last view, only new layers are read.
+
+        With `only`, the changes of all other layers are left out.
+        """
         new = self._read(storage, run, view)
         reached = {
             head for below in (view, *(e.seen for e in new.values())) for head in heads(below)
@@ -160,7 +163,10 @@ class Contents:
     """The latest at which one of its trees was made."""
 
     def replaced(self, path: str, entry: Entry, seen: Changes) -> list[str]:
-        """The layers whose versions a change supersedes. It cannot build on one that it lacked."""
+        """The layers whose versions of `path` a change replaces.
+
+        None, if `inputs` kept the path from its writer, unless the change deletes it.
+        """
         blind = path in self.unfetched and entry.kind != GONE
         return [] if blind else sorted(seen.versions.get(path, ()))
 
@@ -183,7 +189,10 @@ def within_view(path: str) -> str | None:
 def through_links(
     patterns: Patterns, paths: Iterable[str], links: Mapping[str, str], also: str | None = None
 ) -> set[str]:
-    """Those that match, or are `also`, by any of their names. With them, the links on the way."""
+    """The paths that match, or are `also`, by their own name or through a link.
+
+    The links on the way to them are included.
+    """
     leading_to = defaultdict[str, list[str]](list)
     for link, target in links.items():
         leading_to[normpath(within_view(target) or join(parent(link), target))].append(link)
@@ -243,7 +252,10 @@ def contents(snapshot: Tree, changes: Changes, wanted: Wanted | None = None) -> 
 
 
 def _obstacle(path: str, entries: dict[str, Entry], versions: Versions) -> str | None:
-    """What stands where a folder above `path` should. One whose maker was dropped is made anew."""
+    """The path above `path` that should be a folder and is not, if any.
+
+    A folder that is missing only because its maker's layer was dropped is added to `entries`.
+    """
     missing = []
     for folder in parents(path):
         if folder in entries or folder in versions:
@@ -256,7 +268,7 @@ def _obstacle(path: str, entries: dict[str, Entry], versions: Versions) -> str |
 
 
 def _date_folder(entries: dict[str, Entry], versions: Versions, path: str, time: int) -> None:
-    """A change within a folder dates that, unless its writer has also left the folder's time."""
+    """Give a folder the time of a change in it, unless that writer recorded the folder itself."""
     entry = entries.get(folder := parent(path))
     by_others = versions.get(folder, {}).keys().isdisjoint(versions[path])
     if entry and entry.kind == FOLDER and entry.time < time and by_others:

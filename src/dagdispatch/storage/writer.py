@@ -140,7 +140,8 @@ class Writer:
         return pins if pins.confirm(ledger.channel, seconds) else None
 
     def _pin(self, sizes: dict[str, int]) -> int:
-        """The bytes that the budget lacks for them."""
+        """Pin these blobs. Give the bytes that the budget lacks for them, or 0 if they are
+        pinned."""
         storage, id = self._storage, self.location.account.id
         pin = partial(self._ledger.pin, self._id, sizes, self._seconds, id, self.budget)
         while (lack := storage.persist(pin)) == AGAIN:
@@ -156,7 +157,8 @@ class Writer:
             self._transfers.next()
 
     def _set_aside(self, name: str, stored: bytes) -> None:
-        """Nothing is evicted until it is known that all will then fit."""
+        """Keep a blob that is over budget in a file. Nothing is evicted until all is known to
+        fit."""
         self._waiting[name] = len(stored)
         if sum(self._waiting.values()) + sum(self._sizes.values()) > self.budget:
             raise self._no_room()

@@ -48,7 +48,7 @@ def resumable(session: Session, prefix: str) -> RunInfo:
 def resume_from(
     session: Session, earlier: RunInfo, graph: Graph, shipment: Shipment, owner: str
 ) -> Resumed:
-    """The blobs of what is kept come to belong to the key `owner` too."""
+    """What a new run keeps of an `earlier` one. The key `owner` comes to own its blobs too."""
     runs, storage = session.runs, session.storage
     if _obstacle(session, earlier, graph.settings.params, shipment):
         return Resumed()
@@ -159,9 +159,8 @@ class _Comparison:
         old, record = self.rows.get(row.task.id), self.records.get(row.task.id)
         if old is None or record is None or _essence(old.task) != _essence(row.task):
             return {}
-        if record.notes.view and {*old.task.mutex} != {
-            *row.task.mutex
-        }:  # It would see other files.
+        # With other mutexes, a task of a shipped run would see other files.
+        if record.notes.view and {*old.task.mutex} != {*row.task.mutex}:
             return {}
         if record.notes.members is None:
             return _ending(row.task, record)
@@ -188,7 +187,7 @@ class _Comparison:
 
 
 def _ending(task: Task, record: Record) -> dict[str, Kept]:
-    """As with `retry`, a skip or a tolerated failure stays: its consumers have used it."""
+    """The ending that is kept, if any. As with `retry`, a skip or a tolerated failure stays."""
     state, old = record.state, record.notes
     if state not in (SUCCESS, SKIPPED) and not (state == FAILED and task.allow_failure):
         return {}

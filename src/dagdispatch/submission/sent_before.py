@@ -16,7 +16,10 @@ Found = Mapping[str, os.stat_result]
 
 
 def unchanged(writer: Writer, root: str, found: Found) -> dict[str, Entry]:
-    """`writer` adopts their blobs. A pack that also holds anything else is not used again."""
+    """The entries of the files that are as they were last sent. `writer` adopts their blobs.
+
+    A pack that also holds a changed or deleted file is not used again.
+    """
     noted = read_note(_NOTE, root, dict[str, tuple[Stamp, Entry]]) or {}
     same = {p for p, (stamp, _) in noted.items() if p in found and stamp_of(found[p]) == stamp}
     spoilt = {noted[path][1].blobs for path in noted.keys() - same}

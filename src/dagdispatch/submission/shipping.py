@@ -53,7 +53,10 @@ def folder_of(graph: Graph) -> str:
 def ship(
     session: Session, graph: Graph, owner: str, say: Say, resumes: RunInfo | None = None
 ) -> Shipment:
-    """A snapshot comes to belong to the key `owner`. A local run works in place, and has none."""
+    """Store what a run brings to its workers. The key `owner` comes to own the snapshot.
+
+    A local run works in place, and has none.
+    """
     shipment, root = _packages(session, graph), folder_of(graph)
     if not (graph.settings.ship and session.server.shared):
         return shipment
@@ -97,7 +100,7 @@ def _in_place(graph: Graph) -> InPlace | None:
 
 
 def for_another_run(shipment: Shipment) -> Shipment:
-    """A local schedule's folder may have changed since its last run."""
+    """A schedule's shipment for its next run. Local requirements are built from the folder anew."""
     local = shipment.builds and not shipment.snapshot
     return replace(shipment, builds=secrets.token_hex(8)) if local else shipment
 
@@ -130,7 +133,10 @@ def _store(
 
 
 def _after(session: Session, earlier: RunInfo, new: Tree) -> Tree:
-    """What was edited while a run went on is dated after what that run built from the old file."""
+    """The snapshot of a resumed run, with edited files dated after all that the `earlier` built.
+
+    Otherwise `make` would miss an edit that was made while that run went on.
+    """
     if not earlier.shipment.snapshot or session.storage.ledger.was_evicted(earlier.id):
         return new
     changes = (each.notes.changes for each in session.runs.all_records(earlier.id).values())

@@ -23,7 +23,10 @@ _SHARE_OF_REDIS: Final = 16
 
 
 class Capture:
-    """One thread adds to it. Another may `store` meanwhile."""
+    """The output of one attempt. One thread adds to it, and another may `store` meanwhile.
+
+    It is cut into chunks. A full chunk is *sealed*: written to a file, where it waits for storage.
+    """
 
     def __init__(self, hidden: Secrets, spool: str, *, brief: bool = False) -> None:
         """What is not stored yet waits in the folder `spool`. If `brief`, Redis gets little."""
@@ -38,7 +41,7 @@ class Capture:
         self._chunks: list[tuple[str, int]] = []
         self._cause: str | None = None
         self._broken = False
-        """A chunk was lost, so no later one fits on."""
+        """A chunk could not be stored, so later ones would leave a hole and are dropped."""
 
     def add(self, data: bytes, *, last: bool = False) -> None:
         data = self._masker.feed(data, last=last)
@@ -75,7 +78,10 @@ class Capture:
         return bool(self._sealed)
 
     def store(self, storage: Storage, owner: str) -> Pins | None:
-        """After a `ServerError` it can be tried again. Any other trouble cuts the log."""
+        """Send the sealed chunks to storage.
+
+        After a `ServerError` it can be tried again. Any other trouble cuts the log.
+        """
         if self._broken:
             self.cut("")
             return None

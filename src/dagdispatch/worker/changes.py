@@ -31,7 +31,7 @@ class Kept(NamedTuple):
     written: dict[str, os.stat_result]
     deleted: set[str]
     secrets: list[str]
-    """Those that were left."""
+    """Files that were not kept, since they seem to hold secrets."""
 
 
 def select(
@@ -42,7 +42,10 @@ def select(
     run_dir: str,
     place: Callable[[str], str],
 ) -> Kept:
-    """The worker makes `run_dir` for any command, so that alone is no change."""
+    """Choose what to keep of an attempt's changes, by its `outputs`.
+
+    The worker makes `run_dir` for any command, so that empty folder alone is no change.
+    """
     matched = None
     if outputs:
         links = {p: entry.content for p, entry in view.entries.items() if entry.kind == LINK}
@@ -80,7 +83,10 @@ def store(
     paths: Sequence[str],
     view: Contents,
 ) -> dict[str, Entry]:
-    """The entries of what is on disk. One that is as the view has it was only linked, say."""
+    """Store the kept files and give their entries.
+
+    A file that is just as the view has it, as after a new hard link to it, keeps its old entry.
+    """
     entries = store_files(writer, kept.written, place, paths)
     for path, entry in entries.items():
         if (old := view.entries.get(path)) and old[:5] == entry[:5]:
@@ -91,7 +97,10 @@ def store(
 def as_tree(
     entries: Mapping[str, Entry], kept: Kept, view: Contents, seen: Changes, began: int
 ) -> Tree:
-    """What was written since `began` is dated after the view, whatever this host's clock says."""
+    """The attempt's changes as a tree.
+
+    What was written since `began` is dated after the view, whatever this host's clock says.
+    """
     now, floor = time.time_ns(), view.time
     new = {path: entry for path, entry in entries.items() if entry is not view.entries.get(path)}
     new |= dict.fromkeys(kept.deleted, Entry(GONE, 0, now))

@@ -63,7 +63,7 @@ class CommandFiles:
         self.inputs = ReusedFile(f"{prefix}-inputs.json")
         self.task = ReusedFile(f"{prefix}-task.json")
         self._known: tuple[object, bytes, bytes] = None, b"", b""
-        """The last inputs that cannot change, which all the items of a `forEach` share."""
+        """The text of the last inputs, if they had all ended. The items of a `forEach` share it."""
 
     @contextmanager
     def written(self, context: Context) -> Iterator[None]:
@@ -103,7 +103,7 @@ def _serve_on_demand(pipes: ExitStack, file: ReusedFile, content: Callable[[], b
 
 
 def _description(context: Context) -> dict[str, Any]:
-    """What `claim` gives, but for its inputs. There is no claim here, and so no token."""
+    """The attempt as `claim` would describe it, apart from `inputs`. It has no token."""
     task = context.task
     return {
         "task": task.id,

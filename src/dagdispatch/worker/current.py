@@ -26,7 +26,7 @@ class Fail(DagDispatchError):
 
 
 class _LazyInput(Mapping[str, Any]):
-    """Its result is in storage, and is loaded when it is first read."""
+    """An entry of `inputs` whose result is in storage, and is loaded when first read."""
 
     def __init__(self, given: Input, load: Load) -> None:
         self._given = given

@@ -13,7 +13,11 @@ from dagdispatch.worker.wire import scratch_file
 
 
 class Deadlines:
-    """The supervisor sets deadlines, a slot's process raises its flag, the fork server kills."""
+    """Shared by three processes.
+
+    The supervisor sets each slot's deadline. The slot's process says when it holds a limit. The
+    fork server kills it if it still does at the deadline.
+    """
 
     def __init__(self, slots: int, descriptor: int | None = None) -> None:
         self.descriptor = scratch_file() if descriptor is None else descriptor
@@ -22,7 +26,8 @@ class Deadlines:
         self._until = cells[:slots]
         self._guarded = cells[slots : 2 * slots]
         self.excused = cells[2 * slots :]
-        """Seconds; while they run on, less the monotonic time. Each attempt begins with 0."""
+        """By slot, the seconds of its attempt that do not count toward the timeout. While timing is
+        off, the monotonic time is subtracted, so the cell is negative."""
         self._latest = 0.0
         self._pauses, self._pausing = 0, threading.Lock()
 
@@ -31,7 +36,8 @@ class Deadlines:
         return Deadlines, (len(self._until), self.descriptor)
 
     def renew(self, until: float, revoked: set[int]) -> None:
-        """A deadline that has lapsed stays so: the slot's job may be another worker's by now."""
+        """Move deadlines on to `until`. A lapsed one stays lapsed: its job may be another
+        worker's."""
         self._latest = until
         now = monotonic()
         for index, deadline in enumerate(self._until):
@@ -57,7 +63,7 @@ class Deadlines:
         return self._until[index] if self._guarded[index] else float("inf")
 
     def timing(self, index: int, *, on: bool) -> None:
-        """Time counts when each of the process's threads that turned it off has turned it on."""
+        """Stop or restart the attempt's clock. It runs only while no thread has it stopped."""
         with self._pausing:
             self._pauses += -1 if on else 1
             if self._pauses == (0 if on else 1):

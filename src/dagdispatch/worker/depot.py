@@ -62,7 +62,7 @@ class Depot:
         return Storage(self.server, channel, patience, self._copies)
 
     def folder(self) -> str:
-        """For the slots' folders. Those of workers that were killed are removed."""
+        """Make the folder that holds this worker's slots' folders, and remove killed workers'."""
         with self._making:
             machine_folder()
             if self._own_lock is None or not self._own.is_dir():
@@ -78,7 +78,7 @@ class Depot:
         return path_for_mounts(self.folder())
 
     def check(self) -> str | None:
-        """Why it cannot reach storage. While that is so, it claims no job of a shipped run."""
+        """Why the worker cannot reach storage, or None. Until it can, it claims no shipped job."""
         with suppress(ServerError), closing(self.server.channel()) as channel:
             trouble = trouble_with(Storage(self.server, channel))
             if trouble and not self.link.no_storage:
@@ -117,7 +117,7 @@ def _remove_if_abandoned(folder: Path) -> None:
 
 
 class WorkersPatience(Patience):
-    """It waits out an outage of Redis, and one of storage for so many heartbeats."""
+    """How a worker's transfers wait: for Redis without end, and for storage `beats` heartbeats."""
 
     def __init__(
         self,

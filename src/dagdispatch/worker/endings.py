@@ -12,7 +12,8 @@ Ending = tuple[str, Detail | None]
 PLAIN_SUCCESS: Ending = (SUCCESS, None)
 NOT_STARTED = "not started"
 HANDED_BACK = "handed back"
-"""Endings that never leave the worker. After the first, it checks whether it is at fault."""
+"""Endings that are never reported. After `NOT_STARTED` the worker checks whether it is itself at
+fault. After `HANDED_BACK` the task is queued again at no cost."""
 _MAX_TEXT = 1 << 20
 _MAX_LINE = 500
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
@@ -39,7 +40,7 @@ def one_line(text: str) -> str:
 
 
 def bounded(detail: Detail) -> Detail:
-    """With texts that can be sent. They stay long, so that no cut hides a secret from masking."""
+    """Make its texts valid and bounded. They stay long here: a cut secret would not be masked."""
     if not (detail.error or detail.note):
         return detail
     error, note = (

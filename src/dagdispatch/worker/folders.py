@@ -23,7 +23,7 @@ _PAUSE_PER_SECOND_SWEPT = 1000
 
 
 def make_private(folder: str) -> None:
-    """Make a temporary folder, also anew after a clean-up, and refuse one that a stranger made."""
+    """Make a temporary folder if it is missing. Refuse one that another user has made."""
     os.makedirs(folder, mode=0o700, exist_ok=True)
     if not is_private(folder):
         raise UsageError(f"{folder} is not private to this user; remove it, or set TMPDIR")
@@ -51,7 +51,7 @@ def instance_folder(folder: str, instances: Sequence[str]) -> str:
 
 
 def _copy_whole(source: str, folder: str) -> None:
-    """No task sees half a copy. Of several slots that try at once, the first to finish wins."""
+    """Copy a folder so that no task sees half of it. Of several slots, the first to finish wins."""
     with tempfile.TemporaryDirectory(prefix=".copy-", dir=os.path.dirname(folder)) as scratch:
         copy = shutil.copytree(source, f"{scratch}/files", symlinks=True)
         try:
@@ -87,7 +87,7 @@ class RunFolders:
         self._marks = Path(self.root, ".dagdispatch", digest)
 
     def identity(self) -> str | None:
-        """The same for all workers that see one root."""
+        """A random mark kept in the root, by which `doctor` tells whether workers share one."""
         marker = self._marks.with_name("marker")
         with suppress(OSError):
             marker.parent.mkdir(exist_ok=True)
@@ -97,7 +97,8 @@ class RunFolders:
         return None
 
     def make(self, run: str, resumes: Sequence[str] = ()) -> str:
-        """It begins as a copy of the folder of the first of `resumes` that has one."""
+        """The run's folder. A new one is a copy of that of the first run in `resumes` that has
+        one."""
         folder = f"{self.root}/{run}"
         if not os.path.isdir(folder):
             self.make_root()

@@ -22,7 +22,7 @@ def _write_in(folder: str) -> None:
 
 
 class Health:
-    """Its slots share it."""
+    """One worker's ability to run tasks. `trouble` says what is wrong, if anything is."""
 
     def __init__(self, scratch: str, folders: RunFolders) -> None:
         self.trouble: str | None = None
@@ -32,13 +32,17 @@ class Health:
         self._next_glance = 0.0
 
     def glance(self) -> None:
-        """After a task has failed: a full temporary folder would fail the next ones too."""
+        """A quick check after a task has failed: a full disk would fail the next ones too."""
         if monotonic() >= self._next_glance:
             self.check(thorough=False)
             self._next_glance = monotonic() + _PAUSE
 
     def check(self, *, thorough: bool) -> bool:
-        """`thorough` also tries what only commands need. Once that has failed, each check does."""
+        """Tell whether all is well.
+
+        `thorough` also tries the runs' folder and starting a process. Once that has failed, every
+        check is thorough until it passes.
+        """
         trouble, doing = None, f"write in {os.path.dirname(self._scratch)}"
         thorough = thorough or self._thorough
         try:

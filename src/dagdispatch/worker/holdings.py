@@ -24,7 +24,7 @@ Devices = Mapping[str, list[str]]
 
 
 def variables(requests: Mapping[str, float], devices: Devices) -> dict[str, str]:
-    """Those that tell a task what it was given."""
+    """The environment variables that tell a task which resources and devices it was given."""
     given = {n: ",".join(devices[n]) if n in devices else str(a) for n, a in requests.items()}
     found = {f"DAGDISPATCH_RESOURCE_{name.upper()}": text for name, text in given.items()}
     if GPU in requests:
@@ -35,7 +35,10 @@ def variables(requests: Mapping[str, float], devices: Devices) -> dict[str, str]
 
 
 class Holdings:
-    """A worker's slots share it. Workers that are given one folder of `locks` share devices too."""
+    """One worker's count of what is free.
+
+    Workers that are given the same folder of `locks` also keep out of each other's devices.
+    """
 
     def __init__(self, offer: Offer, locks: Path | None = None) -> None:
         self._free = Counter({name: round(size_of(each) * UNIT) for name, each in offer.items()})
@@ -47,7 +50,8 @@ class Holdings:
     def held(
         self, requests: Mapping[str, float], devices: Devices, waiting: Callable[[], None]
     ) -> Iterator[None]:
-        """`waiting` is called again and again until all is free, and may raise."""
+        """Hold these resources for the block. Until they are free it calls `waiting`, which may
+        raise."""
         amounts = {name: round(amount * UNIT) for name, amount in requests.items()}
         ids = {f"{name}={id}" for name in devices for id in devices[name]}
         while True:

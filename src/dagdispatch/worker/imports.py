@@ -33,7 +33,7 @@ def _stamp(path: str) -> tuple[int, ...] | None:
 
 
 def count_as_library(folder: str) -> None:
-    """Its files are taken never to change."""
+    """Take the files in `folder` never to change, so that they are not watched."""
     global _libraries
     _libraries = (*_libraries, f"{folder}/")
 
@@ -60,7 +60,10 @@ def prefer_own_modules(folders: Sequence[str]) -> None:
 
 
 def _distrust_old_bytecode() -> None:
-    """Python would use it after an edit that kept the source's size and its second."""
+    """Delete bytecode that is not newer than its source.
+
+    Python compares only size and whole seconds, so it would miss a quick edit.
+    """
     get_code = SourceFileLoader.get_code
 
     def checked(loader: SourceFileLoader, name: str) -> Any:
@@ -103,13 +106,16 @@ class Imports:
         return any(_stamp(path) != stamp for path, stamp in self.files.items())
 
     def note_opened(self, path: str) -> None:
-        """A file that a module reads on import is as good as its code."""
+        """Watch a file that a module reads on import, just as its code is watched."""
         if not (path := os.path.abspath(path)).startswith(_libraries):
             self._opened.append(path)
 
     @contextmanager
     def watching(self) -> Iterator[list[str]]:
-        """Around an import. Afterwards the list has the new modules that are not Python's own."""
+        """Note the files that an import inside this block loads or reads.
+
+        Afterwards the list that it gives has the new modules that are not Python's own.
+        """
         known, began, new = set(sys.modules), time.time() - _CLOCK_TICK, list[str]()
         self.importing = True
         try:

@@ -47,7 +47,7 @@ class _TooLate(BaseException):
 
 
 def _is_pooled(thread: threading.Thread) -> bool:
-    """It belongs to an executor, to tqdm or to compiled code, and so never ends by itself."""
+    """Whether it belongs to an executor, tqdm or compiled code, and so never ends by itself."""
     origin = getattr(getattr(thread, "_target", None), "__module__", None) or thread.__module__
     return (
         origin.startswith(("concurrent.futures", "tqdm."))
@@ -56,7 +56,10 @@ def _is_pooled(thread: threading.Thread) -> bool:
 
 
 def _is_pythons_own(handler: Any) -> bool:
-    """`threading` wraps each in a partial or, in later Pythons, a lambda."""
+    """Whether an exit handler of `threading` comes from `concurrent.futures`.
+
+    Each is wrapped in a partial or, in later Pythons, a lambda.
+    """
     function = getattr(handler, "func", None) or getclosurevars(handler).nonlocals.get("func")
     return str(getattr(function, "__module__", "")).startswith("concurrent.")
 
@@ -82,9 +85,9 @@ class Interpreter:
         self._place = folder, cwd
         self._pid = os.getpid()
         self._call: str | None = None
-        """The one that is running."""
+        """The `module:function` that is running."""
         self._only: str | None = None
-        """The module or function for which an import changed the process."""
+        """If an import changed the process: the only module or function that it still serves."""
         self._moved = False
         """An import changed its folder."""
         self._modules: list[str] = []
@@ -119,7 +122,7 @@ class Interpreter:
         self.spent = False
 
     def serves(self, call: str, folder: str, cwd: str | None, env: Mapping[str, str]) -> bool:
-        """If it does, it has taken on `env`."""
+        """Whether this process can make the call. If so, it has switched to `env` and `cwd`."""
         if (folder, cwd) != self._place or (
             self._only and self._only not in (call, call.partition(":")[0])
         ):
@@ -142,7 +145,10 @@ class Interpreter:
         return self._imports.have_changed()
 
     def run(self, call: str, work: Callable[[], Ending]) -> Ending | None:
-        """Do `work`, which makes `call`, and end it as a program would. None: do it elsewhere."""
+        """Do `work`, which makes `call`, and end it as a program would.
+
+        None if the call turned out to need a fresh process.
+        """
         began, self._call = time.monotonic(), call
         try:
             try:
@@ -325,7 +331,8 @@ class Interpreter:
                     raise _TooLate
 
     def _keep_effects(self, before: Mapping[str, Any], new: list[str]) -> set[str]:
-        """Let what an import did stay. Give the parts that other modules' calls would notice."""
+        """Keep what an import changed in the process. Name the parts that other calls would
+        notice."""
         state, noticeable = self._state, set()
         changed_by_call = {name for name in before if before[name] != state.expected[name]}
         if new and not changed_by_call.isdisjoint(_AFFECT_IMPORTS):

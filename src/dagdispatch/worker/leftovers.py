@@ -46,7 +46,10 @@ def _pipes(pid: int) -> Iterator[tuple[int, int, bool]]:
 
 
 def _fed_in_the_background(pid: int, descriptor: int) -> bool:
-    """As in `server <<EOF &`. A shell has what it starts with `&` ignore SIGINT and SIGQUIT."""
+    """Whether it reads a here-document in the background, as in `server <<EOF &`.
+
+    The sign is that a shell has what it starts with `&` ignore SIGINT and SIGQUIT.
+    """
     ignored = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigIgn:")[2][:17] or b"0"
     unnamed = os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("pipe:")
     return unnamed and int(ignored, 16) & 0b110 == 0b110
@@ -69,7 +72,7 @@ class _Family:
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
-        """Of those that are not daemons."""
+        """By process id, a name for each descendant that is not a daemon."""
         self.starting = False
         self.given: set[tuple[int, int]] = set()
         """Each process with the pipe that is its standard input or one of its arguments."""
@@ -139,8 +142,8 @@ def end_leftovers() -> None:
     out_of_reach: set[int] = set()
     while has_children() and (family := _Family()).names.keys() - out_of_reach:
         waited = time.monotonic() - began
-        # A reader that has closed its pipe may still be writing its file, so it is remembered.
-        # One look can catch a process between two forks, so that takes two.
+        # A reader that has closed its pipe may still be writing its file, so it stays awaited. It
+        # must be seen reading twice, since one look can catch a process between two forks.
         before, reading = reading, family.readers(of_daemons=False) & family.given
         awaited |= {pid for pid, _ in before & reading}
         spared = awaited | {pid for pid, _ in family.readers(of_daemons=waited < _DAEMON_GRACE)}

@@ -25,7 +25,10 @@ _READS_A_VARIABLE: Final = re.compile(rb"\$\{\{(?:\s|\\[nrt])*env\b")
 
 
 def _spellings(value: str) -> Iterator[str]:
-    """As it is, and as Python, JSON, `set -x` and a URL write it. Each of its lines counts too."""
+    """The forms in which a secret may be printed: as it is, and by Python, JSON, `set -x` or a URL.
+
+    Each line of a secret counts as one too.
+    """
     for text in {value, *map(str.strip, value.splitlines())}:
         if len(text.strip()) >= SHORTEST:
             raw = os.fsencode(text)
@@ -41,7 +44,8 @@ class Secrets:
         self._hidden: set[str] = set()
         self._lock = threading.Lock()
         self.stand_ins: Mapping[bytes, bytes] = {}
-        """What is shown in place of each. It is replaced, never changed."""
+        """For each secret, what is shown in its place. Other threads read it, so it is replaced
+        whole and never changed."""
         for password in server_passwords:
             self._hide(password, "[the server's password]")
         for name, value in variables.items():

@@ -91,7 +91,7 @@ class JobMonitor:
         self._lock = threading.Lock()
 
     def stop(self, ending: str, detail: Detail | None = None) -> None:
-        """From any thread."""
+        """Stop the job, with this as the running attempt's ending. Any thread may call it."""
         with self._lock:
             self._stopped = self._stopped or StopReason(ending, detail, monotonic())
             if self._process:
@@ -100,7 +100,7 @@ class JobMonitor:
     def run_placed(
         self, raw: bytes, files: JobFiles | None, holdings: Holdings
     ) -> tuple[Report, Outputs]:
-        """A job with `requests`."""
+        """Like `run`, for a job with `requests`. It first waits until those are free here."""
         requests, waits = decode_task(self._attempt.row).requests, count()
 
         def waiting() -> None:
@@ -130,7 +130,7 @@ class JobMonitor:
         return self._report(None), self._outputs
 
     def meanwhile(self) -> None:
-        """During the slot's own long work for an attempt."""
+        """Call often during long work for an attempt. It posts news, and raises if told to stop."""
         now = monotonic()
         if self._stopped and now >= self._stopped.at + self._grace * self._has_run:
             raise _StopError
@@ -146,7 +146,7 @@ class JobMonitor:
         return encode(replace(self._job, attempts=attempts))
 
     def _run_with(self, files: JobFiles, reuse: Reuse | None) -> bool:
-        """The next attempts that see the same files. Tell whether more can follow."""
+        """Run the next attempts that see the same files. Tell whether more can follow."""
         outcomes, attempts = self._outcomes, self._job.attempts
         done, began, last = len(outcomes), monotonic() + self._offset, None
         self._attempt, self._has_run, self._reads = attempts[done], False, None
@@ -195,7 +195,8 @@ class JobMonitor:
         return False
 
     def _take_hits(self, reuse: Reuse) -> bool:
-        """Tell whether there is an attempt left, and the time to run it."""
+        """Take the leading cache hits. Tell whether an attempt is left, and there is time to run
+        it."""
         outcomes, attempts, began = self._outcomes, self._job.attempts, monotonic()
         with closing(reuse.hits(attempts[len(outcomes) :])) as hits:
             for detail, log in hits:
@@ -220,7 +221,7 @@ class JobMonitor:
         processes, passed_by = self._processes, list[SlotProcess]()
         while True:
             process, done = processes.first(but=passed_by), len(self._outcomes)
-            # Once the running task may have been announced, those behind it are no longer ours.
+            # Once the running task may have been announced, the dispatcher takes the others back.
             early = raw or monotonic() < self._announce_at
             attempts = self._job.attempts[done : end if early else done + 1]
             encoded, raw = raw or payload(attempts), None
@@ -236,7 +237,8 @@ class JobMonitor:
                 passed_by.append(process)
 
     def _send(self, process: SlotProcess, attempts: list[Attempt], raw: bytes) -> bytes | None:
-        """The process's last word on these attempts, or None if it ended without one."""
+        """Give a process these attempts. Return its last answer, or None if it ended without
+        one."""
         with self._lock:
             if self._stopped:
                 return wire.NOT_STARTED

@@ -22,7 +22,8 @@ class OnDemandFile:
         self._thread.start()
 
     def close(self) -> None:
-        """Raises what making the content did, since the command has then read nothing."""
+        """Remove the pipe. If making the content failed, raise that: the command has read
+        nothing."""
         self._closing = True
         while self._thread.is_alive():
             with suppress(OSError):

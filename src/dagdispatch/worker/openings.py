@@ -29,7 +29,10 @@ class Openings:
         self._watch.events()
 
     def since(self) -> set[str] | None:
-        """None if the kernel has lost count. Python's bytecode stands for its source."""
+        """The files that were opened since `begin`, or None if the kernel has lost count.
+
+        Opening Python's bytecode counts as opening its source.
+        """
         if not (self._watch and self._watch.works):
             return None
         opened = set[str]()

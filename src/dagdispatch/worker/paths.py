@@ -28,7 +28,7 @@ from dagdispatch.worker.endings import TaskError
 from dagdispatch.worker.folders import make_private
 
 USUAL: Final = f"/tmp/{SLOTS_FOLDER}/0"
-"""Results always have this one. It is replaced on their way in and out."""
+"""The path that stored results hold. A slot with another swaps the two, going in and out."""
 _QUIET_TRIES: Final = 200
 _DATABASE: Final = b"SQLite format 3"
 
@@ -41,7 +41,10 @@ def _is_usable(base: str) -> bool:
 
 
 def _free_base(temporary: str) -> str:
-    """The usual one may be another user's, or be where this worker itself runs as a task."""
+    """A folder to hold the numbered paths.
+
+    The usual one may be another user's, or be in use by the task that runs this worker.
+    """
     names = (SLOTS_FOLDER, *(f"{SLOTS_FOLDER}-{os.getuid()}-{number}" for number in range(10)))
     for base in (f"{temporary}/{name}" for name in names):
         if not os.path.ismount(base) and _is_usable(base):
@@ -58,7 +61,10 @@ def _check(path: str) -> None:
 
 
 def check_agreement(entries: Mapping[str, Entry], place: Callable[[str], str]) -> None:
-    """In a database, as coverage.py's is, a path is a key: one file would count as several."""
+    """Refuse SQLite databases that name their folder by different paths.
+
+    In one such as coverage.py's a path is a key, so one file would count as several.
+    """
     databases = dict[str, str]()
     for path, entry in entries.items():
         if entry.mentions and entry.kind == FILE:
@@ -76,7 +82,10 @@ def check_agreement(entries: Mapping[str, Entry], place: Callable[[str], str]) -
 
 
 def path_for_mounts(scratch: str) -> str | None:
-    """None if this machine allows no mount namespaces, or its operator wants none."""
+    """The path at which every slot mounts its folder.
+
+    None if this machine allows no mount namespaces, or its operator wants none.
+    """
     if sys.platform != "linux" or os.environ.get("DAGDISPATCH_MOUNTS", "") in ("0", "no", "false"):
         return None
     with suppress(OSError):
@@ -87,7 +96,7 @@ def path_for_mounts(scratch: str) -> str | None:
 
 
 class Paths:
-    """One slot's."""
+    """The paths that one slot holds for its attempt."""
 
     def __init__(self, index: int, mounted: str | None) -> None:
         self.mounted = mounted
@@ -156,7 +165,7 @@ class Paths:
 
 
 def _quietly(call: Callable[..., None], *paths: str) -> None:
-    """A task may have removed them. The slot then makes its folder anew."""
+    """Ignore a failure: a task may have removed the paths. The slot then makes its folder anew."""
     with suppress(OSError):
         call(*paths)
 

@@ -17,13 +17,13 @@ _THE_SHELLS_OWN: Final = re.compile(
     "|suspend|test|then|times?|trap|true|type|typeset|ulimit|umask|unalias|unset|until|wait|while"
 )
 _STEERS_THE_SHELL: Final = re.compile(rb"\0(?:BASH|SHELLOPTS|POSIXLY_CORRECT|EXECIGNORE)")
-"""With a start-up file, an exported function or an option, it could do anything."""
+"""Variables that give the shell a start-up file, a function or an option, so it must be used."""
 
 
 def without_shell(
     script: str, env: Mapping[bytes, bytes]
 ) -> tuple[list[str], Mapping[bytes, bytes]] | None:
-    """The arguments and variables that the program would get, if that is all there is to it."""
+    """The arguments and variables with which to start the program. None if a shell is needed."""
     words = _words(script)
     if (
         not words

@@ -107,7 +107,10 @@ class SlotProcess:
         write_all(self._ends.jobs, wire.JOB_HEADER.pack(clock_offset, len(raw)) + raw)
 
     def close_batch(self, patience: float) -> list[wire.AttemptRecord]:
-        """Wait for the batch, then let no more attempts start. Give those begun, but the last."""
+        """Wait for the batch for `patience` seconds at most, and then let no more attempts start.
+
+        Give the records of the attempts that were begun, apart from the last.
+        """
         self._end_poll.poll(1000 * max(patience, 0))
         finished = self._granted - len(wire.take(self._ends.permits))
         journal = os.pread(self._ends.journal, os.fstat(self._ends.journal).st_size, 0)
@@ -149,7 +152,7 @@ class SlotProcess:
             os.close(descriptor)
 
     def kill(self) -> None:
-        """Do the fork server's work, when it has died."""
+        """Kill its whole tree. The fork server does that, unless it has died."""
         if not self.gone:
             Tree(self._pid).kill()
 
@@ -211,7 +214,7 @@ class SlotProcesses:
         self.settle(process, answer)
 
     def first(self, but: Collection[SlotProcess]) -> SlotProcess:
-        """The next to try. With none left, a new one takes the place of the least lately used."""
+        """The next process to try. With none left it starts one, and may retire the least used."""
         for process in self.kept:
             if process not in but:
                 return process

@@ -72,7 +72,7 @@ class Frames(io.RawIOBase):
 
 
 class Requests:
-    """A slot's process's end."""
+    """The end of the relay that a slot's process has."""
 
     def __init__(self, relay: int, slot: int) -> None:
         self._relay = relay

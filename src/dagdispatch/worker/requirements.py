@@ -77,7 +77,7 @@ def _follow_the_attempt(environment: Path, folder: str, built: Sequence[str]) ->
 
 
 class Environments:
-    """A worker's slots share it."""
+    """The virtual environments on this machine, one for each set of requirements."""
 
     def __init__(self, folder: Path, variables: Mapping[str, str]) -> None:
         self._folder = folder
@@ -85,7 +85,10 @@ class Environments:
         self._failure = "", 0.0, ""
 
     def find(self, shipment: Shipment) -> Path | None:
-        """It counts as used now. One in which a task has installed something does not count."""
+        """The environment for these requirements, marked as used now.
+
+        One in which a task has installed something is passed over.
+        """
         for mark in self._folder.glob(f"{_name(shipment)}-*/{_COMPLETE}"):
             with suppress(OSError):
                 if mark.read_text() == _seal(mark.parent):

@@ -56,7 +56,7 @@ class Attempts:
         self._revision = 0
         self._meter = Meter()
         self.reads: wire.Reads | None = None
-        """Of the last attempt."""
+        """What the last attempt read, if the cache needs that."""
 
     def needs_new_python(self, job: RunningJob) -> Mapping[str, str] | None:
         """The environment to start one with, if the job's first task is a call that needs it."""
@@ -104,7 +104,7 @@ class Attempts:
         return self.spent or bool(self.interpreter and self.interpreter.is_stale())
 
     def run(self, job: RunningJob, attempt: Attempt) -> Ending | None:
-        """None if the task needs another process."""
+        """Run one attempt. None if its task needs another process."""
         if self._failure:
             return self._failure
         task, interpreter, self.reads = decode_task(attempt.row), self.interpreter, None

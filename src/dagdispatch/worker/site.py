@@ -82,18 +82,22 @@ class SlotFolder:
         return os.path.isdir(self._path)
 
     def mark_written(self) -> None:
-        """For the slot, after this process has taken the news from their `watch`."""
+        """Touch the folder, so that the slot sees a write whose event this process has used up."""
         with suppress(OSError):
             os.utime(self._path)
 
     def note_daemons(self) -> None:
-        """Before this process ends, since they are its children until then."""
+        """List the daemons for the slot. Call it before this process ends: they are its
+        children."""
         with suppress(OSError, psutil.Error):
             if daemons := psutil.Process().children(recursive=True):
                 Path(self._path, DAEMONS).write_text(" ".join(str(each.pid) for each in daemons))
 
     def has_open_files(self) -> bool:
-        """A module that keeps one open would go on with a file that the slot has replaced."""
+        """Whether this process has a file of the folder open.
+
+        If so it must not go on, since the slot may replace that file.
+        """
         with suppress(OSError):
             for name in os.listdir("/proc/self/fd"):
                 with suppress(OSError):

@@ -105,7 +105,7 @@ class Slot:
         self.processes.retire_all()
 
     def serve_one(self, address: str) -> None:
-        """Run the one job that a stock RQ worker has taken off its queue."""
+        """Run the one job that a bare RQ worker has taken off its queue."""
         self._context.draining.set()
         self._context.deadlines.reset(self._index)
         if claim := self._context.persist(self._link.claim, address):

@@ -1,4 +1,4 @@
-"""A worker's fork server, slots and heartbeat. Our own worker and a stock RQ worker share it."""
+"""A worker's fork server, slots and heartbeat. Our own worker and a bare RQ worker share it."""
 
 import logging
 import os
@@ -135,7 +135,8 @@ class Supervisor:
         threading.Thread(target=main, name=work.__name__, daemon=True).start()
 
     def watch_storage(self) -> None:
-        """Before the first claim. A store that hangs does not hold the worker up for long."""
+        """Start checking storage. Wait briefly for the first check, which should precede any
+        claim."""
         checked = threading.Event()
         self.start(self.depot.keep_checking, checked, self.closed)
         checked.wait(2 * self._context.clocks.heartbeat)

@@ -18,7 +18,7 @@ _PER_MAXRSS: Final = 1 if sys.platform == "darwin" else 1024
 
 
 class Meter:
-    """In a slot's process."""
+    """Measures each attempt, in a slot's process."""
 
     def __init__(self) -> None:
         self.largest_child = 0
@@ -60,7 +60,10 @@ def memory_of_tree(pid: int) -> int:
 
 
 class MemoryKills:
-    """The kernel only counts them, for the whole machine. So each heartbeat looks."""
+    """Tells whether the kernel killed an attempt for memory.
+
+    The kernel only counts such kills, for the whole machine, so each heartbeat reads the count.
+    """
 
     def __init__(self) -> None:
         self._count = kills_for_memory()

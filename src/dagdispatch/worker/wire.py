@@ -11,7 +11,7 @@ from msgspec import json
 from dagdispatch.model.states import Outcome
 
 JOB_HEADER = struct.Struct("dI")
-"""Before a raw payload: the server's clock minus the monotonic one, and the length."""
+"""Precedes each job: the server's clock minus the monotonic one, and the job's length."""
 PID = struct.Struct("i")
 STATUS = struct.Struct("i?")
 """A slot's exit code (minus the signal, if one killed it), and whether it was cut off."""
@@ -58,9 +58,10 @@ class Ends(NamedTuple):
     output: int
     """Read by both sides, without blocking."""
     permits: int
-    """One byte for each attempt of a batch but the first. Whoever reads it decides the attempt."""
+    """One byte for each attempt of a batch but the first. The slot's process reads one to start an
+    attempt, and the supervisor reads the rest to end the batch."""
     journal: int
-    """A file with the records of a batch, so that an attempt wakes nobody and survives a crash."""
+    """A file with the records of a batch. Writing one there wakes nobody, and outlasts a crash."""
     status: int
     """Carries PID once the process is ready, and STATUS once its whole tree is gone."""
     feed: int

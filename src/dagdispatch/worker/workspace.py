@@ -51,7 +51,7 @@ class Workspace:
         self.openings = Openings()
         self.revision = 0
         self.run = ""
-        """The last one that it was used for."""
+        """The id of the last run that it was used for."""
         self.has: dict[str, Entry] = {}
         """What is on disk, as of the last scan."""
         self._stamps: dict[str, Stamp] = {}
@@ -63,7 +63,7 @@ class Workspace:
         return f"{self.root}/{path}"
 
     def is_intact(self) -> bool:
-        """Processes hold its top folders open, so those cannot be replaced."""
+        """Whether its top folders are still the same. Processes hold them open, so they must be."""
         try:
             return not self._identity or self._identity == self._inodes()
         except OSError:
@@ -124,7 +124,8 @@ class Workspace:
         return changed, gone
 
     def hold(self, storage: Storage, wanted: Mapping[str, Entry]) -> None:
-        """Change only what differs. After an error, it must be removed."""
+        """Make the folder hold `wanted`, changing only what differs. After an error, `remove`
+        it."""
         if not self.watch.is_quiet():
             self.scan()
         has = self.has
@@ -149,12 +150,12 @@ class Workspace:
         self.watch.take()
 
     def forget_all_bytecode(self) -> None:
-        """It holds the path at which it was compiled."""
+        """Delete all bytecode, which holds the path at which it was compiled."""
         folders = (path for path, entry in self.has.items() if entry.kind == FOLDER)
         self._forget_bytecode(f"{folder}/.py" for folder in folders)
 
     def forget_stray_bytecode(self) -> None:
-        """That of folders with no source, which another run's task may have left."""
+        """Delete the bytecode in folders with no source, which another run's task may have left."""
         with_source = {parent(path) for path in self.has if path.endswith(".py")}
         folders = [p for p, e in self.has.items() if e.kind == FOLDER and p not in with_source]
         stray = [
@@ -193,7 +194,10 @@ class Workspace:
         self._await_tick([latest])
 
     def _await_tick(self, times: Iterable[int]) -> None:
-        """A write in the same tick of the file system's clock would leave a stamp as it is."""
+        """Wait until the file system's clock has passed `times`.
+
+        A write within the same tick would leave a file's stamp as it is.
+        """
         latest, give_up = max(times, default=0), time.monotonic() + _LONGEST_TICK
         above = os.path.dirname(self.root)
         while latest and time.monotonic() < give_up:
@@ -203,7 +207,10 @@ class Workspace:
             time.sleep(0.0005)
 
     def _forget_bytecode(self, paths: Iterable[str]) -> None:
-        """Python would trust it after an edit that kept a source's size and its second."""
+        """Delete the bytecode beside these sources.
+
+        Python would trust it after an edit that kept a source's size and its second.
+        """
         for folder in {parent(path) for path in paths if path.endswith(".py")}:
             if folder in self.has and self.has[folder].kind == FOLDER:
                 with suppress(OSError):
