@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from dagdispatch import Graph
 from tests.support import nursery
 from tests.support.fleet import ROOT, Fleet
-from tests.support.manual import blocks
+from tests.support.manual import blocks, read
+from tests.support.web import fetch, start_dashboard
 
 DOCS = ROOT / "docs"
 URL = "redis://localhost:6379"
@@ -128,6 +130,25 @@ def test_the_session_goes_as_shown(page, studio):
     for left in studio.desk.iterdir():
         shutil.rmtree(left) if left.is_dir() else left.unlink()
     follow(DOCS / f"{page}.md", studio.desk, studio.env)
+
+
+def test_the_readmes_session_goes_as_shown(laptop):
+    (laptop.folder / "mine").mkdir()
+    follow(ROOT / "README.md", laptop.folder / "mine", laptop.env)
+
+
+def test_the_dashboards_pages_and_the_metrics_are_there(studio):
+    graph = Graph("elt").add_node("a", run="true")
+    run = studio.client.submit(graph)
+    run.wait(60)
+    port = start_dashboard(studio)
+    paths = re.findall(r"`(/(?:[a-z?][^`]*)?)`", read(DOCS / "dashboard.md"))
+    assert len(paths) > 6
+    for path in paths:
+        path = path.replace("ID", run.id).replace("NAME", "elt").replace("=T", "=a")
+        assert fetch(port, path).status in (200, 302), path
+    served = re.findall(r"(?m)^# TYPE dagdispatch_(\w+)", fetch(port, "/metrics").text)
+    assert served and [name for name in served if f"`{name}" not in read(DOCS / "metrics.md")] == []
 
 
 def test_the_local_session_goes_as_shown(laptop):

@@ -12,6 +12,8 @@ import pytest
 from dagdispatch import Graph, InvalidGraphError, load
 from dagdispatch.state.server import Server
 from tests.e2e.test_schedules import make_due, rewrite
+from tests.support.fleet import ROOT
+from tests.support.manual import blocks
 from tests.support.waiting import wait_until
 
 
@@ -143,6 +145,8 @@ def test_each_hears_of_its_own_events_with_the_reasons(fleet, receiver):
     wait_until(lambda: len(receiver.requests) == 3)
     heard = {request.body["event"]: request.body for request in receiver.requests}
     assert [request.path == "/oncall" for request in receiver.requests] == [True, True, False]
+    shown = json.loads(next(blocks(ROOT / "docs" / "webhooks.md", "json")).text)
+    assert shown.keys() == heard["late"].keys()
     assert "external" in {each["kind"] for each in heard["late"]["waiting"]}
     assert heard["late"]["text"].startswith(f"slow@{run.status().tick} (run {run.id}) is late. ")
     assert run.id in heard["skipped"]["reason"] and heard["skipped"]["run"] is None
