@@ -2,6 +2,10 @@
 
 import json
 
+from dagdispatch import load
+from dagdispatch.caching.digests import is_settled
+from tests.support.waiting import wait_until
+
 STEPS = """
 import collections, dataclasses, datetime, decimal, pathlib, dagdispatch
 @dataclasses.dataclass
@@ -76,3 +80,63 @@ def test_each_consumer_gets_the_form_that_it_can_take(fleet):
         "<float, 21 B>",
         "<str, 1.9 MiB>",
     ]
+
+
+BILLING = """
+import dataclasses, datetime, pathlib
+from decimal import Decimal
+from dagdispatch import graph, task
+@dataclasses.dataclass
+class Charge:
+    amount: Decimal
+class Refund(Charge): pass
+@task
+def give(text): return eval(text)
+@task
+def show(*values): return repr(values)
+@task(outputs=[])
+def read(): return eval((pathlib.Path(__file__).parent / "entries").read_text())
+@task(cache=True)
+def book(entry): return repr(entry)
+@graph
+def inner(entry, day: datetime.date): show(entry.amount, day)
+@graph
+def outer(entries: list, day: datetime.date): inner.map(entries, day)
+@graph
+def nested():
+    outer(give("[Charge(Decimal('0.10'))]"), give("datetime.date(2027, 1, 2)"))
+    keys = give("{1: 'number', '1': 'text'}")
+    show(keys[1], keys["1"])
+    owed = give("[Decimal('0.00'), Decimal('10.50')]")
+    for at, when in enumerate([owed[0], owed[0] != 0, owed[1] != 10.5, owed[1], owed[0] == 0]):
+        show.options(id=f"when{at}", when=when)()
+@graph
+def cached(): book.map(read())
+"""
+
+
+def test_python_values_stay_themselves_in_children_conditions_and_the_cache(fleet):
+    (fleet.folder / "billing.py").write_text(BILLING)
+    fleet.start()
+    wait_until(lambda: is_settled((fleet.folder / "billing.py").lstat()))
+
+    def finish(name):
+        run = fleet.client.submit(load(f"{fleet.folder}/billing.py:{name}"))
+        assert run.wait(90).state == "success", run.overview().failures
+        return run
+
+    def booked(entries):
+        (fleet.folder / "entries").write_text(entries)
+        run = finish("cached")
+        return run.result("book"), run.status().counts["cached"]
+
+    run = finish("nested")
+    assert run.result("outer/inner[0]/show") == "(Decimal('0.10'), datetime.date(2027, 1, 2))"
+    assert run.result("show") == "('number', 'text')"
+    assert [run.task(f"when{at}").state for at in range(5)] == ["skipped"] * 3 + ["success"] * 2
+
+    charge, refund = "Charge(amount=1)", "Refund(amount=1)"
+    assert booked(f"[{charge}]") == ([charge], 0)
+    assert booked(f"[Charge(2), {charge}]") == (["Charge(amount=2)", charge], 1)
+    assert booked(f"[{refund}]") == ([refund], 0)
+    assert booked(f"[{refund}, {charge}]") == ([refund, charge], 0)

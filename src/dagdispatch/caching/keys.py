@@ -49,6 +49,7 @@ RESULTS: Final = "its dependencies' results"
 DESCRIPTION: Final = "its title or attributes"
 PLACE: Final = "its folder's path"
 UPSTREAM: Final = "a task before it"
+ORIGIN: Final = "the Python values that it is given"
 MACHINE: Final = "the platform or Python"
 
 _DEFINITION: Final = sorted(keys_with(affects="work") - {"matrix"} | {"cache"})
@@ -64,7 +65,17 @@ _CHECK_FOR: Final = {
 _FROM_REQUESTS: Final = ("DAGDISPATCH_RESOURCE_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 _OF_THE_MOMENT: Final = ("PWD", "OLDPWD", "_")
 _ITS_PLACE: Final = re.compile(r"\[[0-9]+\](?=/|$)")
-_PHRASES: Final = (RUN_FOLDER, RUN_ID, TASK_ID, RESULTS, DESCRIPTION, PLACE, UPSTREAM, MACHINE)
+_PHRASES: Final = (
+    ORIGIN,
+    RUN_FOLDER,
+    RUN_ID,
+    TASK_ID,
+    RESULTS,
+    DESCRIPTION,
+    PLACE,
+    UPSTREAM,
+    MACHINE,
+)
 _MOST_SHOWN: Final = 3
 _encode: Final = json.JSONEncoder(sort_keys=True, default=vars, check_circular=False).encode
 
@@ -233,6 +244,8 @@ class Key:
                 parts[f"{VARIABLE}{path[0]}"] = digest((lookup.env or {}).get(str(path[0])))
             elif root == "results" and lookup.result:
                 parts[f"result {path[0]}"] = digest(lookup.result(str(path[0])))
+        if task.call and ("source" in task.scope or "passed" in task.scope):
+            parts[ORIGIN] = digest([task.scope.get("source", [])[-1:], task.scope.get("passed")])
         parts[UPSTREAM], parts[MACHINE] = around.upstream, machine()
         if shipment.requirements:
             parts["key requirements"] = shipment.requirements, shipment.builds

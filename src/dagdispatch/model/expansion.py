@@ -3,12 +3,14 @@
 A member's `scope` says what its references mean: `item`, and inside a child graph `prefix` (of
 its siblings' ids), `params` and `matrices`. There it also has the child file's `folder`, and the
 ids of the `instances` of child graphs that it is in. An item that is the JSON form of something
-else has its `source`: a list as it was written, its place in that, and a digest of all the items.
+else has its `source`: a list as it was written, its place in that, a digest of all the items, and
+one of its own. Params of that kind are `passed`, each with a digest, by the task that is `caller`.
 """
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from hashlib import sha256
@@ -27,6 +29,7 @@ from dagdispatch.model.references import (
     as_text,
     expand,
     map_templates,
+    references,
     task_references,
 )
 from dagdispatch.model.results import Load, Packed, gathered, inline_json
@@ -102,11 +105,12 @@ def members(
     after = max(owner.path_ms - own, 0)
     tasks: Iterable[tuple[Task, float]]
     if task.for_each is not None:
-        items, digest = _read_items(task, lookup)
-        size, tasks = len(items), zip(_items(task, items, digest), repeat(own))
+        items, sources = _read_items(task, lookup)
+        size, tasks = len(items), zip(_items(task, items, sources), repeat(own))
     else:
         child = children(task.graph or "")
-        size, tasks = child.size, _child_tasks(task, child, expand(task.params, lookup))
+        given = {name: _read(task, each, lookup) for name, each in task.params.items()}
+        size, tasks = child.size, _child_tasks(task, child, given)
     numbered = enumerate(tasks, position)
     return size, (Row(each, at, 0, task.id, round(after + path)) for at, (each, path) in numbered)
 
@@ -170,44 +174,74 @@ def bind_names(task: Task, params: Mapping[str, Any]) -> Task:
     return task
 
 
-def _read_items(task: Task, lookup: Lookup) -> tuple[Sequence[Any], str | None]:
-    """Their JSON forms, and a digest if a call can get more than that."""
-    read: list[Packed] = []
+def _digest(*values: Any) -> str:
+    return sha256(ascii(values).encode()).hexdigest()[:16]
 
-    def load(packed: Packed) -> Any:
-        read.append(packed)
-        return lookup.load(packed)
 
-    items = expand(task.for_each, replace(lookup, load=load))
+def _read(task: Task, written: Any, lookup: Lookup) -> tuple[Any, str | None]:
+    """Its JSON form, and a digest if a call can get more than that."""
+    noting, pickles = lookup.noting_pickles()
+    value, passed = expand(written, noting), task.scope.get("passed", {})
+    for root, path in references(written) if passed or "source" in task.scope else ():
+        if root == "item" and "source" in task.scope:
+            pickles.append(task.scope["source"][-1])
+        elif root == "params" and path[0] in passed:
+            pickles.append(passed[path[0]])
+    return value, _digest(value, pickles) if pickles else None
+
+
+def _read_items(task: Task, lookup: Lookup) -> tuple[Sequence[Any], Iterator[list[Any] | None]]:
+    """Their JSON forms, and the `source` of each."""
+    written: Any = task.for_each
+    items, digest = _read(task, written, lookup)
     if not isinstance(items, list | tuple):
         raise ExpansionError(f"forEach needs a list, but got {quoted(as_text(items))}")
     if len(items) > MAX_ITEMS:
         raise ExpansionError(f"forEach got {len(items):,} items; the limit is {MAX_ITEMS:,}")
-    pickles = [*filter(None, (each.pickle or each.pickle_in for each in read))]
-    if not (pickles and task.call):
-        return items, None
-    return items, sha256(ascii([items, pickles]).encode()).hexdigest()[:16]
+    if not (digest and (task.call or task.graph)):
+        return items, repeat(None)
+    unloaded = None
+    if all(root == "results" for root, _ in references(written)):
+        with suppress(ExpansionError):  # A path leads into a result.
+            unloaded = expand(written, replace(lookup, load=lambda packed: packed))
+
+    def source(at: int) -> list[Any]:
+        """An item's own digest leaves out the other items where it can, for the cache's sake."""
+        shape = unloaded.shape if type(unloaded) is Packed else None
+        own = shape or _digest(unloaded[at] if type(unloaded) is list else (digest, at))
+        return [*((written, at) if isinstance(written, str) else ([written[at]], 0)), digest, own]
+
+    return items, map(source, range(len(items)))
 
 
-def _items(task: Task, items: Sequence[Any], digest: str | None) -> Iterator[Task]:
+def _items(task: Task, items: Sequence[Any], sources: Iterator[list[Any] | None]) -> Iterator[Task]:
     shared = {key: value for key, value in vars(task).items() if key not in _DECIDED_FOR_THE_GROUP}
     if when_is_per_item(task):
         shared["when"] = task.when
     if task.items_depend_on is not None:
         shared["depends_on"] = task.items_depend_on
-    written: Any = task.for_each
-    for at, item in enumerate(items):
+    for at, (item, source) in enumerate(zip(items, sources, strict=False)):
         scope = {**task.scope, "item": item}
-        if digest:
-            source = (written, at) if isinstance(written, str) else ([written[at]], 0)
-            scope["source"] = [*source, digest]
+        if source:
+            scope["source"] = source
         yield Task.of({**shared, "id": f"{task.id}[{at}]", "scope": scope})
 
 
-def _child_tasks(task: Task, child: Child, given: Mapping[str, Any]) -> Iterator[tuple[Task, int]]:
+def _child_tasks(
+    task: Task, child: Child, given: Mapping[str, tuple[Any, str | None]]
+) -> Iterator[tuple[Task, int]]:
     prefix = f"{task.id}/"
-    params = {**child.params, **given}
+    params = {**child.params, **{name: value for name, (value, _) in given.items()}}
     scope: dict[str, Any] = {"prefix": prefix, "params": params}
+    if passed := {name: digest for name, (_, digest) in given.items() if digest}:
+        written = {name: task.params[name] for name in passed}
+        caller = {
+            "id": task.id,
+            "params": written,
+            "matrix": {**task.matrix},
+            "scope": {**task.scope},
+        }
+        scope |= {"passed": passed, "caller": caller}
     if child.matrices:
         scope["matrices"] = child.matrices
     if folder := os.path.dirname(task.graph or ""):

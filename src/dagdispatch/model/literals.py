@@ -41,7 +41,7 @@ def kind_of(written: Any) -> str | None:
 
 
 def expand_arguments(written: Any, lookup: Lookup) -> Any:
-    """Like `expand`. A tagged None stays None, since a param may be that."""
+    """Like `expand`. A tagged None or date stays as it is, since a param may be that."""
     if type(written) not in _NESTED:
         return expand(written, lookup)
     if type(written) is not dict:
@@ -51,6 +51,6 @@ def expand_arguments(written: Any, lookup: Lookup) -> Any:
         return found
     (form,) = found.values()
     try:
-        return None if form is None else MAKERS[kind](form)
+        return form if form is None or isinstance(form, date) else MAKERS[kind](form)
     except (TypeError, ValueError, ArithmeticError):
         raise ExpansionError(f"its argument {quoted(form)} is no {kind}") from None

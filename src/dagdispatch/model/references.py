@@ -8,14 +8,15 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from decimal import Decimal
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.results import Gathered, Load, Packed, inline_json, json_form, loaded
 from dagdispatch.model.task import Task, keys_with
-from dagdispatch.model.values import as_boolean, read_json, read_scalar
+from dagdispatch.model.values import NUMBER, as_boolean, read_json, read_scalar
 from dagdispatch.phrases import printable, quoted
 
 OPENING = "${{"
@@ -85,6 +86,16 @@ class Lookup:
                 value = value.members
             value = _follow(self.load(value) if type(value) is Packed else value, step, reference)
         return loaded(value, self.load)
+
+    def noting_pickles(self) -> tuple[Self, list[str]]:
+        """The same, and a list that gets the pickle of each result which is read with that."""
+        pickles: list[str] = []
+
+        def load(packed: Packed) -> Any:
+            pickles.extend(filter(None, [packed.pickled]))
+            return self.load(packed)
+
+        return replace(self, load=load), pickles
 
 
 def expand(value: Any, lookup: Lookup) -> Any:
@@ -157,11 +168,12 @@ def holds(when: str | bool | None, lookup: Lookup) -> bool:
     ) is not None:  # Only a graph that was never checked has it as text.
         return word
     reference, operator, typed = condition(when)
-    value = lookup(reference)
+    noting, pickles = lookup.noting_pickles()
+    value = noting(reference)
     if typed is None:
         # `-p deploy=false` is text when the parameter has no default to give it a type.
-        return as_boolean(value) is not False and bool(_read(value))
-    return _equals(value, typed) == (operator == "==")
+        return as_boolean(value) is not False and bool(_read(value, versions=False))
+    return _equals(value, typed, bool(pickles)) == (operator == "==")
 
 
 def task_references(task: Task, keys: Iterable[str]) -> Iterator[Reference]:
@@ -225,7 +237,8 @@ def _spell(step: str | int) -> str:
 def _follow(value: Any, step: str | int, reference: Reference) -> Any:
     try:
         if isinstance(value, Mapping):
-            return value[str(step)] if str(step) in value else _by_other_key(value, step)
+            # A call's result may have keys that are not text. They are named as JSON writes them.
+            return value[next((key for key in (step, str(step)) if key in value), _read(step))]
         if isinstance(value, list | tuple):
             named = step in getattr(value, "_fields", ())
             return getattr(value, str(step)) if named else value[int(step)]
@@ -241,20 +254,16 @@ def _follow(value: Any, step: str | int, reference: Reference) -> Any:
     raise ExpansionError(f"{printable(str(reference))} has no value: {reason}")
 
 
-def _by_other_key(mapping: Mapping[Any, Any], step: str | int) -> Any:
-    """A call's result may have keys that are not text. They are named as JSON would write them."""
-    return mapping[_read(step)]
-
-
-def _read(value: Any) -> Any:
+def _read(value: Any, *, versions: bool = True) -> Any:
     """Text as a file would read it unquoted. A required parameter is always text."""
     try:
-        return read_scalar(value) if isinstance(value, str) else value
+        return read_scalar(value, versions=versions) if isinstance(value, str) else value
     except ValueError:
         return value
 
 
-def _equals(value: Any, typed: str) -> bool:
+def _equals(value: Any, typed: str, pickled: bool) -> bool:
+    """Text such as `3.10` is a version, unless it may be a `Decimal` or meets a whole number."""
     is_quoted = typed[0] in "'\""
     wanted = _unquote(typed) if is_quoted else _read(typed)
     if isinstance(value, bool) and not is_quoted and wanted == typed and as_boolean(typed) is None:
@@ -268,6 +277,10 @@ def _equals(value: Any, typed: str) -> bool:
     if isinstance(value, list | tuple | Mapping) and typed[0] in "[{":
         with suppress(ValueError, RecursionError):
             return bool(value == read_json(typed))
+    numbers = isinstance(value, str) and NUMBER.fullmatch(value) and NUMBER.fullmatch(typed)
+    if numbers and (pickled or type(wanted) is int):
+        with suppress(ArithmeticError):
+            return Decimal(value) == Decimal(typed)
     return bool(_read(value) == wanted)
 
 

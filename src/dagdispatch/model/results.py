@@ -30,6 +30,8 @@ class Packed:
     pickle: str | None = None
     """In Base64."""
     pickle_in: str | None = None
+    shape: str | None = None
+    """Of a list whose items are all made of the same types, a digest of those."""
 
     @property
     def text(self) -> str:
@@ -38,6 +40,10 @@ class Packed:
     @property
     def is_stored(self) -> bool:
         return bool(self.json_in or self.pickle_in)
+
+    @property
+    def pickled(self) -> str | None:
+        return self.pickle or self.pickle_in
 
     @property
     def has_json(self) -> bool:

@@ -17,13 +17,13 @@ from dagdispatch.model.states import SUCCESS
 from dagdispatch.model.task import Task
 from dagdispatch.state.codec import decode_task
 from dagdispatch.state.inputs import Input, Reader
-from dagdispatch.state.messages import Attempt, JobPayload, RunContext, Site, decode_context
+from dagdispatch.state.messages import Attempt, JobPayload, RunContext, decode_context
 from dagdispatch.state.server import Server
 from dagdispatch.storage.trees import RUN_DIR
 from dagdispatch.worker.endings import Ending, TaskError, succeeded
 from dagdispatch.worker.folders import RunFolders, instance_folder
 from dagdispatch.worker.holdings import variables
-from dagdispatch.worker.items import with_own_item
+from dagdispatch.worker.items import own_values
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.results import Results
 
@@ -130,10 +130,9 @@ class RunningJob:
         return task.with_keys(run=run, env=variables(task.requests, self.devices or {}) | env)
 
     def arguments(self, task: Task) -> Any:
-        lookup = self.lookup(task, self._setup.variables, unpickle=True)
-        if source := task.scope.get("source"):
-            lookup = with_own_item(lookup, source, (self.run, *(self.site or Site()).paths))
-        return expand_arguments(task.args, lookup)
+        plain = partial(self.lookup, env=self._setup.variables, unpickle=True)
+        where = self.run, self.site and tuple(self.site.paths)
+        return expand_arguments(task.args, own_values(task, task.args, plain, where))
 
     def load(self, packed: Packed, *, unpickle: bool, hands_back: bool = False) -> Any:
         load = partial(self.results.load, packed, unpickle=unpickle, hands_back=hands_back)

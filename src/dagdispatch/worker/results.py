@@ -7,11 +7,13 @@ import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Final
 
 from dagdispatch.errors import StorageError
+from dagdispatch.model.expansion import MAX_ITEMS
 from dagdispatch.model.results import MAX_INLINE, MAX_RESULT, Packed, inline_json, json_form
 from dagdispatch.phrases import amount_of_bytes
 from dagdispatch.state.messages import Site
@@ -49,6 +51,28 @@ def _is_json(value: Any) -> bool:
             elif type(each) not in _SCALARS:
                 return False
     return True
+
+
+def _shape(value: Any) -> Any:
+    """What its JSON form does not say of a value."""
+    if (kind := type(value)) in _SCALARS:
+        return None
+    if is_dataclass(value):
+        named = {each.name: getattr(value, each.name) for each in fields(value)}
+        value = named | getattr(value, "__dict__", {})
+        if len(value) > len(named):
+            return kind, repr(value)
+    parts = value if isinstance(value, list | tuple) else ()
+    inner = [*map(_shape, (*value, *value.values()) if isinstance(value, dict) else parts)]
+    return kind, getattr(value, "tzinfo", None), *(inner[:1] if len({*inner}) == 1 else inner)
+
+
+def _shape_of_items(value: Any) -> str | None:
+    if isinstance(value, list | tuple) and len(value) <= MAX_ITEMS:
+        with suppress(TypeError, RecursionError):
+            if len(shapes := {*map(_shape, value)}) == 1:
+                return sha256(ascii(shapes).encode()).hexdigest()[:16]
+    return None
 
 
 def too_large() -> TaskError:
@@ -117,6 +141,8 @@ class Results:
             text = text and text.replace(os.fsencode(f"{path}/"), f"{USUAL}/".encode())
         if text is None:
             return Packed(type(value).__name__, **pickled).text
+        if pickled:
+            pickled["shape"] = _shape_of_items(value)
         if len(text) > MAX_INLINE:
             form: dict[str, Any] = {
                 "json_in": self._requests.put(self._run, lambda send: send(text))
