@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from dagdispatch.errors import StorageError as StorageError
     from dagdispatch.errors import UsageError as UsageError
     from dagdispatch.errors import WaitTimeoutError as WaitTimeoutError
+    from dagdispatch.manifest.checker import load as load
     from dagdispatch.manifest.decorators import graph as graph
     from dagdispatch.manifest.decorators import shell as shell
     from dagdispatch.manifest.decorators import task as task
-    from dagdispatch.manifest.loading import load as load
     from dagdispatch.model.errors import CycleError as CycleError
     from dagdispatch.model.errors import DuplicateTaskError as DuplicateTaskError
     from dagdispatch.model.errors import ExpansionError as ExpansionError
@@ -62,7 +62,7 @@ _HOMES = {
     " InvalidGraphError UnknownDependencyError UnknownTaskError",
     "model.task": "Task",
     "manifest.decorators": "graph shell task",
-    "manifest.loading": "load",
+    "manifest.checker": "load",
     "planning.ready": "get_ready what_blocks",
     "planning.state": "State",
     "planning.traversal": "Traversal",

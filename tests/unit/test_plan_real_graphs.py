@@ -5,7 +5,7 @@ from statistics import mean
 
 import pytest
 
-from dagdispatch.manifest.loading import load
+from dagdispatch.manifest.checker import load
 from dagdispatch.planning import priority
 from dagdispatch.planning.plan import make_plan
 

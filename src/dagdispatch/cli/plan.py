@@ -154,7 +154,7 @@ def graph(
 
 
 def _load(file: str) -> Graph:
-    from dagdispatch.manifest.loading import load
+    from dagdispatch.manifest.checker import load
 
     loaded = load(file)
     say(loaded.settings.notes, err=True)

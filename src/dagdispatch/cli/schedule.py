@@ -70,7 +70,7 @@ def add(
       dagdispatch schedule add report.yaml --after nightly
     """
     from dagdispatch.client.client import Client
-    from dagdispatch.manifest.loading import load
+    from dagdispatch.manifest.checker import load
     from dagdispatch.manifest.prepare import parse_params
 
     graph = load(file)

@@ -110,7 +110,7 @@ def submit(
     with importing():
         from dagdispatch.cli.progress import see_through
         from dagdispatch.client.client import Client
-        from dagdispatch.manifest.loading import load
+        from dagdispatch.manifest.checker import load
         from dagdispatch.manifest.prepare import parse_params, with_external
         from dagdispatch.queries.following import Events
         from dagdispatch.submission.shipping import folder_of

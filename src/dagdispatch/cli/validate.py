@@ -23,7 +23,7 @@ def validate(file: str, params: tuple[str, ...], exec: str | None, as_json: bool
     Example:
       dagdispatch validate graph.yaml -p day=2027-01-02
     """
-    from dagdispatch.manifest.loading import load
+    from dagdispatch.manifest.checker import load
     from dagdispatch.manifest.param_types import missing
     from dagdispatch.manifest.prepare import parse_params, prepare
     from dagdispatch.model.errors import InvalidGraphError

@@ -1,12 +1,12 @@
 """Waits for external tasks to become ready, for `claim` and `mark`."""
 
-import re
 import time
 from collections.abc import Iterator
 from typing import Final
 
 from dagdispatch.client import commands
 from dagdispatch.errors import RefusedError, UsageError, WaitTimeoutError
+from dagdispatch.model.records import possible_owners
 from dagdispatch.model.states import FINISHED, PENDING
 from dagdispatch.phrases import quoted
 from dagdispatch.queries.tasks import Tasks
@@ -65,9 +65,9 @@ def _is_ready(session: Session, run: str, task: str) -> bool:
 
 def _may_yet_appear(tasks: Tasks, task: str) -> bool:
     """It would be a member of a `forEach` or `graph` task that has not expanded."""
-    owners = tasks.some([task[: edge.start()] for edge in re.finditer(r"[/\[]", task)])
+    owners = tasks.some(possible_owners(task))
     return any(
         owner.state == PENDING and owner.notes.members is None
         for owner in owners
-        if owner.task.graph or owner.task.for_each is not None
+        if owner.task.expands
     )

@@ -1,7 +1,6 @@
 """Sends the dispatcher commands about a run, and never waits for ever if there is none."""
 
 import os
-import secrets
 import socket
 import time
 from functools import partial
@@ -34,7 +33,7 @@ def tell(session: Session, run: str, action: Action, **details: Any) -> bool:
     if header.ended is not None:
         raise RefusedError(f"Run {run} has already ended: {header.state}.")
     session.summon_dispatcher()
-    request = Command(secrets.token_hex(8), run, action, **details)
+    request = Command.new(run, action, **details)
     return _exchange(session, request, PATIENCE if session.on_demand else 0) is not None
 
 
@@ -46,7 +45,7 @@ def ask(session: Session, run: str, action: Action, **details: Any) -> Reply:
         if time.monotonic() > give_up:
             raise _no_dispatcher(session, "Nothing was changed")
         time.sleep(_POLL / 50)
-    reply = _exchange(session, Command(secrets.token_hex(8), run, action, **details), PATIENCE)
+    reply = _exchange(session, Command.new(run, action, **details), PATIENCE)
     if reply is None:
         raise _no_dispatcher(session, f"The {action} is recorded for the next one")
     return reply

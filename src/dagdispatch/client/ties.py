@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import secrets
 import threading
 from contextlib import suppress
 
@@ -51,5 +50,5 @@ class Tie:
         self._thread.join(self._pause)
         with suppress(DagDispatchError):
             if not self._has_ended():
-                session.runs.send(Command(secrets.token_hex(8), self._run, "cancel"))
+                session.runs.send(Command.new(self._run, "cancel"))
             untie(session.channel, session.keys, self._run)

@@ -1,18 +1,16 @@
-"""The leader's care of storage. Threads do it, so that no bytes pass through its loop."""
+"""The leader's deleting of unused blobs. A thread does it, so the leader's loop never waits."""
 
 import logging
 import threading
 import time
-from collections.abc import Generator
-from concurrent.futures import Future, wait
 from contextlib import closing
 from typing import Final
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.errors import DagDispatchError, ServerError, StorageAwayError, StorageError
-from dagdispatch.state.history import REMEMBERED_BEATS
+from dagdispatch.errors import DagDispatchError, StorageAwayError, StorageError
+from dagdispatch.state.recent_jobs import REMEMBERED_BEATS
 from dagdispatch.state.server import Server
-from dagdispatch.storage.blobs import Patience, Storage
+from dagdispatch.storage.blobs import Storage
 from dagdispatch.storage.collection import (
     ORPHAN_SECONDS,
     delete_unused,
@@ -23,7 +21,6 @@ from dagdispatch.storage.collection import (
 
 log = logging.getLogger("dagdispatch.dispatcher")
 
-_FETCH_BEATS: Final = 60
 _TRIM_SECONDS: Final = 600
 
 
@@ -65,31 +62,3 @@ class Collector:
             if isinstance(error, StorageAwayError | StorageError) and str(error) != self._last_said:
                 self._last_said = str(error)
                 log.warning("Unused blobs cannot be deleted. %s", error)
-
-
-class _Bounded(Patience):
-    def __init__(self, clocks: Clocks) -> None:
-        self._pause = clocks.reconnect
-        self._give_up = time.monotonic() + _FETCH_BEATS * clocks.heartbeat
-
-    def after(self, error: ServerError) -> None:
-        if time.monotonic() > self._give_up:
-            raise StorageError(f"a result that it reads could not be fetched. {error}")
-        time.sleep(self._pause)
-
-
-def fetch(server: Server, clocks: Clocks, handle: str) -> Generator[None, None, bytes]:
-    """A large result that a `forEach`, `when` or `params` reads. It yields until that has come."""
-    fetched = Future[bytes]()
-
-    def read() -> None:
-        try:
-            with closing(server.channel()) as channel:
-                fetched.set_result(Storage(server, channel, _Bounded(clocks)).read(handle))
-        except Exception as error:
-            fetched.set_exception(error)
-
-    threading.Thread(target=read, name="fetch", daemon=True).start()
-    while not wait([fetched], timeout=0.001).done:
-        yield
-    return fetched.result()

@@ -8,9 +8,10 @@ from dagdispatch.state.codec import DamageError
 from dagdispatch.state.commit import Commit
 from dagdispatch.state.endings import announcing, remembering
 from dagdispatch.state.leadership import Leadership
+from dagdispatch.state.notices import ending_notice
 from dagdispatch.state.runs import Summary
 from dagdispatch.state.stored import RunInfo
-from dagdispatch.state.webhooks import ending_notice, queueing, wanted
+from dagdispatch.state.webhooks import queueing, wanted
 
 
 def note_ending(store: Leadership, commit: Commit, info: RunInfo, changes: Changes) -> None:

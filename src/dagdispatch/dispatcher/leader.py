@@ -14,7 +14,7 @@ from dagdispatch.dispatcher import upkeep
 from dagdispatch.dispatcher.endings import note_ending
 from dagdispatch.dispatcher.inbox import Inbox
 from dagdispatch.dispatcher.loading import LoadedRuns
-from dagdispatch.dispatcher.memory import Memory
+from dagdispatch.dispatcher.memory import MemoryGuard
 from dagdispatch.dispatcher.publishing import Digests, Totals
 from dagdispatch.dispatcher.recovery import Recovery
 from dagdispatch.engine.engine import Engine
@@ -56,7 +56,7 @@ class Leader:
         self.engine = engine = Engine(random or Random(), self._fleet.now, handover.fence)
         self._runs = LoadedRuns(engine, store, private=private)
         self._damaged_jobs = self._runs.rebuild(handover.active)
-        self._memory = Memory(engine, store)
+        self._memory = MemoryGuard(engine, store)
         self._hidden: set[str] = set()
         self._inbox = Inbox(engine, self._runs, handover.cursor)
         self._capacity = upkeep.Capacity()

@@ -14,7 +14,7 @@ _MOST_UNMEASURED: Final = 0.02
 _BYTES_PER_MOVE: Final = 400
 
 
-class Memory:
+class MemoryGuard:
     def __init__(self, engine: Engine, store: Leadership) -> None:
         self.full = False
         self._engine = engine

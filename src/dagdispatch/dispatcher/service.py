@@ -10,7 +10,8 @@ from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
 from dagdispatch.collector import collect_less_often
-from dagdispatch.dispatcher.collecting import Collector, fetch
+from dagdispatch.dispatcher.collecting import Collector
+from dagdispatch.dispatcher.fetching import fetch
 from dagdispatch.dispatcher.leader import Leader
 from dagdispatch.dispatcher.schedules import Timekeeper
 from dagdispatch.dispatcher.webhooks import Webhooks

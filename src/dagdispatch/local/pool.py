@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import secrets
 import socket
 import sys
 import threading
@@ -70,7 +69,7 @@ class Pool:
 
     def _watch(self) -> None:
         """Its calls also keep the host up, and bring another if it dies."""
-        cancel = Command(secrets.token_hex(8), self._run, "cancel")
+        cancel = Command.new(self._run, "cancel")
         while os.fstat(self._lock).st_nlink:
             try:
                 os.utime(self._lock)

@@ -71,7 +71,7 @@ class LocalSession(Session):
         place = launching.place_for(path, slots)
         place.offer = {GPU: [], **offer}
         self.summon_dispatcher()
-        if key and self.runs.has_key(key):
+        if key and self.runs.with_key(key):
             yield NewRunsWorkers(place.slots, launching.pool_queue(run))
             return
         pool = launching.launch(self.server, run, place)

@@ -255,3 +255,11 @@ def _why_not(child: str | Graph, place: _Place) -> tuple[str, str] | None:
     if len(place.chain) > MAX_CHILD_DEPTH:
         return f"nests graphs more than {MAX_CHILD_DEPTH} deep", "Flatten them."
     return None
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """The checked graph in a YAML or JSON file, `FILE.py` or `FILE.py:NAME`; `-` is standard input.
+
+    Raises `InvalidGraphError`, whose `problems` are all the faults that the file has.
+    """
+    return check(os.fspath(path))

@@ -1,5 +1,6 @@
 """What is kept of runs, tasks and jobs: all that a new dispatcher needs to carry on."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -145,6 +146,15 @@ def member_ids(owner: str, note: int | Sequence[str] | None) -> list[str]:
     if isinstance(note, int):
         return [f"{owner}[{at}]" for at in range(note)]
     return [f"{owner}/{member}" for member in note or ()]
+
+
+def possible_owners(task: str) -> list[str]:
+    """The ids of the tasks that this one may be a member of, the nearest first.
+
+    >>> possible_owners("a[0]/b")
+    ['a[0]', 'a']
+    """
+    return [task[: each.start()] for each in re.finditer(r"/|\[\d+]", task)][::-1]
 
 
 class Record(NamedTuple):

@@ -11,7 +11,7 @@ from dagdispatch.phrases import counted, quoted
 from dagdispatch.queries.tasks import Tasks
 from dagdispatch.session import Session
 from dagdispatch.state.logs import Output
-from dagdispatch.storage.logs import Gap, read_log
+from dagdispatch.storage.logs import Gap, length_of, read_log
 
 _POLL: Final = 0.2
 
@@ -95,7 +95,7 @@ def follow_output(session: Session, run: str, task: str, only: int | None) -> It
         goes_on = record.state in IN_FLIGHT and record.attempts <= attempt
         for part in output_from(session, run, output, offset, goes_on=goes_on):
             yield part
-            offset += part.size if isinstance(part, Gap) else len(part)
+            offset += length_of(part)
         if record.attempts > attempt and not only:
             attempt, offset = attempt + 1, 0
         elif record.state in FINISHED or (

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from dagdispatch.model.states import IN_FLIGHT
 from dagdispatch.queries.following import attempt_of, output_from
 from dagdispatch.session import Session
-from dagdispatch.storage.logs import Gap
+from dagdispatch.storage.logs import Gap, length_of
 
 PAGE_BYTES: Final = 128 << 10
 PAGE_LINES: Final = 400
@@ -79,7 +79,7 @@ class Log:
             start, pieces[0] = began, gap._replace(size=gap.size + start - began)
         elif start and len(pieces) > 1:
             first = first or 1  # It may be the rest of a line.
-        start += sum(map(_size, pieces[:first]))
+        start += sum(map(length_of, pieces[:first]))
         return self._page(start, None, iter(pieces[first:]), whole=True)
 
     def around(self, at: int) -> Page:
@@ -119,7 +119,7 @@ class Log:
         lines, number = list[Line](), number or self._number_at(at)
         limit = self.size if whole else min(self.size, at + PAGE_BYTES)
         for piece in pieces:
-            end = at + _size(piece)
+            end = at + length_of(piece)
             if len(lines) == PAGE_LINES:
                 break
             if isinstance(piece, Gap):
@@ -155,7 +155,7 @@ class Log:
         output = self._output._replace(chunks=needed)
         for part in output_from(self._session, self._run, output, start) if start < stop else ():
             yield part[: stop - start] if isinstance(part, bytes) else part
-            start += _size(part)
+            start += length_of(part)
             if start >= stop:
                 return
 
@@ -181,10 +181,6 @@ class Log:
                 return None
             count += part.count(b"\n")
         return count
-
-
-def _size(part: bytes | Gap) -> int:
-    return part.size if isinstance(part, Gap) else len(part)
 
 
 def _text(data: bytes) -> str:

@@ -15,7 +15,7 @@ from dagdispatch.queries.tasks import Tasks
 from dagdispatch.queries.views import TaskView
 from dagdispatch.session import Session
 from dagdispatch.state.logs import Output, read_outputs
-from dagdispatch.storage.logs import Gap
+from dagdispatch.storage.logs import Gap, length_of
 
 GROUPED, PREFIXED = "grouped", "prefixed"
 POLL: Final = 0.2
@@ -175,7 +175,7 @@ class Outputs:
         running = [(task, *place) for task, place in self._open.items()]
         for (task, attempt, offset), output in self._outputs(running):
             for part in output_from(self._session, self._run, output, offset, goes_on=True):
-                offset += part.size if isinstance(part, Gap) else len(part)
+                offset += length_of(part)
                 self._open[task] = attempt, offset
                 yield Piece(task, attempt, as_bytes(part))
 

@@ -72,9 +72,8 @@ def _candidates(
     listed = index.places(channel, keys, terms if session.runs.is_indexed() else (), low, high)
     if state not in (*_UNFINISHED, LATE):
         return listed
-    active = session.runs.active()
-    times = channel.one("ZMSCORE", keys.runs, *active) if active else ()
-    going = (index.place_of(float(t), run) for run, t in zip(active, times, strict=True) if t)
+    created = session.runs.created(session.runs.active())
+    going = (index.place_of(time, run) for run, time in created.items())
     within = sorted((each for each in going if low <= each < high), reverse=True)
     both = merge(within, listed if state == LATE else (), reverse=True)
     return (place for place, _ in groupby(both))

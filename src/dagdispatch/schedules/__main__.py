@@ -10,7 +10,7 @@ import time
 
 from dagdispatch.errors import DagDispatchError
 from dagdispatch.schedules.firing import Firing
-from dagdispatch.schedules.lateness import tell_of_late_runs
+from dagdispatch.schedules.late_runs import tell_of_late_runs
 from dagdispatch.session import Session
 
 LINGER = 90.0

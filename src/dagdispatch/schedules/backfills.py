@@ -204,7 +204,7 @@ def cancel(
     runs = [e.run for e in schedule.going if e.lane and e.run in active and first <= e.tick <= last]
     for run in runs:
         session.summon_dispatcher()
-        session.runs.send(Command(secrets.token_hex(8), run, "cancel"))
+        session.runs.send(Command.new(run, "cancel"))
     return len(schedule.owed - kept.owed) + len(runs)
 
 

@@ -18,15 +18,16 @@ from dagdispatch.model.graph import Graph, with_childrens_tasks
 from dagdispatch.model.seen import stale
 from dagdispatch.model.states import FAILED, LATE, SKIPPED
 from dagdispatch.phrases import printable, quoted
-from dagdispatch.schedules.overdue import late_ticks, next_alarm, why_no_run
+from dagdispatch.schedules.late_ticks import late_ticks, next_alarm, why_no_run
 from dagdispatch.schedules.ticks import ticks_of
 from dagdispatch.schedules.turns import PAUSED, Decision, Turns
 from dagdispatch.session import Session
 from dagdispatch.state.channel import Call
+from dagdispatch.state.notices import tick_notice
 from dagdispatch.state.schedules import LIVE, Schedule, Schedules, Start, StoredSchedule, Tick
 from dagdispatch.state.stored import Origin
 from dagdispatch.state.ticks import MISSED, Begun, Ended, Fact, ended_fact, noting
-from dagdispatch.state.webhooks import queueing, tick_notice, wanted
+from dagdispatch.state.webhooks import queueing, wanted
 
 TICK: Final = "tick"
 """The parameter that holds the tick's time."""

@@ -12,7 +12,7 @@ from dagdispatch.errors import NotFoundError, UsageError
 from dagdispatch.model.states import FAILED, QUEUED, SUCCESS
 from dagdispatch.phrases import quoted
 from dagdispatch.queries.times import When, moment
-from dagdispatch.schedules.overdue import late_ticks, why_no_run
+from dagdispatch.schedules.late_ticks import late_ticks, why_no_run
 from dagdispatch.schedules.ticks import Ticks, ticks_of
 from dagdispatch.session import Session
 from dagdispatch.state import past
@@ -136,11 +136,11 @@ def history(
     endings = [each for each in stored if each.ended >= first]
     latest = {each.run: each for each in reversed(endings)}
     shown = sorted(latest.values(), key=lambda each: -each.created)[:runs]
-    kept = channel.one("ZMSCORE", keys.runs, *(each.run for each in shown)) if shown else ()
+    kept = session.runs.created([each.run for each in shown])
     return History(
         name=name,
         tasks=_by_task(endings),
-        runs=[_past_run(each, bool(score)) for each, score in zip(shown, kept, strict=True)],
+        runs=[_past_run(each, each.run in kept) for each in shown],
         ticks=[*views.values()],
         counted=len(latest),
         redone=sum(each.redone for each in latest.values()),

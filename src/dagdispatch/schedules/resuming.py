@@ -40,7 +40,7 @@ def resubmit(
     schedule = entry.schedule
     graph = with_tick(graph, ship=bool(earlier.shipment.snapshot))
     inherited = {n: v for n, v in schedule.params.items() if n in graph.settings.params}
-    take = 0 if key and session.runs.has_key(key) else _next_take(firing, schedule, earlier)
+    take = 0 if key and session.runs.with_key(key) else _next_take(firing, schedule, earlier)
     start = Start(origin.tick, take, BEHIND if origin.backfill else LIVE, origin.basis)
     run, joined = submit(
         session,

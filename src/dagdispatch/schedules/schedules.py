@@ -25,7 +25,7 @@ from dagdispatch.schedules.firing import (
     steered,
     with_tick,
 )
-from dagdispatch.schedules.overdue import is_watched
+from dagdispatch.schedules.late_ticks import is_watched
 from dagdispatch.schedules.ticks import Ticks, followed, ticks_of
 from dagdispatch.schedules.turns import Decision
 from dagdispatch.session import Session

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha1
+from math import ceil
 from pathlib import Path
 from typing import Any, Final
 
@@ -160,6 +161,18 @@ class Channel:
             if found:
                 yield found
 
+    def last_id(self, stream: str) -> bytes:
+        """The id of a stream's latest entry, or one before any."""
+        last = self.one("XREVRANGE", stream, "+", "-", "COUNT", 1)
+        return bytes(last[0][0]) if last else b"0-0"
+
+    def entries(self, stream: str, after: bytes, wait: float = 0) -> list[tuple[bytes, bytes]]:
+        """The next ids and values of a stream. With none, it waits for up to `wait` seconds."""
+        block = ("BLOCK", ceil(wait * 1000)) if wait > 0 else ()
+        read: Call = "XREAD", "COUNT", 100, *block, "STREAMS", stream, after
+        found = self.call(read, blocks=max(wait, 0))[0]
+        return [(id, fields[1]) for id, fields in found[0][1]] if found else []
+
     def fields(self, key: str, names: Sequence[str]) -> list[bytes | None]:
         return [value for page in pages(names) for value in self.one("HMGET", key, *page)]
 
@@ -226,10 +239,10 @@ class Channel:
         return ServerError(f"Cannot reach the server at {self._label}: {cause}.")
 
 
-class LastingChannel(Channel):
-    """A restart, an idle `timeout` or a proxy closes connections, and a new one would work.
+class ReconnectingChannel(Channel):
+    """For a connection that may be idle for long, and be closed by a restart or a proxy.
 
-    So it looks before it sends, as redis-py's pool does. Nothing is sent twice.
+    It checks the connection before it sends, as redis-py's pool does. Nothing is sent twice.
     """
 
     def call(self, *calls: Call, blocks: float = 0) -> list[Any]:

@@ -108,17 +108,17 @@ class Ledger:
     def lapsed(self, cursor: int) -> tuple[int, list[str]]:
         """One page of the owners whose keys are gone, and where to go on. At 0 all were seen."""
         after, flat = self.channel.one("ZSCAN", self.keys.owners, cursor, "COUNT", PAGE)
-        owners = [owner.decode() for owner in flat[::2]]
-        found = self.channel.call(*(("EXISTS", owner) for owner in owners)) if owners else ()
-        return int(after), [o for o, exists in zip(owners, found, strict=True) if not exists]
+        return int(after), self._gone(flat[::2])
 
     def all_lapsed(self) -> Iterator[str]:
         """The owners whose pins the next collection would take."""
-        for page in pages(
-            self.channel.one("ZRANGEBYSCORE", self.keys.owners, 0, self.channel.now())
-        ):
-            found = self.channel.call(*(("EXISTS", owner) for owner in page))
-            yield from (o.decode() for o, exists in zip(page, found, strict=True) if not exists)
+        due = self.channel.one("ZRANGEBYSCORE", self.keys.owners, 0, self.channel.now())
+        for page in pages(due):
+            yield from self._gone(page)
+
+    def _gone(self, owners: Sequence[bytes]) -> list[str]:
+        found = self.channel.call(*(("EXISTS", owner) for owner in owners)) if owners else ()
+        return [owner.decode() for owner, exists in zip(owners, found, strict=True) if not exists]
 
     def with_pins(self, names: Sequence[str], owner: Callable[[str], str]) -> Iterator[str]:
         for page in pages(names):

@@ -1,6 +1,7 @@
 """What dispatcher, workers and clients say to each other. All of it travels as JSON."""
 
-from typing import Any, Literal
+import secrets
+from typing import Any, Literal, Self
 
 from msgspec import Raw, Struct, json
 
@@ -166,6 +167,11 @@ class Command(Struct, tag="command", array_like=True):
     stale: list[str] = []
     seen: str | None = None
     """It is refused if the run, or the first of `tasks`, is no longer as this says."""
+
+    @classmethod
+    def new(cls, run: str, action: Action, **details: Any) -> Self:
+        """With an id of its own, so it counts once however often it is sent."""
+        return cls(secrets.token_hex(8), run, action, **details)
 
 
 class Reply(Struct, omit_defaults=True):

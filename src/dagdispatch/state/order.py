@@ -1,11 +1,11 @@
 """Whether an `inOrder` task's turn has come. The dispatcher asks it, and so does `why`."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import count
 from typing import Final, Literal, NamedTuple
 
+from dagdispatch.model.records import possible_owners
 from dagdispatch.model.rules import counts_as
 from dagdispatch.model.states import FINISHED, PAUSED, PENDING, RUNNING, SKIPPED, SUCCESS
 from dagdispatch.state.channel import Channel
@@ -90,7 +90,7 @@ class Order:
         That is the task itself, or else an owner that has not expanded. With neither, it is
         skipped.
         """
-        lines = {task: _with_owners(task) for task in tasks}
+        lines = {task: [task, *possible_owners(task)] for task in tasks}
         rows = self._runs.rows(run, [*{each for line in lines.values() for each in line}])
         records = dict(zip(rows, self._runs.reader.records(run, [*rows]), strict=True))
         states = {}
@@ -145,8 +145,3 @@ def first_in_line(
     for run, each in origins.items():
         if tasks := [t for t in behind[run] if (each.schedule, each.previous, t) not in waiting]:
             yield run, tasks
-
-
-def _with_owners(task: str) -> list[str]:
-    """`a[0]/b`, `a[0]` and `a`."""
-    return [task, *(task[: each.start()] for each in reversed([*re.finditer(r"/|\[\d+]", task)]))]

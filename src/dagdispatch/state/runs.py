@@ -15,7 +15,7 @@ from dagdispatch.model.states import FAILED, TASK_STATES
 from dagdispatch.model.views import Layer
 from dagdispatch.phrases import some
 from dagdispatch.state import stored
-from dagdispatch.state.channel import Call, Channel, pages, pairs, script
+from dagdispatch.state.channel import Channel, pages, pairs, script
 from dagdispatch.state.codec import decode_record, encode, whole_size
 from dagdispatch.state.definitions import Definitions
 from dagdispatch.state.inputs import Reader
@@ -92,13 +92,8 @@ class Runs:
         return run
 
     def _starting_with(self, prefix: str) -> list[str]:
-        cursor, found = b"0", set[str]()
-        while True:
-            scan = ("ZSCAN", self._keys.runs, cursor, "MATCH", f"{prefix}*", "COUNT", 5000)
-            cursor, flat = self._channel.one(*scan)
-            found.update(run.decode() for run in flat[::2])
-            if cursor == b"0":
-                return sorted(found)
+        found = self._channel.search("ZSCAN", self._keys.runs, match=f"{prefix}*")
+        return sorted({run.decode() for flat in found for run in flat[::2]})
 
     def _missing(self, run: str) -> NotFoundError:
         return NotFoundError(f"No such run on {self._server}: {run!r}.")
@@ -109,9 +104,6 @@ class Runs:
         )
         self._server.check_format(format_, self._channel)
         return [run.decode() for run in runs]
-
-    def has_key(self, key: str) -> bool:
-        return self.with_key(key) is not None
 
     def with_key(self, key: str) -> str | None:
         found = self._channel.one("HGET", self._keys.run_keys, key)
@@ -125,6 +117,11 @@ class Runs:
 
     def active(self) -> list[str]:
         return sorted(run.decode() for run in self._channel.one("SMEMBERS", self._keys.active))
+
+    def created(self, runs: Sequence[str]) -> dict[str, float]:
+        """When each of those runs that still exist was submitted."""
+        times = self._channel.one("ZMSCORE", self._keys.runs, *runs) if runs else ()
+        return {run: float(time) for run, time in zip(runs, times, strict=True) if time}
 
     def earlier(self, name: str, path: str | None) -> list[str]:
         """The last few runs of a graph, the latest first."""
@@ -158,7 +155,7 @@ class Runs:
         active = self._channel.one("SISMEMBER", self._keys.active, run)
         reason = "what is stored of it is damaged"
         header = Header() if active else Header(FAILED, FAILED, True, reason, ended=0.0)
-        created = float(self._channel.one("ZSCORE", self._keys.runs, run) or 0)
+        created = self.created([run]).get(run, 0.0)
         info, counts = RunInfo(run, "damaged", created, Limits()), dict.fromkeys(TASK_STATES, 0)
         return Summary(info, header, Counts(counts), Digest(), b"0-0", reason)
 
@@ -170,12 +167,11 @@ class Runs:
     def await_ending(self, run: str, seconds: float) -> Summary:
         """The run as it is once it has ended, or after `seconds`."""
         endings = self._keys.run(run).endings
-        last = self._channel.one("XREVRANGE", endings, "+", "-", "COUNT", 1)
+        last = self._channel.last_id(endings)
         summary = self.summary(run)
         if summary.header.ended is not None or seconds <= 0:
             return summary
-        after, block = last[0][0] if last else "0-0", max(1, round(seconds * 1000))
-        self._channel.call(("XREAD", "BLOCK", block, "STREAMS", endings, after), blocks=seconds)
+        self._channel.entries(endings, last, seconds)
         return self.summary(run)
 
     def row_pages(self, run: str) -> Iterator[list[bytes]]:
@@ -228,17 +224,13 @@ class Runs:
 
     def events(self, run: str, after: bytes, wait: float = 0) -> tuple[list[Event], bytes]:
         """The next events after the cursor `after`, and the cursor to go on from."""
-        block = ("BLOCK", max(1, round(wait * 1000))) if wait else ()
-        read: Call = ("XREAD", "COUNT", 100, *block, "STREAMS", self._keys.run(run).events, after)
-        streams = self._channel.call(read, blocks=wait)[0]
-        entries = streams[0][1] if streams else []
-        events = [event for _, fields in entries for event in stored.decode_events(fields[1])]
+        entries = self._channel.entries(self._keys.run(run).events, after, wait)
+        events = [event for _, text in entries for event in stored.decode_events(text)]
         return events, entries[-1][0] if entries else after
 
     def last_event(self, run: str) -> bytes:
         """The cursor after every event so far."""
-        last = self._channel.one("XREVRANGE", self._keys.run(run).events, "+", "-", "COUNT", 1)
-        return bytes(last[0][0]) if last else b"0-0"
+        return self._channel.last_id(self._keys.run(run).events)
 
     def send(self, command: Command) -> None:
         keys = self._keys
@@ -248,13 +240,11 @@ class Runs:
 
     def reply(self, command: Command, seconds: float) -> Reply | None:
         key = self._keys.reply(command.id)
-        read = ("XREAD", "BLOCK", round(seconds * 1000), "STREAMS", key, 0)
-        streams = self._channel.call(read, blocks=seconds)[0]
-        if not streams:
+        if not (entries := self._channel.entries(key, b"0-0", seconds)):
             return None
         with suppress(ServerError):  # It would expire, but a stream takes 4 kB until then.
             self._channel.one("DEL", key)
-        return json.decode(streams[0][1][0][1][1], type=Reply)
+        return json.decode(entries[0][1], type=Reply)
 
 
 class RunSource:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from math import ceil, inf
+from math import inf
 from typing import Any, Final, Literal, NamedTuple
 
 from msgspec import Struct, json
@@ -205,14 +205,12 @@ class Schedules:
         self._channel.one("ZREM", self._keys.tick_endings, ending.stored)
 
     def last_ring(self) -> bytes:
-        last = self._channel.one("XREVRANGE", self._keys.bell, "+", "-", "COUNT", 1)
-        return bytes(last[0][0]) if last else b"0-0"
+        return self._channel.last_id(self._keys.bell)
 
     def await_ring(self, after: bytes, seconds: float) -> None:
         """Until a schedule's run ends or a schedule is changed."""
         if seconds > 0:
-            read = "XREAD", "BLOCK", ceil(seconds * 1000), "STREAMS", self._keys.bell, after
-            self._channel.call(read, blocks=seconds)
+            self._channel.entries(self._keys.bell, after, seconds)
 
     def swap(
         self, old: StoredSchedule | None, new: Schedule, calls: Iterable[Call] = ()

@@ -10,7 +10,7 @@ from redis.retry import Retry
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import ServerError, UnfitServerError, UsageError
-from dagdispatch.state.channel import Channel, LastingChannel
+from dagdispatch.state.channel import Channel, ReconnectingChannel
 from dagdispatch.state.keys import DEFAULT_NAMESPACE, FORMAT, OUTDATED, Keys
 from dagdispatch.state.sentinel import Master, Sentinels
 
@@ -88,7 +88,9 @@ class Server:
         return Channel(lambda: self.connection(timeout), self.label, timeout, self._master)
 
     def client_channel(self) -> Channel:
-        return LastingChannel(lambda: self.connection(TIMEOUT), self.label, TIMEOUT, self._master)
+        return ReconnectingChannel(
+            lambda: self.connection(TIMEOUT), self.label, TIMEOUT, self._master
+        )
 
     def connection(self, timeout: float) -> redis.Connection:
         settings: Options = self._settings | {

@@ -14,10 +14,10 @@ from dagdispatch.errors import ServerError
 from dagdispatch.model.offers import own_queue
 from dagdispatch.state.channel import Call, FullError, script
 from dagdispatch.state.codec import decode_task, encode
-from dagdispatch.state.history import HeldJob, History
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.logs import RUN_BYTES
 from dagdispatch.state.messages import JobPayload, Report, decode_payload
+from dagdispatch.state.recent_jobs import HeldJob, RecentJobs
 from dagdispatch.state.reports import Outputs, report_call
 from dagdispatch.state.rq import JOB_PREFIX, ShutdownListener
 from dagdispatch.state.server import Server
@@ -56,7 +56,7 @@ class WorkerLink:
         self.clocks = clocks
         self.clock_offset = 0.0
         self.interrupted = threading.Event()
-        self.history = History(server, name, clocks)
+        self.recent_jobs = RecentJobs(server, name, clocks)
         self.done = 0
         self.server_id = ""
         """The server that the lease is renewed on. A claim from any other is void."""
@@ -116,7 +116,7 @@ class WorkerLink:
 
     def leave(self) -> None:
         try:
-            self.history.await_declaration(self.clocks.lease)
+            self.recent_jobs.await_declaration(self.clocks.lease)
             self._channel.call(dismiss_call(self.server.keys, self.name, self.queues))
         finally:
             self._shutdown.close()
@@ -147,8 +147,8 @@ class WorkerLink:
         now, accepted, *stop = channel.call(renew)[0]
         self.clock_offset = refine_offset(self.clock_offset, float(now), asked, time.time())
         if not accepted:
-            self.history.declare(server_id, self._held, self._timeout / 2)
-        self.history.forget_old()
+            self.recent_jobs.declare(server_id, self._held, self._timeout / 2)
+        self.recent_jobs.forget_old()
         if not self._stock:
             self._show_to_rq(info, held, float(now))
         return Pulse(
@@ -269,7 +269,7 @@ class SlotLink:
         if final:
             self._turn += 1
             if held:
-                link.history.add(held)
+                link.recent_jobs.add(held)
                 self.held, self._last = None, held
         turn = self._turn if final else ""
         job, message = report or (held.payload if held else None), encode(report) if report else ""

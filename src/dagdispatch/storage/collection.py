@@ -1,13 +1,16 @@
-"""Deleting the blobs that nothing names any more."""
+"""Freeing storage: deleting the blobs that nothing names, and evicting what is over budget."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Final
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import StorageAwayError
 from dagdispatch.state.cache import CACHE_SECONDS, Cache
+from dagdispatch.state.ledger import Ledger
 from dagdispatch.storage.blobs import Storage, Transfers, is_a_name
 
 ORPHAN_SECONDS: Final = 86400.0
@@ -81,3 +84,36 @@ def empty_cache(storage: Storage) -> None:
     cache.delete(names := [*cache.unused_since()])
     for name in storage.ledger.with_pins(names, cache.owner):
         storage.ledger.release(cache.owner(name))
+
+
+def evict(ledger: Ledger, lack: int) -> bool:
+    """Free so many bytes, if that can be done. Otherwise free none."""
+    chosen, counted = list[Callable[[], object]](), Counter[str]()
+    for owner, give_up in _expendable(ledger):
+        sizes = ledger.pins(owner)
+        chosen.append(give_up)
+        counted.update(sizes.keys())
+        owners = zip(sizes, ledger.owner_counts([*sizes]), strict=True)
+        lack -= sum(sizes[name] for name, count in owners if counted[name] == count)
+        if lack <= 0:
+            for each in chosen:
+                each()
+            return True
+    return False
+
+
+def _expendable(ledger: Ledger) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Owners in the order in which they lose their blobs, each with the call that does it."""
+    cache = Cache(ledger.keys, ledger.channel)
+
+    def drop(name: str) -> None:
+        cache.delete([name])
+        ledger.release(cache.owner(name))
+
+    for owner in ledger.all_lapsed():
+        yield owner, partial(ledger.release, owner, "lapsed")
+    for name in ledger.with_pins([*cache.unused_since()], cache.owner):
+        yield cache.owner(name), partial(drop, name)
+    for run in ledger.finished_runs():
+        owner = ledger.keys.run(run).meta
+        yield owner, partial(ledger.release, owner, run)

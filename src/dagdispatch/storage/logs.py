@@ -24,6 +24,10 @@ class Gap(NamedTuple):
         return f"{self.size:,} bytes cut: {self.cause.rstrip('.')}"
 
 
+def length_of(part: bytes | Gap) -> int:
+    return part.size if isinstance(part, Gap) else len(part)
+
+
 def read_log(storage: Storage, output: Output, offset: int = 0) -> Iterator[bytes | Gap]:
     """What was written after the first `offset` bytes."""
     tail_at, cause = output.total - len(output.end), output.cause or _UNSTORED

@@ -3,8 +3,7 @@
 import secrets
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import IO, Final, Self
@@ -12,10 +11,10 @@ from typing import IO, Final, Self
 from dagdispatch.clocks import Clocks
 from dagdispatch.errors import MissingBlobError, ServerError, StorageAwayError, StorageError
 from dagdispatch.phrases import amount_of_bytes
-from dagdispatch.state.cache import Cache
 from dagdispatch.state.channel import Channel
-from dagdispatch.state.ledger import AGAIN, Ledger
+from dagdispatch.state.ledger import AGAIN
 from dagdispatch.storage.blobs import CHUNK, Storage, Transfers, name_of
+from dagdispatch.storage.collection import evict
 from dagdispatch.storage.stores import InRedis
 
 PIN_BEATS: Final = 120
@@ -191,39 +190,6 @@ class Writer:
 
 def _raise_lost() -> Pins:
     raise PinsLostError("The server restarted, or storage moved, during an upload. Try again.")
-
-
-def evict(ledger: Ledger, lack: int) -> bool:
-    """Free so many bytes, if that can be done. Otherwise free none."""
-    chosen, counted = list[Callable[[], object]](), Counter[str]()
-    for owner, give_up in _expendable(ledger):
-        sizes = ledger.pins(owner)
-        chosen.append(give_up)
-        counted.update(sizes.keys())
-        owners = zip(sizes, ledger.owner_counts([*sizes]), strict=True)
-        lack -= sum(sizes[name] for name, count in owners if counted[name] == count)
-        if lack <= 0:
-            for each in chosen:
-                each()
-            return True
-    return False
-
-
-def _expendable(ledger: Ledger) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Owners in the order in which they lose their blobs, each with the call that does it."""
-    cache = Cache(ledger.keys, ledger.channel)
-
-    def drop(name: str) -> None:
-        cache.delete([name])
-        ledger.release(cache.owner(name))
-
-    for owner in ledger.all_lapsed():
-        yield owner, partial(ledger.release, owner, "lapsed")
-    for name in ledger.with_pins([*cache.unused_since()], cache.owner):
-        yield cache.owner(name), partial(drop, name)
-    for run in ledger.finished_runs():
-        owner = ledger.keys.run(run).meta
-        yield owner, partial(ledger.release, owner, run)
 
 
 def share(storage: Storage, giver: str, taker: str, seconds: float) -> bool:

@@ -83,7 +83,9 @@ def submit(
         opening = session.opening(run, settings.path, slots, key, offered)
         with opening as workers, _pins(session, owner):
             slots, shipment = workers.slots, Shipment()
-            if (settings.ship or settings.requirements) and not (key and session.runs.has_key(key)):
+            if (settings.ship or settings.requirements) and not (
+                key and session.runs.with_key(key)
+            ):
                 if stored:
                     shipment = _of_a_schedule(session, owner, *stored)
                 else:

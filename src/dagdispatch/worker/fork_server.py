@@ -21,7 +21,7 @@ from time import monotonic
 
 from dagdispatch.clocks import Clocks
 from dagdispatch.worker.deadlines import Deadlines
-from dagdispatch.worker.process_tree import RESCAN, ProcessTable, Tree
+from dagdispatch.worker.process_tree import RESCAN, ProcessTable, ProcessTree
 from dagdispatch.worker.wire import PID, RETIRED, STATUS, Ends, take
 
 _REQUEST = struct.Struct("i")
@@ -91,7 +91,7 @@ class _Child:
     index: int
     status: int
     lifelines: Sequence[int]
-    tree: Tree
+    tree: ProcessTree
     code: int | None = None
     kill_at: float = math.inf
     warned: bool = False
@@ -156,7 +156,7 @@ class _Serving:
         with suppress(OSError):  # The supervisor sees `status` close, and says so.
             pid = _fork(lambda: self._become_slot(index, ends, lifelines))
             status, *kept = map(os.dup, (ends.status, *lifelines))
-            self._children[pid] = _Child(index, status, kept, Tree(pid))
+            self._children[pid] = _Child(index, status, kept, ProcessTree(pid))
         for descriptor in (*ends, *lifelines):
             os.close(descriptor)
 

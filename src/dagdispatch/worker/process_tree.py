@@ -37,7 +37,7 @@ class ProcessTable:
                 self.offshoots[session_of[parent]].add(session_of[pid])
 
 
-class Tree:
+class ProcessTree:
     """A session, and every session that its members' descendants were seen to open."""
 
     def __init__(self, leader: int) -> None:

@@ -22,7 +22,7 @@ from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.endings import WorkerError, exit_detail
 from dagdispatch.worker.fork_server import ForkServer
 from dagdispatch.worker.masking import Secrets
-from dagdispatch.worker.process_tree import Tree
+from dagdispatch.worker.process_tree import ProcessTree
 from dagdispatch.worker.usage import memory_of_tree
 
 log = logging.getLogger("dagdispatch.worker")
@@ -154,7 +154,7 @@ class SlotProcess:
     def kill(self) -> None:
         """Kill its whole tree. The fork server does that, unless it has died."""
         if not self.gone:
-            Tree(self._pid).kill()
+            ProcessTree(self._pid).kill()
 
     def _read_answer(self) -> bytes | None:
         line = b""

@@ -9,7 +9,8 @@ from dagdispatch.phrases import elapsed, some
 from dagdispatch.queries.overview import overview
 from dagdispatch.queries.views import Overview
 from dagdispatch.session import Session
-from dagdispatch.state.webhooks import Deadlines, late_notice, queueing, waiting_entry, wanted
+from dagdispatch.state.notices import late_notice, waiting_entry
+from dagdispatch.state.webhooks import Deadlines, queueing, wanted
 
 
 def tell_of_late_runs(session: Session) -> None:

@@ -64,7 +64,7 @@ def _may_name_blobs(outcome: Outcome) -> bool:
 HeldNow = Callable[[], Mapping[int, HeldJob]]
 
 
-class History:
+class RecentJobs:
     def __init__(self, server: Server, worker: str, clocks: Clocks) -> None:
         self._server = server
         self._worker = worker
