@@ -2,14 +2,17 @@
 
 import json
 import queue
+import re
 import threading
 from base64 import b64encode
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from click.testing import CliRunner
 
 from dagdispatch import Graph, InvalidGraphError, load
+from dagdispatch.cli import main
 from dagdispatch.state.server import Server
 from tests.e2e.test_schedules import make_due, rewrite
 from tests.support.fleet import ROOT
@@ -168,6 +171,8 @@ def test_a_tick_with_no_run_yet_is_told_of_as_late_once(fleet, receiver):
     first = client.run(f"slow@{year - 1}")
     late = client.history("next").ticks[:2]
     assert [tick.late for tick in late] == [True, True] and first.id in late[1].note
+    said = CliRunner().invoke(main, ["runs", "--state", "late", "--redis-url", fleet.url]).stderr
+    assert re.search("next has .* late ticks with no run.*history next.*\nslow has", said), said
     fleet.dispatcher()
     wait_until(lambda: len(receiver.requests) == 3)
     heard = {(e.body["schedule"], e.body["run"]): e.body["text"] for e in receiver.requests}

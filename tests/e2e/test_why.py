@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from dagdispatch import NotFoundError, RefusedError, load
+from dagdispatch.cli.rendering import headline
 from tests.support.waiting import wait_until
 
 HOLD = "until [ -e go ]; do sleep 0.05; done"
@@ -154,3 +155,17 @@ def test_each_ending_is_explained_and_only_a_success_has_a_result(fleet):
     assert reason(submit(fleet, text, goal="build"), "build", "cached")
     (fleet.folder / "input").write_text("two")
     assert "input" in reason(submit(fleet, text, goal="build"), "build", "cache_miss").text
+
+
+def test_the_counts_say_that_a_task_is_on_a_lost_worker(fleet):
+    fleet.dispatcher()
+    worker = fleet.worker(1)
+    run = submit(fleet, "tasks: {a: {run: HOLD}}")
+    reason(run, "a", "running")
+    for process in (fleet.leader(), worker):
+        process.kill()
+        process.wait()
+    server, leases = fleet.redis.client(), fleet.client.session.keys.leases
+    server.zadd(leases, dict.fromkeys(server.zrange(leases, 0, -1), server.time()[0] - 1))
+    reason(run, "a", "lost")
+    assert headline(run.overview()).endswith("1 task: 1 running (1 lost)")

@@ -35,11 +35,13 @@ def fraction(status: Status) -> str:
     return f"{done(status):,}/{status.counts['total']:,}{'' if status.total_is_final else '+'}"
 
 
-def tally(status: Status) -> str:
+def tally(status: Status, lost: int = 0) -> str:
     counts = status.counts
-    cached = f" ({counts['cached']:,} cached)" if counts["cached"] else ""
-    parts = [f"{counts[s]:,} {s}{cached if s == SUCCESS else ''}" for s in _ORDER if counts[s]]
-    return ", ".join(parts)
+    notes = {
+        SUCCESS: f" ({counts['cached']:,} cached)" if counts["cached"] else "",
+        RUNNING: f" ({lost:,} lost)" if lost else "",
+    }
+    return ", ".join(f"{counts[s]:,} {s}{notes.get(s, '')}" for s in _ORDER if counts[s])
 
 
 def headline(overview: Overview) -> str:
@@ -49,7 +51,7 @@ def headline(overview: Overview) -> str:
     reason = f" ({status.reason})" if status.reason and status.state not in status.reason else ""
     return (
         f"Run {status.run} ({status.label}): {state_of(status)}{reason}, {_times(overview)}. "
-        + ": ".join(filter(None, [tasks, tally(status)]))
+        + ": ".join(filter(None, [tasks, tally(status, overview.lost)]))
     )
 
 
@@ -90,7 +92,7 @@ def running(overview: Overview, most: int | None = None) -> Iterator[str]:
         attempt = f", attempt {each.attempt}" if each.attempt > 1 else ""
         yield f"  {each.task} ({elapsed(each.seconds)} on {each.host}{attempt})"
     if shown:
-        yield from _more(overview.status.counts[RUNNING] - len(shown))
+        yield from _more(overview.status.counts[RUNNING] - overview.lost - len(shown))
 
 
 def waiting(overview: Overview, most: int | None = None) -> Iterator[str]:

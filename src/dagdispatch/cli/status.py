@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from dagdispatch.cli.options import json_option, open_run, run_option, server_options
 from dagdispatch.cli.terminal import is_terminal, live, say, say_json, table
-from dagdispatch.phrases import elapsed
+from dagdispatch.phrases import counted, elapsed
 
 if TYPE_CHECKING:
+    from dagdispatch.client.client import Client
     from dagdispatch.client.handle import RunHandle
     from dagdispatch.queries.views import Overview
 
@@ -131,6 +133,7 @@ def runs(
         wanted = parse_params(params)
     with Client(url, namespace) as client:
         found = client.find_runs(params=wanted, **filters).runs
+        notes = [*_late_ticks(client, filters["name"])] if filters["state"] == "late" else []
     rows = [
         (
             *(each.run, each.label, state_of(each), fraction(each)),
@@ -147,3 +150,15 @@ def runs(
         say("No run fits.", err=True)
     else:
         say("There is no run yet. Start one with: dagdispatch submit FILE", err=True)
+    for note in notes:
+        say(note, err=True)
+
+
+def _late_ticks(client: Client, wanted: str | None) -> Iterator[str]:
+    for each in client.schedules.all():
+        if wanted in (None, each.name, each.graph) and (each.after or each.queued):
+            past = client.history(each.name)
+            if late := sum(tick.late and not tick.run for tick in past.ticks):
+                ticks = ("at least " if past.more_ticks else "") + counted(late, "late tick")
+                command = client.session.command("history", each.name)
+                yield f"{each.name} has {ticks} with no run. See: {command}"

@@ -66,6 +66,8 @@ def _as_a(name: str, value: Any) -> Any:
     if value is None:
         return None
     kind = KINDS[name]
+    if kind in (list, dict) and type(value) is kind:
+        return values.data(value)
     with suppress(TypeError, ValueError):
         if name in MADE_FROM_TEXT:
             text = json_form(value) if isinstance(value, date | os.PathLike) else value

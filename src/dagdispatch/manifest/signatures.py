@@ -100,4 +100,15 @@ def _hinted_types(hint: Any, function: Callable[..., Any]) -> set[Any]:
         return {*map(type, parts)}
     if hint in (Parameter.empty, Any, object):
         return set()
-    return {_SAME.get(origin or hint, origin or hint)}
+    kind = _SAME.get(origin or hint, origin or hint)
+    inner = [_hinted_types(each, function) for each in parts] if kind in (list, dict) else []
+    has_other_keys = kind is dict and inner and not inner[0] <= {str}
+    if has_other_keys or any(_is_not_json(each) for kinds in inner for each in kinds):
+        return {str(hint)}  # Its tasks would get text where they expect something else.
+    return {kind}
+
+
+def _is_not_json(kind: Any) -> bool:
+    if isinstance(kind, type):
+        return not (kind in (str, bool, int, float, list, NoneType) or issubclass(kind, dict))
+    return isinstance(kind, str)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Final, NoReturn, Protocol
 
-from dagdispatch.manifest.identity_tests import line_of_test
+from dagdispatch.manifest.identity_tests import place_of_test
 from dagdispatch.manifest.misuse import IN_A_TASK, Place, is_users, misuse, users_frame
 from dagdispatch.manifest.param_types import ParamType
 from dagdispatch.model.references import Reference
@@ -38,16 +38,16 @@ def plain(text: Any) -> Any:
     return text
 
 
-def refuse_identity_test(value: StandIn, place: Place) -> NoReturn:
-    hint = "Give the task .options(when=... == None), or test it in a task."
+def refuse_identity_test(value: StandIn, place: Place, more: str = "") -> NoReturn:
+    hint = f"Give the task .options(when=... == None), or test it in a task.{more}"
     message = f"{value._name} has no value until the run, so it cannot be tested with `is`"
     raise misuse(message, hint, place)
 
 
 def handed_out(value: StandIn) -> StandIn:
     """Give a stand-in to the user's code, unless that is about to test it with `is`."""
-    if (frame := users_frame()) and (line := line_of_test(frame)):
-        refuse_identity_test(value, Place(frame.f_code.co_filename, line))
+    if place := place_of_test(users_frame()):
+        refuse_identity_test(value, place)
     return value
 
 

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any, Final, NamedTuple
 
-from dagdispatch.manifest.identity_tests import identity_tests
+from dagdispatch.manifest.identity_tests import identity_tests, never_none
 from dagdispatch.manifest.misuse import IN_A_TASK, Place, is_users, misuse, shown_path
 from dagdispatch.manifest.nodes import Items, Pairs
 from dagdispatch.manifest.problems import did_you_mean
@@ -164,11 +164,12 @@ def _watch(frame: FrameType, event: str, _: object) -> None:
     code = frame.f_code
     if is_users(code.co_filename):
         for name, value in [*frame.f_locals.items()]:
-            in_doubt = type(value) is StandIn and (
-                value._type.optional or value._type.kind == "bool"
-            )
-            if in_doubt and (line := identity_tests(code).of_names.get(name)):
-                refuse_identity_test(value, Place(code.co_filename, line))
+            if type(value) is StandIn and (line := identity_tests(code).of_names.get(name)):
+                if value._type.optional or value._type.kind == "bool":
+                    refuse_identity_test(value, Place(code.co_filename, line))
+                if not value._type.kind and name in never_none(code):
+                    more = f" If None means that there is no task, write {name}=None in the def."
+                    refuse_identity_test(value, Place(code.co_filename, line), more)
     elif code.co_name in _LOOK_AT_THE_DISK:
         given = (each for each in frame.f_locals.values() if issubclass(type(each), str | PurePath))
         if any(MARK_SIGN in str(each) for each in given):

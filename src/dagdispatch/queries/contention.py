@@ -50,10 +50,10 @@ class Contention:
         return Reason("lost", f"{text}. A dispatcher will take its tasks back", host=host)
 
     def lost_holders(self) -> list[str]:
-        """The lost workers that hold tasks of this run."""
+        """For each task of this run that a lost worker holds, that worker."""
         tasks = [task for job in self.jobs for task in job.tasks[:1]] if self.fleet.lapsed else []
         records = self._session.runs.reader.records(self._info.id, tasks)
-        return sorted(self.fleet.lapsed.keys() & {record.worker for record in records})
+        return sorted(r.worker for r in records if r.worker and r.worker in self.fleet.lapsed)
 
     def lacks(self, demand: Demand, task: str) -> list[Reason]:
         """The limits in a ready task's way."""

@@ -35,7 +35,8 @@ def overview(session: Session, run: str) -> Overview:
         seconds = status.ended - status.started
         return Overview(status, seconds, failures=failures, deadlock=deadlock, debug=debug)
     seconds = explainer.contention.fleet.now - status.started
-    missing = _missing(explainer)
+    lost = explainer.contention.lost_holders()
+    missing = _missing(explainer, lost)
     return Overview(
         status,
         seconds,
@@ -44,6 +45,7 @@ def overview(session: Session, run: str) -> Overview:
         failures=failures,
         waiting=_waiting(explainer, whole),
         missing=missing,
+        lost=len(lost),
         deadlock=deadlock,
         debug=debug,
     )
@@ -64,13 +66,13 @@ def _eta(explainer: Explainer, status: Status, seconds: float) -> float | None:
     return expected - seconds if expected and undisturbed and expected > seconds else None
 
 
-def _missing(explainer: Explainer) -> list[Reason]:
+def _missing(explainer: Explainer, lost: list[str]) -> list[Reason]:
     contention, summary = explainer.contention, explainer.summary
     queues = {*summary.digest.backlog, *(job.demand.queue for job in contention.jobs)}
     if not (queues or contention.fleet.leader or contention.fleet.workers):
         queues = {summary.info.pool or "default"}
     reasons = [contention.no_dispatcher(), *map(contention.no_worker, sorted(queues)[:LISTED])]
-    reasons += map(contention.lost, contention.lost_holders()[:LISTED])
+    reasons += map(contention.lost, [*dict.fromkeys(lost)][:LISTED])
     reasons += (contention.no_offer(each.demand) for each in summary.digest.waiting[:LISTED])
     return list(dict.fromkeys(filter(None, reasons)))
 

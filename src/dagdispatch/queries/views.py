@@ -232,6 +232,8 @@ class Overview:
     """When no progress is possible: what the remaining tasks need."""
     debug: str | None = None
     """A command that runs the first failed task again, in a terminal."""
+    lost: int = 0
+    """How many of the tasks that count as running are on lost workers."""
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self)
