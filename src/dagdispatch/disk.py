@@ -12,6 +12,23 @@ from pathlib import Path
 _real = cache(os.path.realpath)
 
 
+def graph_folder(file: str) -> str:
+    """The one that a graph's file is in or, for a module of a package, the one that holds that."""
+    folder = os.path.dirname(file)
+    while file.endswith(".py") and os.path.isfile(os.path.join(folder, "__init__.py")):
+        above, name = os.path.split(os.path.abspath(folder))
+        if not name.isidentifier():
+            break
+        folder = above
+    return folder
+
+
+def module_name(file: str) -> str:
+    """Of a Python file, as it is imported from its `graph_folder`."""
+    path = os.path.relpath(file, graph_folder(file) or ".")
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
 def try_lock(descriptor: int) -> bool:
     """The lock lasts until every process that inherited the descriptor has closed it."""
     try:

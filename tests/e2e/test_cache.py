@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dagdispatch import Client
+from dagdispatch import Client, load
 from tests.support import nursery
 from tests.support.islands import Islands, files_in, write
 from tests.support.laptop import Laptop
@@ -83,10 +83,8 @@ def test_going_back_builds_nothing_and_an_unchanged_output_stops_a_rebuild(proje
         "link": ("may run", "unless what strip makes is unchanged"),
     }
     assert project.build() == ["link", "strip"]
-    assert (project.why("strip"), project.why("link")) == (
-        'input "in" changed',
-        'dependency "strip" changed',
-    )
+    assert project.why("strip") == 'input "in" changed'
+    assert project.why("link").startswith('dependency "strip" changed')
     project.edit("in", "1\n")
     assert project.forecast() == dict.fromkeys(("strip", "link"), ("cached", None))
     assert (project.build(), project.read("out")) == ([], "1\n")
@@ -552,3 +550,113 @@ def test_a_retry_overlooks_an_input_that_was_cleaned_up_but_not_an_edit_beside_i
     local.write(go="", **{"in": "2"})
     local.again()
     assert local.read("out") == "a\na\n2"
+
+
+def test_a_shipped_task_rests_on_the_links_that_it_follows_and_the_files_that_it_names(shipped):
+    graph = """
+    defaults: {cache: {inputs: [], outputs: []}}
+    tasks:
+      link: {run: 'cat $(echo current)/f'}
+      flag: {run: 'test -e flag || echo off'}
+      size: {run: 'stat -c %s v*/g'}
+    """
+    shipped.write(graph, flag="", **{"v1/f": "1", "v2/f": "2", "v1/g": ""})
+    (link := shipped.folder / "current").symlink_to("v1")
+    assert (shipped.build(), shipped.build()) == (["flag", "link", "size"], [])
+    link.unlink()
+    link.symlink_to("v2")
+    (shipped.folder / "flag").unlink()
+    shipped.write(**{"v1/g": "123"})
+    shipped.build()
+    assert [*map(shipped.run.logs, ("link", "flag", "size"))] == [b"2", b"off\n", b"3\n"]
+
+
+def test_a_hit_replaces_no_file_that_its_command_would_add_to(project):
+    for text in "12":
+        project.write("[{id: a, run: echo >> db, cache: {inputs: [], outputs: [db]}}]", db=text)
+        project.build()
+        assert project.read("db") == f"{text}\n"
+
+
+def test_a_shipped_hit_replaces_no_output_that_another_holder_of_its_mutex_made(shipped):
+    graph = """
+    tasks:
+      add:
+        matrix: {n: [a, b]}
+        mutex: all
+        run: cat $DAGDISPATCH_MATRIX_N >> all
+        cache: {inputs: ["${{ matrix.n }}"], outputs: [all]}
+    """
+    for files in ({"a": "1", "b": "2"}, {"a": "3"}, {"b": "4"}, {"all": "5"}):
+        shipped.write(graph, **files)
+        shipped.build()
+    assert sorted(shipped.read("all")) == ["3", "4", "5"]
+
+
+def test_a_shipped_task_rests_on_the_files_of_tasks_that_it_does_not_depend_on(shipped):
+    graph = """
+    tasks:
+      a: {run: cp in x}
+      report: {finally: true, run: cat $(echo x), cache: {inputs: [], outputs: []}}
+    """
+    for text in "12":
+        shipped.write(graph, **{"in": text})
+        shipped.build()
+        assert shipped.run.logs("report") == text.encode()
+
+
+def test_a_hit_restores_nothing_into_the_run_folder_of_another_instance(shipped):
+    child = """
+params: {s: null}
+tasks:
+  put: {run: echo $DAGDISPATCH_PARAM_S > $DAGDISPATCH_RUN_DIR/s, cache: {inputs: [], outputs: []}}
+  get: {dependsOn: put, run: cat $DAGDISPATCH_RUN_DIR/s}
+"""
+    graph = "tasks: {each: {forEach: {lines: list}, graph: c.yaml, params: {s: '${{ item }}'}}}"
+    for items in ("a\nb", "b\na"):
+        shipped.write(graph, list=items, **{"c.yaml": child})
+        shipped.build()
+    assert shipped.run.logs("each[0]/get") == b"b\n"
+
+
+def test_an_item_of_a_resumed_run_finds_no_files_of_the_one_that_had_its_place(local):
+    child = "{params: {s: ''}, tasks: {a: {run: 'cd $DAGDISPATCH_RUN_DIR; touch $DAGDISPATCH_PARAM_S; ls'}}}"
+    graph = "tasks: {each: {forEach: {lines: list}, graph: c.yaml, params: {s: '${{ item }}'}}}"
+    local.write(graph, list="a", **{"c.yaml": child})
+    local.build()
+    local.write(list="b")
+    local.build(resume=local.run.id)
+    assert local.run.logs("each[0]/a") == b"b\n"
+
+
+def test_a_file_that_is_called_like_a_pattern_hides_no_other(project):
+    graph = """
+    tasks:
+      each: {forEach: {glob: "in/*"}, run: ":"}
+      sum: {run: ":", cache: {inputs: ["in/*"], outputs: []}}
+    """
+    project.write(graph, **{"in/*": "", "in/a": "1"})
+    project.build()
+    project.edit("in/a", "2")
+    assert project.build() == ["each:items", "each[0]", "each[1]", "sum"]
+
+
+def test_a_graph_in_a_package_works_in_the_folder_that_holds_the_package(project):
+    flow = """
+from dagdispatch import graph, task
+from pack.names import FILE
+from . import names
+@task
+def read(): return open(FILE).read() + names.FILE
+@graph
+def flow(): read()
+"""
+    files = {"pack/__init__.py": "", "pack/names.py": "FILE = 'f'", "pack/flow.py": flow, "f": "1"}
+    write(project.folder / "sub", files)
+    project.write("tasks: {a: {graph: sub/pack/flow.py}}")
+    project.build()
+    assert project.run.result("a/read") == "1f"
+    project.run = project.client.submit(
+        load(project.folder / "sub/pack/flow.py"), ship=project.ships
+    )
+    assert (project.ran(), project.run.result("read")) == (["read"], "1f")

@@ -141,6 +141,16 @@ def test_a_signal_loses_no_output_that_a_slow_reader_has_yet_to_take(fleet, tmp_
         assert submitter.stdout.readlines()[:-1] == [b"%d\n" % (n + 1) for n in range(200000)]
 
 
+def test_the_exit_code_tells_the_outcome_though_nobody_reads_the_output(fleet, tmp_path):
+    (tmp_path / "graph.yaml").write_text("tasks: {a: {run: seq 200000}}")
+    words = "submit", tmp_path / "graph.yaml", "--output", "prefixed"
+    command = [sys.executable, "-m", "dagdispatch", *words]
+    with subprocess.Popen(command, env=fleet.env, stdout=subprocess.PIPE) as submitter:
+        assert submitter.stdout.readline() == b"a | 1\n"
+        submitter.stdout.close()
+        assert submitter.wait(60) == 0
+
+
 def test_a_list_can_be_left_to_agents_who_renew_their_claims(fleet, cli):
     id = cli("submit", str(ROOT / "examples/agents/tasks.yaml"), "--external", "--detach").strip()
     run = fleet.client.run(id)

@@ -78,6 +78,20 @@ tasks:
     assert second.status().counts["success"] == first.status().counts["total"] == 13
 
 
+def test_a_list_is_read_again_unless_the_submitter_sees_that_it_is_the_same(submit, fleet):
+    graph = "tasks: {each: {run: 'NOTE', forEach: {glob: '*.in'}}}"
+    (fleet.folder / "a.in").touch()
+    first, _ = submit(graph)
+    second, executed = submit(graph, first)
+    assert executed == []
+    (fleet.folder / "b.in").touch()
+    third, executed = submit(graph, second)
+    assert executed == ["each[0]", "each[1]"]
+    for run in (first, second, third):
+        run.delete()
+    assert not fleet.client.session.channel.one("KEYS", "*resumers*")
+
+
 def test_a_run_that_has_not_ended_cannot_be_resumed(fleet):
     (file := fleet.folder / "graph.yaml").write_text("tasks: {a: {run: 'true'}}")
     waiting = fleet.client.submit(load(file))

@@ -8,8 +8,10 @@ import os
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
+from glob import glob, has_magic
 from posixpath import join, normpath, relpath
 from typing import Final
 
@@ -17,7 +19,7 @@ from dagdispatch.caching.digests import Digests, Stamp, stamp_of
 from dagdispatch.caching.listings import Listings
 from dagdispatch.storage.patterns import Disk, Pattern, Patterns
 from dagdispatch.storage.selection import select
-from dagdispatch.storage.trees import FILE, FOLDER, LINK, Entry, parent
+from dagdispatch.storage.trees import FILE, FOLDER, LINK, Entry, parent, parents
 from dagdispatch.storage.views import within_view
 
 A_FOLDER: Final = "folder"
@@ -75,6 +77,11 @@ class Files(Disk):
     def read(self, path: str, most: int) -> bytes:
         with open(self.place(path), "rb") as file:
             return file.read(most)
+
+    def named(self, word: str) -> list[str]:
+        """The files that a shell would find for a word."""
+        found = ((path, self.place(path)) for path in map(normpath, glob(word, root_dir=self.root)))
+        return [path for path, at in found if os.path.isfile(at) and os.access(at, os.R_OK)]
 
     def matching(self, patterns: Patterns, pattern: Pattern) -> Mapping[str, str]:
         """The descriptions of what one of the patterns matches. Tasks often share one."""
@@ -179,6 +186,24 @@ class View(Files):
             return super().read(real, most)
         entry = self.index.entries[real]
         return self._read(real, entry)[:most] if entry.size <= most else b""
+
+    def named(self, word: str) -> list[str]:
+        paths = ["."]
+        for part in word.split("/"):
+            if has_magic(part):
+                inside = ((path, name) for path in paths for name, _ in self.listing(path, None))
+                paths = [join(path, name) for path, name in inside if fnmatchcase(name, part)]
+            else:
+                paths = [join(path, part) for path in paths]
+        return [normpath(path) for path in paths if is_a_file(self.describe(path))]
+
+    def with_links(self, opened: Set[str]) -> set[str]:
+        """Those of the view's paths that are in it, and the links that may have led to them."""
+        entries = self.index.entries
+        files = opened & entries.keys()
+        reached = files.union(*map(parents, files))
+        links = (path for path, entry in entries.items() if entry.kind == LINK)
+        return {*files, *(link for link in links if self.real(relpath(link, self.cwd)) in reached)}
 
     def _resolve(self, path: str) -> tuple[str, str]:
         """A path of the view, or an absolute one. With it the text for a link at its end."""

@@ -5,16 +5,14 @@ running it, such as the modules that a call loads, makes further parts: an entry
 """
 
 import json
-import os
 import platform
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from glob import glob
 from hashlib import sha256
-from posixpath import normpath, relpath
+from posixpath import relpath
 from typing import Any, Final
 from zlib import crc32
 
@@ -179,11 +177,9 @@ class Key:
         listed = Patterns(self.written_inputs or ())
         return sorted(
             path
-            for path in map(normpath, glob(word, root_dir=self.files.root))
+            for path in self.files.named(word)
             if not (path in self.inputs or path in self.scripts or self.makes(path))
             and not listed.excludes(path)
-            and os.path.isfile(place := self.files.place(path))
-            and os.access(place, os.R_OK)
         )
 
     def _command(self) -> str | list[str]:
@@ -287,6 +283,9 @@ class Key:
             for path in [path for path in near if self.makes(path)]:
                 if path not in literal or found[path] == A_FOLDER:
                     rewritten[path] = found.pop(path)
+            if isinstance(files, View):  # It may add to one that it finds there.
+                there = files.matching(self.outputs, made).items()
+                rewritten |= {p: each for p, each in there if p not in found and each != A_FOLDER}
         return found, rewritten
 
 

@@ -50,7 +50,8 @@ def obstacle(
                 if path not in known and now != A_FOLDER:
                     return told(path)
         return None, []
-    named = () if key.task.shares_outputs else {each.literal for each in key.outputs.wanted}
+    may_add = key.task.shares_outputs or ">>" in str(key.task.run)
+    named = () if may_add else {each.literal for each in key.outputs.wanted}
     for path, facts in present.items():
         entry = success.outputs.get(path)
         if entry and entry.kind == FILE and stat.S_ISREG(facts.st_mode) and path in named:

@@ -5,13 +5,14 @@ import re
 import subprocess
 from contextlib import suppress
 
+from dagdispatch.disk import graph_folder
 from dagdispatch.model.graph import Settings
 
 NO_REMOTE = "(no remote)"
 
 
 def project_of(settings: Settings) -> str:
-    folder = os.path.realpath(os.path.dirname(settings.path or "") or ".")
+    folder = os.path.realpath(graph_folder(settings.path or "") or ".")
     if not settings.named:
         return folder
     remote, within = _remote(folder), _git(folder, "rev-parse", "--show-prefix")

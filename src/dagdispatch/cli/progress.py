@@ -13,6 +13,7 @@ from dagdispatch.cli.terminal import (
     INTERRUPTED,
     Draw,
     Relay,
+    discard_unread_output,
     exit_cleanly_on,
     is_terminal,
     live,
@@ -211,7 +212,12 @@ def see_through(
             interrupts += 1
             if not owned or interrupts > 2:
                 _leave(run)
-    _conclude(run, overview, as_json)
+        except BrokenPipeError:  # As with `| head`. The exit code is still to tell the outcome.
+            if not discard_unread_output():
+                raise
+    with suppress(BrokenPipeError):
+        _conclude(run, overview, as_json)
+    discard_unread_output()
     finished = finish(run) if finish else True
     run.session.await_exit_handlers(run.id)
     if overview.status.ended is None:

@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+import select
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -72,6 +73,17 @@ def exit_cleanly_on(*signals: signal.Signals) -> None:
     for each in signals:
         if signal.getsignal(each) == signal.SIG_DFL:
             signal.signal(each, lambda number, _: sys.exit(128 + number))
+
+
+def discard_unread_output() -> bool:
+    """From now on, what goes to a pipe whose reader has left is dropped. Tell if there is one."""
+    pipes = select.poll()
+    for descriptor in (1, 2):
+        pipes.register(descriptor, 0)
+    for descriptor, _ in (closed := pipes.poll(0)):
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+    return bool(closed)
 
 
 def is_terminal(*, err: bool) -> bool:

@@ -236,7 +236,7 @@ class RunHandle:
             from dagdispatch.submission.stale import stale_successes  # Only a cached task needs it.
 
             stored = self.session.runs.all_rows(self.id), self.session.runs.all_records(self.id)
-            stale = stale_successes(self.session, info, *stored, info.shipment)
+            stale = stale_successes(self.session, info, *stored)
         if due and info.shipment.snapshot:
             require_bytes(self.session, self.id)
         current_env = current_env or bool(status.ended and not due)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Final
 
+from dagdispatch.disk import graph_folder
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import some_quoted
 from dagdispatch.storage.selection import select
@@ -31,7 +32,7 @@ def _is_code(path: str, entry: Entry) -> bool:
 
 def find_project(graph_file: str | None, snapshot: Mapping[str, Entry] | None) -> str | None:
     """The current folder, or else the one that the run came from, if it is the run's project."""
-    here, recorded = os.getcwd(), os.path.dirname(graph_file or "")
+    here, recorded = os.getcwd(), graph_folder(graph_file or "")
     if snapshot is None:
         return recorded if os.path.isdir(recorded) else here
     code = [path for path, entry in snapshot.items() if _is_code(path, entry)]

@@ -12,7 +12,7 @@ from typing import BinaryIO, Final
 
 from msgspec import DecodeError, Struct, json
 
-from dagdispatch.disk import try_lock
+from dagdispatch.disk import graph_folder, try_lock
 from dagdispatch.errors import RefusedError, UsageError
 from dagdispatch.local.on_demand import LocalServer
 from dagdispatch.local.spawning import start_pool
@@ -70,7 +70,7 @@ def pool_queue(run: str) -> str:
 
 def place_for(graph_path: str | None, slots: int | None) -> Place:
     if graph_path:
-        return Place(os.path.dirname(graph_path), slots or usable_cpus())
+        return Place(graph_folder(graph_path), slots or usable_cpus())
     return Place(os.getcwd(), slots or usable_cpus(), os.path.abspath(sys.path[0]))
 
 

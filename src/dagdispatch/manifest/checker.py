@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dagdispatch.collector import collector_paused
+from dagdispatch.disk import graph_folder, module_name
 from dagdispatch.manifest.actions import is_outside
 from dagdispatch.manifest.built import read_built
 from dagdispatch.manifest.combinations import idle_keys
@@ -61,7 +62,7 @@ class _Family:
     def __init__(self, source: str | Graph) -> None:
         self._source = source
         self._path = _home(source)
-        self._folder = os.path.dirname(self._path) if self._path else os.getcwd()
+        self._folder = graph_folder(self._path) if self._path else os.getcwd()
         self._report = ProblemReport(_label(source))
         self._drafts: list[Draft] = []
         self._keys: dict[object, str] = {}
@@ -104,15 +105,15 @@ class _Family:
         folder, known = place.folder, place.known
         with _opened(source, draft.report) as content:
             if isinstance(source, str):
-                folder = os.path.dirname(split_name(source)[0]) if _home(source) else ""
+                folder = graph_folder(split_name(source)[0]) if _home(source) else ""
             _read(draft, content)
             if isinstance(content, Graph):
-                folder = os.path.dirname(content.settings.path or "") or folder
+                folder = graph_folder(content.settings.path or "") or folder
                 known = content.settings.children or known
                 draft.param_types = content.settings.param_types
                 if draft is self._drafts[0]:
                     self._path = content.settings.path or self._path
-                    self._folder = os.path.dirname(self._path or "") or self._folder
+                    self._folder = graph_folder(self._path or "") or self._folder
             expand_matrices(draft)
             check_structure(draft)
             check_templates(draft)
@@ -153,9 +154,11 @@ class _Family:
     def _key(self, source: str | Graph, place: _Place) -> str:
         """A path from the top graph's folder, which tells a worker where the child's code is."""
         if isinstance(source, Graph):
-            folder = os.path.dirname(source.settings.path or "") or place.folder
+            folder = graph_folder(source.settings.path or "") or place.folder
             name = f"{source.settings.name}#{len(self._keys)}"
             return os.path.relpath(os.path.join(folder, name), self._folder)
+        if (file := split_name(source)[0]).endswith(".py"):  # It may be in a package.
+            source = os.path.join(graph_folder(file), module_name(file) + source[len(file) - 3 :])
         return os.path.relpath(os.path.realpath(source), os.path.realpath(self._folder))
 
     def _add_child(self, key: str, source: str | Graph, place: _Place) -> None:

@@ -6,12 +6,13 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from importlib import invalidate_caches
+from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
+from dagdispatch.disk import graph_folder, module_name
 from dagdispatch.manifest.misuse import is_users, shown_path
 from dagdispatch.manifest.problems import ProblemReport, did_you_mean
 from dagdispatch.manifest.tracing import Traceable
@@ -29,20 +30,21 @@ def split_name(source: str) -> tuple[str, str | None]:
 @contextmanager
 def graph_in(file: str, name: str, report: ProblemReport) -> Iterator[Graph]:
     """Meanwhile its modules are loaded, so that the names of its functions can be checked."""
-    folder, base = os.path.split(os.path.abspath(file))
-    stem = base.removesuffix(".py")
+    path = os.path.abspath(file)
+    stem, dotted = os.path.basename(path).removesuffix(".py"), module_name(path)
+    top = dotted.partition(".")[0]
     try:
         with open(file, "rb") as opened:
             text = opened.read()
     except (OSError, ValueError) as error:
         message = f"the file cannot be read: {getattr(error, 'strerror', None) or error}"
         raise report.fatal("unreadable", message, "Check the path.") from None
-    if not re.fullmatch(r"[\w-]+", stem) or stem in ("dagdispatch", "__main__"):
-        message = f"a worker could not import a module called {quoted(stem)}"
+    if not re.fullmatch(r"[\w-]+", stem) or top in ("dagdispatch", "__main__"):
+        message = f"a worker could not import a module called {quoted(dotted)}"
         raise report.fatal("unreadable", message, "Rename the file.")
-    with _own_modules(folder, stem):
+    with _own_modules(graph_folder(path), top):
         with _as_problems(report), redirect_stdout(sys.stderr):
-            module = _run(stem, os.path.join(folder, base), text)
+            module = _run(dotted, path, text)
             graph = _chosen(module, name, report)
             graph = graph.trace() if isinstance(graph, Traceable) else graph
         yield graph
@@ -50,6 +52,8 @@ def graph_in(file: str, name: str, report: ProblemReport) -> Iterator[Graph]:
 
 def _run(name: str, path: str, text: bytes) -> ModuleType:
     """`submit` looks for this function on the stack, and then refuses."""
+    if "." in name:
+        return import_module(name)
     spec = spec_from_file_location(name, path)
     assert spec
     module = sys.modules[name] = module_from_spec(spec)
@@ -97,7 +101,7 @@ def _as_problems(report: ProblemReport) -> Iterator[None]:
             file, line, text = error.filename, error.lineno, error.msg
         where = ProblemReport(shown_path(file) if file else report.file, report)
         message = f"{type(error).__name__}: {text}".rstrip(":. ")
-        hint = "The file is imported, as a module beside its neighbours, to read its graph."
+        hint = "The file is imported to read its graph."
         raise where.fatal("syntax", message, hint, line) from error
 
 

@@ -2,11 +2,12 @@
 
 A member's `scope` says what its references mean: `item`, and inside a child graph `prefix` (of
 its siblings' ids), `params` and `matrices`. There it also has the child file's `folder`, and the
-ids of the `instances` of child graphs that it is in. An item that is the JSON form of something
+names of the `instances` of child graphs that it is in. An item that is the JSON form of something
 else has its `source`: a list as it was written, its place in that, a digest of all the items, and
 one of its own. Params of that kind are `passed`, each with a digest, by the task that is `caller`.
 """
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from functools import cache
 from hashlib import sha256
 from itertools import repeat
 from typing import Any, NamedTuple, Self
+from zlib import crc32
 
 from dagdispatch.model.edges import minus_remaining_path
 from dagdispatch.model.errors import ExpansionError
@@ -246,7 +248,9 @@ def _child_tasks(
         scope["matrices"] = child.matrices
     if folder := os.path.dirname(task.graph or ""):
         scope["folder"] = folder
-    own = [task.id] if "item" in task.scope or task.matrix else []
+    own = [task.id] if task.matrix else []
+    if "item" in task.scope:  # After a retry or a resume another may have its place, not its files.
+        own = [f"{task.id} {crc32(json.dumps([params, passed]).encode()):x}"]
     if instances := [*task.scope.get("instances", ()), *own]:
         scope["instances"] = instances
     for inner, _, _, _, path_ms in child.rows():

@@ -23,7 +23,6 @@ from dagdispatch.state.index import index_fields
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.stored import RunInfo, graph_identity, hooks_of
 
-_YEAR: Final = 365 * 86400
 UPLOAD_SECONDS: Final = 60
 """An upload that has been silent for this long is deleted."""
 
@@ -65,6 +64,8 @@ def store_run(
 ) -> str:
     """Returns the run's id: `info.id`, or that of the run that already has `info.key`."""
     meta, kept = _meta(info, graph, resumed), resumed.kept
+    if info.resumes:
+        meta["resumes"] = "\n".join(map(keys.resumers, info.resumes))
     fingerprint = _fingerprint(info, graph) if info.key else ""
     run = keys.run(info.id)
     size = len(graph) + sum(1 for each in kept.values() if each.row)
@@ -74,8 +75,6 @@ def store_run(
         for page in _uploads(keys, info.id, graph, ranks, resumed):
             lasts = script("upload", [keys.expiry, run.meta], info.id, time.monotonic() + lapse)
             channel.call(lasts, page)
-        for earlier in map(keys.resumers, info.resumes):
-            channel.call(("SADD", earlier, info.id), ("EXPIRE", earlier, _YEAR))
         history = keys.history(graph_identity(info.name, info.path))
         involved = [keys.inbox, keys.runs, keys.active, keys.expiry, keys.run_keys]
         create = script(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import inf
 from posixpath import dirname, join, normpath
@@ -30,6 +30,10 @@ class Pattern(NamedTuple):
         if path == literal or literal == "." or path.startswith(f"{literal}/"):
             return True
         return bool(self.wild and self.wild.match(path))
+
+    def is_a_name(self, exists: Callable[[str], bool]) -> bool:
+        """Whether it means just the path that it spells. A stray file called `*.o` hides none."""
+        return not (self.wild and self.wild.match(self.literal)) and exists(self.literal)
 
 
 def _flags() -> int:
@@ -131,7 +135,7 @@ class Patterns:
     def find(self, pattern: Pattern, disk: Disk) -> Iterator[tuple[str, bool]]:
         """The paths that one of them matches, and which are folders."""
         start, depth = pattern.stem, pattern.depth
-        if disk.exists(pattern.literal):
+        if pattern.is_a_name(disk.exists):
             start, depth, is_folder = pattern.literal, 0, disk.is_folder(pattern.literal)
             if not self.excludes(start):
                 yield start, is_folder
@@ -161,7 +165,7 @@ class Patterns:
         seen = set[str]()
         for each in self.wanted:
             found: Iterable[str] = [each.literal]
-            if not os.path.lexists(join(root, each.literal)):
+            if not each.is_a_name(Disk(root).exists):
                 flags = _flags() | (glob.NODIR if each.written.endswith("**") else 0)
                 found = map(normpath, glob.iglob(each.written, flags=flags, root_dir=root))
             for path in found:

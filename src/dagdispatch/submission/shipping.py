@@ -10,6 +10,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from dagdispatch.disk import graph_folder
 from dagdispatch.errors import StorageError, UsageError
 from dagdispatch.model.graph import Graph, with_childrens_tasks
 from dagdispatch.model.views import lists_inputs
@@ -47,7 +48,7 @@ Say = Callable[[str], object]
 
 def folder_of(graph: Graph) -> str:
     path = graph.settings.path
-    return os.path.dirname(path) if path else os.getcwd()
+    return graph_folder(path) if path else os.getcwd()
 
 
 def ship(

@@ -22,9 +22,9 @@ def stale_successes(
     run: RunInfo,
     rows: Mapping[str, Row],
     records: Mapping[str, Record],
-    shipment: Shipment,
+    resumer: Shipment | None = None,
 ) -> list[str]:
-    """`shipment` is what the run, or the one that resumes it, has now."""
+    """`resumer` is what the run that resumes it has. A `retry` has none."""
     noted = {
         id: Sources.read(record.notes.sources)
         for id, record in records.items()
@@ -32,10 +32,10 @@ def stale_successes(
     }
     lists = Lists(session, run, rows, records)
     if old := run.shipment.snapshot:
-        edited = edited_since(session, old, shipment.snapshot or old, records)
+        edited = edited_since(session, old, (resumer and resumer.snapshot) or old, records)
         return [*lists.resting_on(*edited), *(id for id in noted if noted[id].include(*edited))]
     digests, disks = Digests(), dict[str, Files]()
-    stale = [*lists.changed_here()] if session.on_demand else []
+    stale = [*lists.changed_here()] if session.on_demand or resumer else []
     unseen, altered = list[str](), list[str]()
     for id, sources in noted.items():
         if not (sources.are_here and os.path.isdir(sources.folder)):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from dagdispatch.caching.sources import Sources
+from dagdispatch.disk import graph_folder
 from dagdispatch.manifest.listers import LISTS
 from dagdispatch.model.errors import ExpansionError
 from dagdispatch.model.expansion import lookup_for
@@ -43,15 +44,17 @@ class Lists:
                 yield task.id
 
     def changed_here(self) -> Iterator[str]:
-        """In a local run. Not if the files are gone altogether, as after a task that cleans up."""
-        home = os.path.dirname(self._run.path) if self._run.path else os.getcwd()
+        """In a run that is not shipped. Files that are gone altogether were cleaned up if it is
+        local; on a fleet they may be where only the workers see them."""
+        home = graph_folder(self._run.path) if self._run.path else os.getcwd()
         load = partial(json_or_null, self._session.storage)
         for task, given in self._with_arguments():
             read = getattr(listing, (task.call or "").removeprefix(LISTS))
+            now = None
             with suppress(TaskError):
                 now = read(given, os.path.join(home, task.cwd or "."))
-                if now and now != loaded(self._result(task.id), load):
-                    yield task.id
+            if now != loaded(self._result(task.id), load) if now else self._session.server.shared:
+                yield task.id
 
     def _with_arguments(self) -> Iterator[tuple[Task, Any]]:
         for task in self._listers:

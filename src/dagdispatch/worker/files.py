@@ -258,9 +258,6 @@ class JobFiles:
         self._read_patterns(task)
         return self._resolve(self._job.views.get(task.id, ""), self._inputs)[1]
 
-    def is_from_a_task(self, path: str) -> bool:
-        return path in self._slot.changes.versions
-
     def as_changes(self, task: Task, entries: Mapping[str, Entry]) -> Tree:
         """What an earlier attempt changed, as if this one had just done so."""
         self._read_patterns(task)

@@ -48,6 +48,7 @@ from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.trees import (
     FOLDER,
     GONE,
+    RUN_DIR,
     Entry,
     read_file,
     store_files,
@@ -301,8 +302,11 @@ class Reuse:
         # A call that only logs its run's id can be reused. What it made is searched for that.
         names |= {_CHECK_FOR[each] for each in (reads or Reads()).context} - {RUN_ID}
         if self._shipped:
-            names.discard(RUN_FOLDER)
             made = self._files.last_changes if detail.changes else {}
+            uses_it = RUN_FOLDER in names or any(path.startswith(RUN_DIR) for path in made)
+            # The run folder of a child's instance is named after its place.
+            names |= {TASK_ID} if uses_it and "instances" in key.task.scope else set()
+            names.discard(RUN_FOLDER)
             known = {path: described(entry) for path, entry in made.items()}
             names |= {RUN_ID} if made and reads and "run_id" in reads.context else set()
             if key.written_outputs is not None:
@@ -310,6 +314,8 @@ class Reuse:
             unlisted = self._unlisted(key)
             others = {INPUT + path for path in unlisted or () if path not in modules}
             names |= {ALL_FILES} if unlisted is None else others
+            if unlisted is not None and before.found and key.written_inputs is not None:
+                names |= {NAMED + word for word in key.words() if key.named_by(word)}
             modules = dict.fromkeys(unlisted or ()) | modules
         else:
             present = outputs.present(key.outputs, key.files)
@@ -357,16 +363,12 @@ class Reuse:
         return detail, None
 
     def _unlisted(self, key: Key) -> list[str] | None:
-        """In a shipped run: the files that it opened though they are not its inputs, if known.
-
-        Fingerprints cover what its ancestors made, but not what it got through a mutex.
-        """
+        """In a shipped run: the files that it opened though they are not its inputs, if known."""
         assert isinstance(key.files, View)
         if (opened := self._files.last_opened) is None:
             return None
-        there, listed = key.files.index.entries, Patterns(key.written_inputs or ())
-        uncovered = (p for p in opened if key.task.mutex or not self._files.is_from_a_task(p))
-        paths = sorted(relpath(path, key.files.cwd) for path in uncovered if path in there)
+        listed, used = Patterns(key.written_inputs or ()), opened and key.files.with_links(opened)
+        paths = sorted(relpath(path, key.files.cwd) for path in used)
         return [
             path
             for path in paths

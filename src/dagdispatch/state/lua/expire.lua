@@ -23,6 +23,9 @@ local key, history, place, terms = unpack(call('HMGET', meta, 'key', 'history', 
 for term in string.gmatch(place and terms .. ' success failed cancelled late' or '', '%S+') do
   call('ZREM', index, term .. ':' .. place)
 end
+for resumers in string.gmatch(call('HGET', meta, 'resumes') or '', '[^\n]+') do
+  call('SREM', resumers, run)
+end
 if history then call('LREM', history, 0, run) end
 if key then call('HDEL', keys, key) end
 call('UNLINK', unpack(KEYS, 7))

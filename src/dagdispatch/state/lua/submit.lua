@@ -19,6 +19,9 @@ call('ZADD', runs, time, run)
 local place, terms, alarm = unpack(call('HMGET', meta, 'place', 'terms', 'alarm'))
 for term in string.gmatch(terms, '%S+') do call('ZADD', index, 0, term .. ':' .. place) end
 if alarm then call('ZADD', deadlines, alarm, run) end
+for resumers in string.gmatch(call('HGET', meta, 'resumes') or '', '[^\n]+') do
+  call('SADD', resumers, run)
+end
 call('SADD', active, run)
 call('ZREM', expiry, run)
 call('LPUSH', history, run)
