@@ -7,7 +7,6 @@ else has its `source`: a list as it was written, its place in that, a digest of 
 one of its own. Params of that kind are `passed`, each with a digest, by the task that is `caller`.
 """
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -250,7 +249,7 @@ def _child_tasks(
         scope["folder"] = folder
     own = [task.id] if task.matrix else []
     if "item" in task.scope:  # After a retry or a resume another may have its place, not its files.
-        own = [f"{task.id} {crc32(json.dumps([params, passed]).encode()):x}"]
+        own = [f"{task.id} {crc32(ascii(as_text([params, passed])).encode()):x}"]
     if instances := [*task.scope.get("instances", ()), *own]:
         scope["instances"] = instances
     for inner, _, _, _, path_ms in child.rows():
