@@ -342,7 +342,7 @@ class Admission(Generic[T]):
     def _allocate(self, ready: ReadyQueue[T]) -> Allocation[T]:
         items, batch, backlog = ready.items, self._batch, ready.backlog
         at_once = _most_at_once(ready) if batch and len(items) > 1 else 1
-        # Only while more tasks wait than can run does it count how many run at once.
+        # How many run at once matters only while more tasks wait than can run.
         crowd = at_once if len(items) > at_once else 1
         most = self._batch_size(ready, crowd) if batch else 0
         order, weight, item = heappop(items)
@@ -454,8 +454,10 @@ def _most_at_once(ready: ReadyQueue[T]) -> float:
 
 
 def _is_uncontended(ready: ReadyQueue[T]) -> bool:
-    """Whether it fits, and no other demand or run needs any of its limits. A rate is always
-    needed: a job that is recalled has used a start."""
+    """Whether it fits, and no other demand or run needs any of its limits.
+
+    A rate always counts as needed, since a job that is recalled has still used a start.
+    """
     return all(
         limit.size == inf
         or (limit.kind != RATE and limit.ready_queues == 1 and limit.fits(ready, amount))
@@ -464,7 +466,7 @@ def _is_uncontended(ready: ReadyQueue[T]) -> bool:
 
 
 def _fit_of(ready: ReadyQueue[T]) -> Fit[T] | None:
-    """That of its needs which stands for its `requests`."""
+    """The limit that stands for its `requests`, if it has any."""
     return last if ready.needs and isinstance(last := ready.needs[-1][0], Fit) else None
 
 

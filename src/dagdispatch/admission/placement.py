@@ -33,14 +33,14 @@ class Host(Generic[T]):
         self.total: dict[str, int] = {}
         self.used: dict[str, int] = {}
         self.taken: Counter[tuple[str, str]] = Counter()
-        """During a recovery a device may count twice."""
+        """How many jobs hold each device. During a recovery that may be two."""
         self.jobs = 0
-        """Those placed here, and others that it is known to have claimed."""
+        """The jobs that were placed here, and others that it is known to have claimed."""
         self.reserver: Fit[T] | None = None
         self.version = 0
 
     def amount(self, name: str, requested: int) -> int:
-        """A device has one holder."""
+        """How much a request takes here. Devices are given whole."""
         whole = isinstance(self.room.offer.get(name), list)
         return ceil(requested / UNIT) * UNIT if whole else requested
 
@@ -59,11 +59,12 @@ class Fit(Limit[T]):
         self.needs_storage = needs_storage
         self.capable: set[Host[T]] = set()
         self.host: Host[T] | None = None
-        """The one that its reserver has reserved."""
+        """The worker that is reserved for its reserver."""
         self.asked = 0
         self._hosts = hosts
         self._heap: list[tuple[tuple[bool, float], int, Host[T]]] = []
-        """Those with room, the tightest first. An entry counts while its version is its host's."""
+        """The workers with room, the tightest first. An entry counts while its version is its
+        host's."""
 
     @property
     def free(self) -> float:
@@ -71,7 +72,7 @@ class Fit(Limit[T]):
 
     @property
     def patience(self) -> int:
-        """Emptying a worker wastes it, so each may first turn its tasks over a few times."""
+        """Longer than other limits': emptying a worker for one task leaves its slots idle."""
         return super().patience + _TURNS * len(self.capable)
 
     def fits(self, ready: ReadyQueue[T], amount: int) -> bool:
@@ -113,7 +114,7 @@ class Fit(Limit[T]):
         self.capable, self._heap = set(), []
 
     def judge(self, host: Host[T]) -> None:
-        """After its offer has changed."""
+        """Work out whether a worker is large enough. Call it when its offer has changed."""
         room = host.room
         serves = room.slots and self.queue in room.queues
         large = all(amount <= host.total.get(name, 0) for name, amount in self.amounts.items())
@@ -123,7 +124,7 @@ class Fit(Limit[T]):
             self.capable.discard(host)
 
     def note(self, host: Host[T]) -> bool:
-        """After anything of it has changed. Tell whether it has room."""
+        """Work out whether a worker has room now, and tell. Call it after any change to it."""
         if host not in self.capable or not (left := self._left(host, host.reserver)):
             return False
         if len(self._heap) > 4 * len(self.capable) + 16:
@@ -133,7 +134,10 @@ class Fit(Limit[T]):
         return True
 
     def _left(self, host: Host[T], reserver: Fit[T] | None) -> tuple[bool, float] | None:
-        """None without room. Else if it has devices that this needs none of, and the share left."""
+        """None if the worker has no room. Otherwise a key by which the best worker sorts first.
+
+        That is whether it has devices which this request does not need, and then the share left.
+        """
         if host.jobs + bool(reserver) >= host.room.slots:
             return None
         kept, share = reserver.amounts if reserver else {}, 0.0
@@ -156,7 +160,8 @@ class Hosts(Generic[T]):
     def __init__(self) -> None:
         self._hosts: dict[str, Host[T]] = {}
         self._followed: dict[Fit[T], None] = {}
-        """Those that are told of each change. Any other reads all hosts when it is next asked."""
+        """The fits that are told of each change. Any other reads all hosts when it is next
+        asked."""
         self._changes = 0
 
     def set_rooms(self, rooms: Mapping[str, Room]) -> None:
@@ -219,7 +224,7 @@ class Hosts(Generic[T]):
         self.changed(host)
 
     def overtaken_at(self, worker: str) -> list[Fit[T]]:
-        """Those with waiters at risk that this worker could serve."""
+        """The fits that this worker could serve, and that have waiters at risk of starving."""
         host = self._hosts[worker]
         return [fit for fit in self._followed if fit.at_risk and host in fit.capable]
 

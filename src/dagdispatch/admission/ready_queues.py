@@ -166,7 +166,7 @@ class Queue(Generic[T]):
         self.used = 0
         self.runs = 0
         self.backfills = Share(0.5)
-        """The half gives a tie to any other run."""
+        """The share of all backfills. It starts at a half, so any other run wins a tie."""
         self.backlogs: OrderedDict[Backlog[T], None] = OrderedDict()
         """Least recently served first."""
         self.urgent: ReadyHeap[T] = []

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from dagdispatch.cli.options import json_option, server_options
+from dagdispatch.cli.options import json_option, open_client, server_options
 from dagdispatch.cli.terminal import INTERRUPTED, say, say_json
 from dagdispatch.errors import UsageError
 from dagdispatch.model.states import CANCELLED, FAILED, QUEUED, RUNNING, SUCCESS
@@ -61,11 +61,10 @@ def backfill(
       dagdispatch backfill nightly --cancel
     """
     from dagdispatch.cli.schedule import say_who_fires
-    from dagdispatch.client.client import Client
 
     if cancel and (max_runs is not None or redo or dry_run):
         raise UsageError("--cancel takes only --from and --to.")
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         if cancel:
             ticks = client.cancel_backfills(name, from_, to)
             text = f"Cancelled {counted(ticks, 'tick')}." if ticks else "No backfill was going on."

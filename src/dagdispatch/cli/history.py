@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dagdispatch.cli.options import json_option, server_options
+from dagdispatch.cli.options import json_option, open_client, server_options
 from dagdispatch.cli.terminal import say, say_json, table
 from dagdispatch.phrases import counted, elapsed
 
@@ -30,9 +30,8 @@ def history(name: str, since: str | None, as_json: bool, url: str | None, namesp
     Example:
       dagdispatch history nightly --since 30d
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         found = client.history(name, since=since)
     if as_json:
         say_json(found)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dagdispatch.cli.options import json_option, server_options
+from dagdispatch.cli.options import json_option, open_client, server_options
 from dagdispatch.cli.terminal import say, say_json, table
 from dagdispatch.errors import UsageError
 from dagdispatch.phrases import amount_of_bytes, duration, some
@@ -27,10 +27,9 @@ def workers(url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch workers --redis-url redis://localhost:6379
     """
-    from dagdispatch.client.client import Client
     from dagdispatch.model.offers import shown, size_of
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         views, queues, leader = client.workers(), client.queues(), client.session.fleet().leader
         storage = client.storage()
     if as_json:
@@ -75,9 +74,8 @@ def locks(url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch locks --json
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         views, now = client.locks(), client.session.channel.now()
     if as_json:
         say_json({"locks": views})
@@ -127,11 +125,10 @@ def cap(
       dagdispatch cap deploy --clear
       dagdispatch cap --budget memory_gb 48
     """
-    from dagdispatch.client.client import Client
 
     if clear and (name is None or limit is not None):
         raise UsageError("--clear takes a NAME and no number: dagdispatch cap NAME --clear.")
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         if name is not None and (clear or limit is not None):
             client.set_cap(name, limit, budget=budget)
         views = [view for view in client.caps() if name in (None, view.name)]
@@ -165,15 +162,13 @@ def doctor(every: bool, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch doctor --redis-url redis://localhost:6379
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         checkup = client.doctor(finished=None if every else 100)
     if as_json:
         say_json({"ok": checkup.ok, **vars(checkup)})
     else:
         for label, lines in (("warning", checkup.warnings), ("violation", checkup.violations)):
-            for line in lines:
-                click.echo(f"{label}: {line}")
+            say(f"{label}: {line}" for line in lines)
         click.echo("The audit holds." if checkup.ok else "The audit does not hold.")
     raise SystemExit(0 if checkup.ok else 1)

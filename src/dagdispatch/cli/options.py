@@ -14,6 +14,7 @@ from dagdispatch.errors import DagDispatchError, UsageError
 from dagdispatch.phrases import printable, quoted
 
 if TYPE_CHECKING:
+    from dagdispatch.client.client import Client
     from dagdispatch.client.handle import RunHandle
     from dagdispatch.session import Session
 
@@ -76,13 +77,11 @@ run_option = click.option(
 
 class _RunId(click.types.StringParamType):
     def get_missing_message(self, param: click.Parameter, ctx: click.Context | None) -> str:
-        from dagdispatch.client.client import Client
-
         rule = "A command that changes a run never guesses which."
         assert ctx is not None
         with (
             suppress(DagDispatchError),
-            Client(ctx.params["url"], ctx.params["namespace"]) as client,
+            open_client(ctx.params["url"], ctx.params["namespace"]) as client,
         ):
             for latest in client.runs(1):
                 which = printable(f"{latest.label}, {latest.state}")
@@ -176,11 +175,16 @@ def probe_options(name: str, what: str) -> Callable[[F], F]:
     return lambda command: port(host(command))
 
 
-def open_run(url: str | None, namespace: str, run_id: str | None) -> RunHandle:
-    """A run, through a client that is closed when the command ends."""
+def open_client(url: str | None, namespace: str) -> Client:
+    """It is imported only now, so that `--help` stays quick."""
     with importing():
         from dagdispatch.client.client import Client
-    return click.get_current_context().with_resource(Client(url, namespace)).run(run_id)
+    return Client(url, namespace)
+
+
+def open_run(url: str | None, namespace: str, run_id: str | None) -> RunHandle:
+    """A run, through a client that is closed when the command ends."""
+    return click.get_current_context().with_resource(open_client(url, namespace)).run(run_id)
 
 
 def shared_session(url: str | None, namespace: str) -> Session:

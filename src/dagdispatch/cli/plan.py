@@ -13,6 +13,7 @@ from dagdispatch.cli.options import (
     exec_option,
     json_option,
     offer_option,
+    open_client,
     open_run,
     param_option,
     server_options,
@@ -83,9 +84,7 @@ def plan(
     offered = offer_with(offer) if offer else None
     made, found = make_plan(prepare(graph, values, goals, exec), workers, offered), None
     if cached:
-        from dagdispatch.client.client import Client
-
-        with Client(url, namespace) as client:
+        with open_client(url, namespace) as client:
             found = client.plan_cached(graph, params=values, goal=goals, exec=exec)
     if as_json:
         more = {} if found is None else {"cache": {id: vars(each) for id, each in found.items()}}

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dagdispatch.cli.options import json_option, param_option, server_options, ship_option
+from dagdispatch.cli.options import (
+    json_option,
+    open_client,
+    param_option,
+    server_options,
+    ship_option,
+)
 from dagdispatch.cli.terminal import say, say_json, table
 
 if TYPE_CHECKING:
@@ -69,13 +75,12 @@ def add(
       dagdispatch schedule add nightly.yaml --cron "30 2 * * mon-fri" -p region=eu
       dagdispatch schedule add report.yaml --after nightly
     """
-    from dagdispatch.client.client import Client
     from dagdispatch.manifest.checker import load
     from dagdispatch.manifest.prepare import parse_params
 
     graph = load(file)
     say(graph.settings.notes, err=True)
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         added = client.schedules.add(
             graph, params=parse_params(params), say=partial(say, err=True), **options
         )
@@ -110,9 +115,8 @@ def list_(url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule list
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         views = client.schedules.all()
     if as_json:
         say_json({"schedules": views})
@@ -150,9 +154,8 @@ def pause(name: str, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule pause nightly
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         view = client.schedules.pause(name)
     say_json(view) if as_json else say(_outlook(view))
 
@@ -168,9 +171,8 @@ def resume(name: str, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule resume nightly
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         view = client.schedules.resume(name)
     say_json(view) if as_json else say(_outlook(view))
 
@@ -186,9 +188,8 @@ def trigger(name: str, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule trigger nightly
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         fired = client.schedules.trigger(name)
     say_json(fired) if as_json else say(str(fired))
     if not fired.run:
@@ -206,9 +207,8 @@ def remove(name: str, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule remove nightly
     """
-    from dagdispatch.client.client import Client
 
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         client.schedules.remove(name)
     if as_json:
         say_json({"removed": name})
@@ -230,12 +230,11 @@ def run(once: bool, url: str | None, namespace: str, as_json: bool) -> None:
     Example:
       dagdispatch schedule run
     """
-    from dagdispatch.client.client import Client
 
     def tell(fired: Fired) -> None:
         say_json(fired) if as_json else say(str(fired))
 
-    with Client(url, namespace) as client, suppress(KeyboardInterrupt):
+    with open_client(url, namespace) as client, suppress(KeyboardInterrupt):
         if not once:
             names = ", ".join(view.name for view in client.schedules.all()) or "none yet"
             click.echo(f"Firing schedules ({names}). Ctrl-C stops.", err=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dagdispatch.cli.options import json_option, open_run, run_option, server_options
+from dagdispatch.cli.options import json_option, open_client, open_run, run_option, server_options
 from dagdispatch.cli.terminal import is_terminal, live, say, say_json, table
 from dagdispatch.phrases import counted, elapsed
 
@@ -124,14 +124,13 @@ def runs(
       dagdispatch runs nightly --state failed --since 7d -p region=eu
     """
     from dagdispatch.cli.rendering import fraction, state_of
-    from dagdispatch.client.client import Client
 
     wanted = {}
     if params:
         from dagdispatch.manifest.prepare import parse_params
 
         wanted = parse_params(params)
-    with Client(url, namespace) as client:
+    with open_client(url, namespace) as client:
         found = client.find_runs(params=wanted, **filters).runs
         notes = [*_late_ticks(client, filters["name"])] if filters["state"] == "late" else []
     rows = [

@@ -12,6 +12,7 @@ from dagdispatch.cli.options import (
     Duration,
     current_env_option,
     json_option,
+    open_client,
     open_run,
     server_options,
     steered_run_option,
@@ -63,12 +64,11 @@ def delete(
       dagdispatch delete --run 3f2a
       dagdispatch delete --older-than 2d
     """
-    from dagdispatch.client.client import Client
 
     if (run_id is not None) + (older_than is not None) + cache != 1:
         raise UsageError("Give either --run ID or --older-than DURATION, or else --cache.")
     if cache:
-        with Client(url, namespace) as client:
+        with open_client(url, namespace) as client:
             client.delete_cache()
         say(json.dumps({"deleted": []}) if as_json else "Deleted the cache.")
         return
@@ -76,7 +76,7 @@ def delete(
         (run := open_run(url, namespace, run_id)).delete()
         deleted = [run.id]
     else:
-        with Client(url, namespace) as client:
+        with open_client(url, namespace) as client:
             deleted = client.delete_runs(older_than)
     if as_json:
         say_json({"deleted": deleted})

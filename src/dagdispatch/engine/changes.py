@@ -43,11 +43,11 @@ class NewJob(NamedTuple):
     cleans_up: bool
     """It starts even after a cancel."""
     views: dict[str, str]
-    """Those of its attempts that are not empty."""
+    """By task, the view that its attempt gets, unless that is empty."""
     upstream: dict[str, str]
-    """For each of its tasks that needs a fingerprint: those of all that it depends on."""
+    """For each of its tasks that needs a fingerprint: a digest of those of its dependencies."""
     fresh: list[str]
-    """Those of them that are not to be taken from the cache."""
+    """Its tasks that must run even if the cache has them."""
     seconds: float = 0.0
     """How long a batch is expected to take."""
 
@@ -58,7 +58,7 @@ class Outline(NamedTuple):
     tasks: list[str]
     """Its failures, its first tasks, and a few of each matrix and expansion."""
     passed: list[str]
-    """The `inOrder` tasks that let the next tick's go."""
+    """If it did not succeed: its `inOrder` tasks whose next tick's task may go ahead."""
 
 
 @dataclass(slots=True)
@@ -78,7 +78,7 @@ class Changes:
     ended: dict[str, Digest] = field(default_factory=dict)
     """The runs that the engine has let go of."""
     outlines: dict[str, Outline] = field(default_factory=dict)
-    """Of the same runs."""
+    """An outline of each run in `ended`."""
     order_moved: bool = False
     """An `inOrder` task has begun to wait, or may no longer have to."""
     waited: list[float] = field(default_factory=list)

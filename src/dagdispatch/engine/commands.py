@@ -148,7 +148,7 @@ def _require_unfinished(run: Run) -> None:
 
 
 def _refuse_overruling(node: Node, live: LiveJob | None, state: str, result: str | None) -> None:
-    """Of two people who answer for one external task, the first stands."""
+    """Refuse a second answer for an external task that is claimed or decided."""
     if live:
         raise RefusedError(
             f"{quoted(node.id)} is claimed by {live.worker}. Give that claim's --token, or "
@@ -189,7 +189,10 @@ def _was_ruled_out(node: Node) -> bool:
 
 
 def _mark_finished(run: Run, node: Node, state: str, result: str | None) -> None:
-    """A cancel stands until `retry`, but a failure that was put right stops the run no longer."""
+    """Overrule a task that has ended, and begin to reset what follows it.
+
+    A cancelled run stays so until `retry`. A run that this task's failure stopped goes on.
+    """
     before, now, reset = run.header, run.context.now, Reset([], after=[node.id])
     header = before._replace(reset=reset, ended=None, resets=before.resets + 1)
     if before.ended is None:
@@ -303,7 +306,10 @@ def _reset_one(run: Run, node: Node, *, asked: bool, replaced: bool) -> None:
 
 
 def _most_attempts(owner: Node) -> int:
-    """Its next members count on from here, so that their output does not replace the old."""
+    """The most attempts of a task or its members.
+
+    Its next members count on from there, so that their output does not replace the old.
+    """
     nodes = [owner]
     for node in nodes:
         if node.members:

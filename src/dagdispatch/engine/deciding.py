@@ -108,7 +108,7 @@ def resolve(run: Run, node: Node, result: Callable[[str], Any]) -> Slices | None
 
 
 def _has_to_wait(run: Run, node: Node) -> bool:
-    """For its `delay`, and then for its turn. It holds nothing meanwhile."""
+    """Whether it must wait for its `delay`, or then for its turn. It holds nothing meanwhile."""
     task, notes, now = node.policy.task, node.notes, run.context.now
     ready = now if notes.ready_at is None else notes.ready_at
     if task.delay and (until := ready + task.delay) > now:
@@ -123,7 +123,10 @@ def _has_to_wait(run: Run, node: Node) -> bool:
 
 
 def _expand(run: Run, owner: Node, rows: Iterator[Row]) -> Slices:
-    """Add what `owner` stands for. Its note comes last: without that, they are orphans."""
+    """Add the members of `owner`, a page at a time.
+
+    Its own note is stored last. If this is cut off, members without that note are dropped.
+    """
     owner.members = group = Group(run.id, owner)
     try:
         for page in _encoded(run, rows):
@@ -189,7 +192,7 @@ def sort(run: Run, group: Group) -> Slices:
 
 
 def make_ready(run: Run, node: Node) -> None:
-    """A task may go ahead: its rule and its `when` hold. Raises `PluginError`."""
+    """Hand a task whose rule and `when` hold to admission. Raises `PluginError`."""
     policy, context = node.policy, run.context
     if run.header.forgotten and node.attempts < run.header.forgotten.get(node.id, 0):
         node.attempts = run.header.forgotten[node.id]

@@ -105,7 +105,7 @@ class Engine:
         self._admission.set_slots(slots)
 
     def set_rooms(self, rooms: Mapping[str, Room]) -> None:
-        """By worker."""
+        """What each worker has for placed jobs, by its name."""
         self._admission.hosts.set_rooms(rooms)
 
     def set_ceilings(self, ceilings: Mapping[tuple[str, str], float]) -> None:
@@ -140,7 +140,8 @@ class Engine:
         self._context.timers.set(("cool", (token, category)), until)
 
     def claimed(self, token: str, worker: str, when: float, *, for_sure: bool = False) -> None:
-        """A quick job's claim is not announced, and so is noted only `for_sure`."""
+        """A worker has claimed a job. For a quick job that counts only if it is known
+        `for_sure`."""
         if live := self._jobs.get(token):
             when = min(max(when, live.job.issued), self.now)
             jobs.claim_job(self._runs[live.job.run], live, worker, when)
@@ -174,7 +175,10 @@ class Engine:
         return answer
 
     def check_seen(self, run: str, seen: str, tasks: Sequence[str]) -> None:
-        """Not through `obey`, which would drop the work that a repeated command waited for."""
+        """Refuse a command if the run is no longer as `seen`.
+
+        It bypasses `obey`, which would drop the long work that a repeated command has waited for.
+        """
         commands.check_seen(self._runs[run], seen, tasks)
 
     def claim(self, run: str, most: int, claimer: str, lease: float | None) -> list[Claim]:
@@ -201,7 +205,7 @@ class Engine:
         return job.run in self._runs and jobs.adopt(self._runs[job.run], job)
 
     def count_start(self, job: ForgottenJob) -> None:
-        """Of a forgotten job, whether or not it was adopted."""
+        """Count a forgotten job's fences and its rate's starts, whether or not it was adopted."""
         context = self._context
         context.fence = max(context.fence, job.fence + len(job.attempts) - 1)
         if job.rate and ("cool", (job.token, job.rate[0])) not in context.timers:
@@ -212,7 +216,8 @@ class Engine:
                 self.restore_start(*start)
 
     def forbid(self, run_id: str, attempts: Mapping[str, int]) -> None:
-        """These attempts have begun, and were not adopted. Their tasks fail in their turn."""
+        """Note attempts that began and were not adopted. Each such task fails when it is next
+        ready."""
         run = self._runs[run_id]
         run.set_header(run.header._replace(forgotten={**run.header.forgotten, **attempts}))
 
@@ -230,7 +235,7 @@ class Engine:
             run.stir()
 
     def give_turn(self, run_id: str, task: str) -> None:
-        """To one of those that are `behind`."""
+        """Let a task that is `behind` go ahead."""
         run = self._runs[run_id]
         run.in_turn.add(node := run.nodes[task])
         run.annotate(node, node.notes._replace(lacked="order"))

@@ -20,18 +20,25 @@ _digest_again = lru_cache(256)(_digest)
 
 
 def _sum_for(node: Node, unique: object) -> tuple[object, ...]:
-    """A dependency without a fingerprint was run by an earlier version, and could be anything."""
+    """The sum of its dependencies' fingerprints, with `unique` added if one has none.
+
+    Such a dependency was run by an earlier version, and could have made anything.
+    """
     count, total = (node.upstream.count, node.upstream.total) if node.upstream else (0, 0)
     return total, count == node.dependencies - node.unfinished or str(unique)
 
 
 def for_attempt(node: Node, fence: int) -> str:
-    """All that it depends on, and that the groups which it is in do."""
+    """A digest of the fingerprints of its dependencies, and of those of the groups that it is
+    in."""
     return _digest_again(*[_sum_for(each, fence) for each in node.lineage()])
 
 
 def finished(node: Node, record: Record, result: str | None) -> Notes:
-    """`record.notes.fingerprint` is what a worker says that the attempt made, if one did."""
+    """The notes of a task that has ended, with its whole fingerprint.
+
+    `record.notes.fingerprint` is what a worker says that the attempt made, if one ran it.
+    """
     notes, made = record.notes, record.notes.fingerprint
     worked = node.policy.acts and not (node.policy.task.external or node.policy.expands)
     if notes.how == "marked" or record.queued is None:
@@ -45,6 +52,7 @@ def finished(node: Node, record: Record, result: str | None) -> Notes:
 
 
 def pass_on(node: Node) -> None:
+    """Add a finished task's fingerprint to the sums of its consumers and its group."""
     if not ((owner := node.group.owner) or node.dependents):
         return
     name = node.id.removeprefix(owner.id).removeprefix("/") if owner else node.id

@@ -176,7 +176,7 @@ def time_out(run: Run, node: Node) -> None:
 
 
 def _is_in_admission(run: Run, node: Node) -> bool:
-    """A polled task that is still on its way to admission is found overdue there."""
+    """A polled task that is not there yet is found overdue by `make_ready` instead."""
     return node.decided and node not in run.unresolved
 
 
@@ -218,7 +218,7 @@ def _start(run: Run, live: LiveJob, node: Node, worker: str, when: float) -> Non
 
 
 def _start_rate(run: Run, live: LiveJob, when: float, begun: int) -> None:
-    """Begin the period for which a rate counts the tasks that have `begun`. No others will."""
+    """Begin the period in which a rate counts the `begun` tasks. Give back the others' starts."""
     job = live.job
     category, until = job.demand.category or "", when + job.period
     amend(run, live, job._replace(period=0.0))
@@ -361,7 +361,7 @@ def _conclude(run: Run, node: Node, ending: str, detail: Detail, record: Record)
 
 
 def _ask_later(run: Run, node: Node, record: Record) -> None:
-    """That spends no attempt."""
+    """Have a polled task asked again. A "not yet" spends no attempt."""
     context, first = run.context, node.id not in run.polling and not node.notes.due
     notes = polls.waiting(node, record.started or context.now, context.now)
     context.timers.cancel(("time out", node))

@@ -45,6 +45,8 @@ def with_rank(order: int, rank: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """How a task is scheduled. All the tasks of a run that are scheduled alike share one."""
+
     task: Task
     """Stands for every task that shares this policy; it has only the keys for scheduling."""
     demand: Demand
@@ -62,7 +64,7 @@ class Policy:
     """About how many `MOVE_BYTES` its definition takes."""
     fingerprinted: bool
     source: str | None
-    """If so, the task whose result gives its items."""
+    """For a `forEach` over a result: the task that gives its items."""
 
 
 _SCHEDULING: Final = keys_with(scheduling=True)
@@ -71,7 +73,9 @@ _SHAPE_A_POLICY: Final = _SCHEDULING | {"estimate", "for_each", "graph", "cache"
 
 @lru_cache(256)
 def _shaping(*keys: str) -> tuple[tuple[str, ...], Callable[[Any], Any], bool]:
-    """Those for scheduling, what reads their values, and whether nothing else shapes the policy."""
+    """For a task with these keys: its scheduling keys, a function that reads their values, and
+    whether nothing else shapes its policy.
+    """
     names = tuple(key for key in keys if key in _SCHEDULING)
     is_simple = (_SHAPE_A_POLICY - _SCHEDULING).isdisjoint(keys)
     return names, itemgetter(*names) if names else bool, is_simple
@@ -191,7 +195,7 @@ class Node:
         self.basis = 0
         """The sum of the stamps of the dependencies that have ended."""
         self.views: set[str] | None = None
-        """Those of the dependencies that have ended."""
+        """The views of the dependencies that have ended."""
         self.upstream: Upstream | None = None
         self.ready = 0.0
         """When it was last handed to admission."""
@@ -214,7 +218,7 @@ class Node:
             node = node.group.owner
 
     def whole_basis(self) -> int:
-        """A member also rests on what its group does."""
+        """Its basis, plus that of each group that it is a member of."""
         owner = self.group.owner
         return (self.basis + owner.whole_basis() if owner else self.basis) % STAMPS
 
@@ -258,9 +262,9 @@ class Group:
         self.stamp = 0
         """The sum of the stamps of the members that have ended."""
         self.fingerprint = 0
-        """The same of their fingerprints."""
+        """The sum of their fingerprints."""
         self.views: set[str] = set()
-        """Those of the ordinary members that have ended."""
+        """The views of the ordinary members that have ended."""
 
     def count_finished(self, node: Node) -> None:
         self.unfinished -= 1

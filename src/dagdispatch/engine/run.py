@@ -66,7 +66,10 @@ def pages(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def _sources_first(finished: list[Node]) -> Iterator[Node]:
-    """A stamp that is made of others must follow them. Propagate each task before the next."""
+    """Order finished tasks so that one whose stamp is made of others' comes after them.
+
+    The caller must propagate each task before it takes the next.
+    """
 
     def is_complete(node: Node) -> bool:
         return not (node.unfinished or (node.members and node.members.unfinished))
@@ -130,7 +133,7 @@ class Run:
         self.behind: dict[Node, None] = {}
         """`inOrder` tasks that wait for the previous tick."""
         self.in_turn: set[Node] = set()
-        """Those that no longer do."""
+        """`inOrder` tasks whose turn has come."""
         self.polling: set[str] = set()
         """Tasks that have said "not yet"."""
         self.failures: dict[str, None] = {}
@@ -282,12 +285,13 @@ class Run:
             self.fail_fast(node)
 
     def with_fingerprint(self, node: Node, record: Record) -> Notes:
-        """Of a task that is about to be finished. Its result is among the changes."""
+        """The notes, with a fingerprint, of a task that is ending. Its result is among the
+        changes."""
         result = self.context.changes_of(self.id).results.get(node.id)
         return fingerprints.finished(node, record, result)
 
     def drop_changes(self) -> None:
-        """Those that `views` was told to discard."""
+        """Drop from later views the changes that `views` was told to discard."""
         if (dropped := self.views.dropping(self.header.dropped)) != self.header.dropped:
             self.set_header(self.header._replace(dropped=dropped))
 
@@ -321,12 +325,13 @@ class Run:
             self.stop_if_unwanted(live)
 
     def stop_if_unwanted(self, live: LiveJob) -> None:
-        """A mark on one task of a batch stops nothing, for its worker may be at another."""
+        """Stop a job if none of its tasks is wanted. In a batch, its worker may be at any of
+        them."""
         if all(self.halts(node) or node.notes.marking for node in self.nodes_of(live)):
             self.stop_job(live)
 
     def stop_job(self, live: LiveJob) -> None:
-        """Its limits stay held until its worker confirms, or is lost."""
+        """Ask for a job to stop. It holds its limits until its worker confirms, or is lost."""
         live.stopping = True
         external = live.job.demand.queue == EXTERNAL
         self.context.changes.stops[live.job.token] = None if external else live.worker

@@ -16,7 +16,8 @@ class Views:
         self._to_drop: list[str] = []
 
     def forget(self) -> None:
-        """Before each finished task is passed on again."""
+        """Forget who last held each mutex. Call it before every finished task is passed on
+        again."""
         self._last_holders = {}
 
     def for_attempt(self, node: Node, dropped: str) -> str:
@@ -46,7 +47,7 @@ class Views:
         return notes._replace(view=joined(views, self._new))
 
     def pass_on(self, node: Node) -> None:
-        """Of a finished task that has a view."""
+        """Give a finished task's view to its consumers, its group and its mutexes' next holders."""
         self.used, view, turn = True, node.notes.view, node.notes.turn
         for consumer in node.dependents:
             consumer.views = consumer.views or set()
@@ -58,7 +59,7 @@ class Views:
             self._last_holders[name] = max(self._last_holders.get(name, (0, "")), (turn, view))
 
     def discard(self, node: Node) -> None:
-        """Its changes are to count no longer, though later holders of its mutexes saw them."""
+        """Have a task's changes dropped, also for later holders of its mutexes that saw them."""
         if node.notes.changes:
             self._to_drop.append(node.notes.view)
 
@@ -72,7 +73,7 @@ class Views:
         return self._context.changes_of(self._run).layers
 
     def _inherited(self, node: Node) -> str:
-        """From its dependencies and those of its group; for a `finally` task, from all others."""
+        """The view from its dependencies and its groups'; for a `finally` task, from all others."""
         views: list[str] = []
         for each in node.lineage():
             views += self._collapsed(each.views or set())
@@ -81,7 +82,7 @@ class Views:
         return joined(views, self._new)
 
     def _collapsed(self, views: set[str]) -> set[str]:
-        """So that a fan-out after a fan-in joins them once."""
+        """Replace these views by their join, so that a fan-out after a fan-in joins them once."""
         if len(views) > 1:
             one = joined(views, self._new)
             views.clear()

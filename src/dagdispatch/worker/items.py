@@ -10,7 +10,7 @@ from dagdispatch.model.task import Task
 
 _MOST_LISTS: Final = 3
 _lists: dict[Hashable, list[bytes]] = {}
-"""So that a process loads a long list once, and yet no two tasks share an item."""
+"""The last list, with each item pickled. So it is loaded once, and each task gets a copy."""
 
 
 def own_values(

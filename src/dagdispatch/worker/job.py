@@ -76,7 +76,8 @@ class RunningJob:
         self.devices = payload.devices
         self.is_tiny = payload.quick
         self.has_references = _OPENING in raw or payload.devices is not None
-        """Or its requests add variables."""
+        """Whether its tasks must be expanded: for references, or for the variables of
+        `requests`."""
         self.run = payload.run
         self._token = payload.token
         self.fence = payload.fence
@@ -101,7 +102,10 @@ class RunningJob:
         return Results(self._requests, self.run, self.site)
 
     def ask(self, question: Callable[..., T], *args: object) -> T:
-        """Wait out an outage and a recovery. The supervisor ends the wait if the task must stop."""
+        """Put a question to the server, waiting out an outage and the recovery after it.
+
+        If the task must stop meanwhile, the supervisor ends the wait.
+        """
         self.timing(on=False)
         try:
             while True:
@@ -178,7 +182,7 @@ class RunningJob:
 
     @cached_property
     def _small_results(self) -> dict[str, bytes]:
-        """Those of all its attempts' dependencies, in one round trip."""
+        """The results of all its attempts' dependencies that are small, read in one round trip."""
         needs = (decode_task(each.row).depends_on for each in self.attempts if each.small_inputs)
         tasks = [*{id for each in needs if len(each) <= _MOST_FETCHED_AHEAD for id in each}]
         self.reader.rewrite = self.results.localized

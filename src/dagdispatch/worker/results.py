@@ -24,7 +24,7 @@ from dagdispatch.worker.relay import Requests
 
 _INLINE_PICKLE: Final = 64 << 10
 _A_SLOTS_PATH: Final = re.compile(SLOTS_FOLDER.encode())
-"""A `Path` is pickled a name at a time."""
+"""What to look for in a pickle. A `Path` is pickled a name at a time, so it is one name."""
 _SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 _encode: Final = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=json_form
@@ -105,7 +105,10 @@ class _Sink:
 
 
 class Results:
-    """One job's. A result may be the path of a file, and that path may differ between slots."""
+    """Packs and loads the results of one job.
+
+    A result may hold the path of the slot's folder, which may differ between slots.
+    """
 
     def __init__(self, requests: Requests, run: str, site: Site | None) -> None:
         self._requests = requests
@@ -186,6 +189,9 @@ class Results:
         return {"size": sinks[-1].size, **form}
 
     def _mention_paths(self) -> None:
-        """A pickle cannot be rewritten. With this file, whoever reads it runs at the same path."""
+        """Write the slot's paths into a file, so that later tasks run at those paths too.
+
+        That is for a pickle that holds them, since a pickle cannot be rewritten.
+        """
         text = os.fsencode("\n".join(self._paths))
         Path(self._paths[0], RUN_DIR, f".path-{sha256(text).hexdigest()[:8]}").write_bytes(text)
