@@ -1,4 +1,4 @@
-"""How large a graph may be. docs/graph-file.md states each of these."""
+"""How large a graph may be. docs/limits.md states each of these."""
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_DEPTH = 64

@@ -151,7 +151,7 @@ class TaskView:
 
 @dataclass(frozen=True)
 class Reason:
-    """One reason why a task waits, or ended as it did. docs/python.md lists the kinds."""
+    """One reason why a task waits, or ended as it did. docs/command-line.md has the kinds."""
 
     kind: str
     text: str
