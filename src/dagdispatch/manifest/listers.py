@@ -14,8 +14,9 @@ from dagdispatch.phrases import quoted
 
 LISTS: Final = "dagdispatch.worker.listing:"
 """How the `call` of such a task begins."""
-_TAKEN_OVER: Final = ("depends_on", "trigger", "when")
-_SHARED: Final = ("finally_", "completed", "allow_failure", "cwd", "weight", "matrix")
+_TAKEN_OVER: Final = ("depends_on", "trigger", "delay", "when")
+_SUFFIX: Final = ":items"
+_SHARED: Final = ("finally_", "in_order", "completed", "allow_failure", "cwd", "weight", "matrix")
 
 
 def with_listers(graph: Graph, report: ProblemReport) -> Graph:
@@ -29,6 +30,11 @@ def with_listers(graph: Graph, report: ProblemReport) -> Graph:
     return graph.with_settings(replace(graph.settings, children=inner)) if inner else graph
 
 
+def lists_for(task: Task) -> str | None:
+    """The id of the `forEach` task whose items this one lists, if it is such a task."""
+    return task.id.removesuffix(_SUFFIX) if (task.call or "").startswith(LISTS) else None
+
+
 def _listed(
     graph: Graph, folder: str, children: Mapping[str, Graph], report: ProblemReport
 ) -> Graph:
@@ -39,7 +45,7 @@ def _listed(
     def split(task: Task) -> Iterator[Task]:
         if not isinstance(task.for_each, Mapping):
             yield task
-        elif (id := f"{task.id}:items") in graph:
+        elif (id := task.id + _SUFFIX) in graph:
             message = f"task {quoted(id)} has the id of the one that lists {quoted(task.id)}"
             raise report.fatal("duplicate_id", message, "Rename one of the two.")
         else:

@@ -132,8 +132,8 @@ class Row(NamedTuple):
     @property
     def needs(self) -> Sequence[str]:
         """The dependencies that its rule counts. An item's had ended before the item existed."""
-        names = self.task.depends_on
-        return names if self.group is None else [n for n in names if n.startswith(f"{self.group}/")]
+        is_item = self.group is not None and not self.task.id.startswith(f"{self.group}/")
+        return () if is_item else self.task.depends_on
 
 
 def members_note(owner: Task, members: Sequence[str]) -> int | tuple[str, ...]:

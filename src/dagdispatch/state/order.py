@@ -5,6 +5,7 @@ from functools import cache
 from itertools import count
 from typing import Final, Literal, NamedTuple
 
+from dagdispatch.manifest.listers import lists_for
 from dagdispatch.model.records import possible_owners
 from dagdispatch.model.rules import counts_as
 from dagdispatch.model.states import FINISHED, PAUSED, PENDING, RUNNING, SKIPPED, SUCCESS
@@ -47,9 +48,15 @@ class Order:
     def holdups(self, info: RunInfo, tasks: Sequence[str]) -> dict[str, Holdup]:
         """What each of these tasks waits for. One whose turn has come is left out.
 
-        Where the previous tick skipped a task, it looks further back, but only for what has not
-        ended.
+        One that lists a `forEach`'s files waits as that does, since earlier items may change them.
         """
+        rows = self._runs.rows(info.id, [task for task in tasks if ":" in task])
+        named = {task: (task in rows and lists_for(rows[task].task)) or task for task in tasks}
+        found = self._holdups(info, [*dict.fromkeys(named.values())])
+        return {task: found[name] for task, name in named.items() if name in found}
+
+    def _holdups(self, info: RunInfo, tasks: Sequence[str]) -> dict[str, Holdup]:
+        """Where the previous tick skipped a task, look further back for one that has not ended."""
         found, origin = dict[str, Holdup](), info.origin
         name, tick = (origin.schedule, origin.previous) if origin else ("", None)
         for skips in count():
