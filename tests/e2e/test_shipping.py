@@ -91,7 +91,7 @@ def test_a_conflict_fails_the_task_that_would_see_both_before_it_starts(far, tmp
     assert text(run, "join") == ""
     note, *seen = text(run, "narrow").splitlines()
     assert '"cache" (by a, b)' in note
-    assert seen == ["same", "d", "graph.yaml", "same"]
+    assert seen == ["same", "graph.yaml", "same"]
     note, *seen = text(run, "last").splitlines()
     assert '"out" (by a, b)' in note
     assert seen == ["graph.yaml", "same"]
@@ -264,7 +264,8 @@ def test_links_lead_no_write_out_of_a_slots_folder_or_the_pulled_one(far, tmp_pa
     graph = f"""
         tasks:
           link: {{run: 'rm -r d; ln -s {outside} d; ln -sf {outside}/precious f'}}
-          write: {{run: 'echo x > d/precious; echo x > f', dependsOn: link, inputs: []}}
+          unkept: {{run: 'rm -r d; ln -s {outside} d; ln -sf {outside}/precious f', outputs: []}}
+          write: {{run: 'echo x > d/precious; echo x > f', dependsOn: unkept}}
           plain: {{run: 'echo y > d/precious; echo y > f; cat d/precious', forEach: [1, 2, 3, 4]}}
           wreck: {{run: 'cd ..; rm -r work; ln -s {outside} work', allowFailure: true}}
           after: {{run: 'cat f', dependsOn: wreck, forEach: [1, 2, 3, 4]}}
@@ -361,6 +362,17 @@ def test_inputs_and_outputs_reach_through_links(far, tmp_path):
           c: {dependsOn: [a, b], run: 'cat current/x out/r; ls v1', inputs: [current/x, out/r]}
     """
     assert text(far.finish(tmp_path, graph), "c").split() == ["new", "r", "x"]
+
+
+def test_inputs_leave_no_outdated_file_of_the_snapshot(far, tmp_path):
+    graph = """
+        tasks:
+          a: {run: 'echo new > edited; rm gone; echo a > both; touch added'}
+          b: {run: 'echo b > both'}
+          narrow: {dependsOn: [a, b], inputs: [], run: 'cat edited; ls'}
+    """
+    run = far.finish(tmp_path, graph, dict.fromkeys(("edited", "gone", "both"), "old"))
+    assert run.logs("narrow") == b"new\nedited\ngraph.yaml\n"
 
 
 def test_a_task_cannot_replace_a_change_that_its_inputs_left_out(far, tmp_path):

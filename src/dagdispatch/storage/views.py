@@ -219,6 +219,12 @@ def contents(snapshot: Tree, changes: Changes, wanted: Wanted | None = None) -> 
         links = {p: e.content for p, e in entries.items() if e.kind == LINK}
         links |= {p: e.content for p in versions for e in versions[p].values() if e.kind == LINK}
         paths = wanted(versions, links) & versions.keys()
+        for path in (versions.keys() & entries.keys()) - paths:  # The snapshot's is out of date.
+            entry, *others = versions[path].values()
+            if all(map(entry.is_like, others)):
+                paths.add(path)
+            elif entries[path].kind != FOLDER:
+                del entries[path]
         paths |= {folder for path in paths for folder in parents(path) if folder in versions}
         found.unfetched = versions.keys() - paths
         found.unseen = {*found.unfetched}
