@@ -1,8 +1,9 @@
-"""What a `forEach` waits for, before it has its items."""
+"""What a `forEach` and an `inOrder` task wait for, also where ids only look like members'."""
 
 import pytest
 
 from dagdispatch import Graph
+from dagdispatch.state.runs import Runs
 from tests.e2e.test_backfills import NEW_YEAR, add, held_up
 from tests.support.fleet import Fleet
 from tests.support.pipelines import giving
@@ -47,3 +48,36 @@ def test_files_are_listed_only_once_the_previous_tick_has_dealt_with_its_own(fle
     (tmp_path / "go").touch()
     assert backfill.wait(60).succeeded
     assert fleet.client.run("inbox@2002").result("load:items") == ["in/b"]
+
+
+def test_a_mark_waits_for_no_group_that_its_task_is_only_named_after(fleet):
+    graph = Graph().add_node("deploy/approve", external=True)
+    run = fleet.client.submit(
+        graph.add_node("deploy", for_each=[1], depends_on="deploy/approve", run="true")
+    )
+    run.mark("deploy/approve", "success", wait=60)
+    assert run.wait(60).state == "success"
+
+
+def test_a_failure_holds_up_the_next_tick_whatever_a_like_named_task_tolerates(fleet):
+    graph = Graph("regions").add_node("load", for_each=[1], allow_failure=True, run="true")
+    add(fleet, graph.add_node("load/eu", in_order=True, run="false"), NEW_YEAR)
+    backfill = fleet.client.backfill("regions", "2001-01-01", "2002-01-01", max_runs=2)
+    held_up(fleet, "regions@2002", "where it failed", "load/eu")
+    backfill.cancel()
+
+
+def test_a_failed_tick_that_is_deleted_while_it_is_read_still_holds_up_the_next(fleet, monkeypatch):
+    add(fleet, Graph("deleted").add_node("publish", in_order=True, run="false"), NEW_YEAR)
+    backfill = fleet.client.backfill("deleted", "2001-01-01", "2002-01-01")
+    held_up(fleet, "deleted@2002", "where it failed")
+    first, rows = fleet.client.run("deleted@2001").id, Runs.rows
+
+    def after_deleting(runs, run, tasks):
+        if run == first:
+            runs.delete(run)
+        return rows(runs, run, tasks)
+
+    monkeypatch.setattr(Runs, "rows", after_deleting)
+    assert "failed and is not kept" in str(fleet.client.run("deleted@2002").why("publish"))
+    backfill.cancel()

@@ -65,6 +65,8 @@ def _is_ready(session: Session, run: str, task: str) -> bool:
 
 def _may_yet_appear(tasks: Tasks, task: str) -> bool:
     """It would be a member of a `forEach` or `graph` task that has not expanded."""
+    if any(view.group is None for view in tasks.some([task])):
+        return False
     owners = tasks.some(possible_owners(task))
     return any(
         owner.state == PENDING and owner.notes.members is None

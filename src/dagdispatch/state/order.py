@@ -13,7 +13,7 @@ from dagdispatch.state.channel import Channel
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.runs import Runs
 from dagdispatch.state.schedules import LIVE, Schedules
-from dagdispatch.state.stored import RunInfo
+from dagdispatch.state.stored import Origin, RunInfo
 from dagdispatch.state.ticks import TickRecord, basis_of
 
 _MOST_SKIPS: Final = 100
@@ -70,21 +70,30 @@ class Order:
                 holdups, tick = dict.fromkeys(tasks, coming), None
             elif not (record and record.take):
                 holdups, tick = {}, self._live_before(name, tick) if record else None
-            elif summaries := self._runs.summaries([record.run] if record.run else []):
-                states = self._states(summaries[0].info.id, tasks)
+            elif record.run and (kept := self._kept(record.run, tasks)):
+                states, origin = kept
                 holdups = {
                     task: Holdup(tick, "task", state, record.run, standing)
                     for task, (standing, state) in states.items()
                     if state not in (SUCCESS, SKIPPED)
                 }
                 tasks = [task for task, (_, state) in states.items() if state == SKIPPED]
-                tick = origin.previous if (origin := summaries[0].info.origin) else None
+                tick = origin.previous if origin else None
             else:
                 passed = {*(record.ending.passed if record.ending else ())}
                 stuck = [task for task in tasks if record.state != SUCCESS and task not in passed]
                 holdups, tick = dict.fromkeys(stuck, Holdup(tick, "gone", record.state)), None
             found |= {t: h for t, h in holdups.items() if not (skips and h.state in FINISHED)}
         return found
+
+    def _kept(
+        self, run: str, tasks: Sequence[str]
+    ) -> tuple[dict[str, tuple[str, str]], Origin | None] | None:
+        """The tasks' `_states` in a run, and its origin. None if the run has been deleted."""
+        states = self._states(run, tasks)
+        # Read this last. In a run that was deleted meanwhile, every task would seem skipped.
+        summaries = self._runs.summaries([run])
+        return (states, summaries[0].info.origin) if summaries else None
 
     def _live_before(self, name: str, tick: int) -> int | None:
         """The latest live tick before this one whose run may not have ended."""
@@ -101,12 +110,18 @@ class Order:
         rows = self._runs.rows(run, [*{each for line in lines.values() for each in line}])
         records = dict(zip(rows, self._runs.reader.records(run, [*rows]), strict=True))
         states = {}
-        for task, line in lines.items():
-            nearest = next((each for each in line if each in rows), None)
+        for task, ids in lines.items():
+            # An id such as `load/eu` may be a submitted task's own, beside a task `load`.
+            is_member = task not in rows or rows[task].group is not None
+            owners = [
+                each for each in ids[1:] if is_member and each in rows and rows[each].task.expands
+            ]
+            line = [task, *owners] if task in rows else owners
+            nearest = next(iter(line), None)
             if nearest is None or (nearest != task and records[nearest].notes.members is not None):
                 states[task] = task, SKIPPED
             else:
-                tolerated = any(rows[each].task.allow_failure for each in line if each in rows)
+                tolerated = any(rows[each].task.allow_failure for each in line)
                 states[task] = nearest, counts_as(records[nearest].state, tolerated)
         return states
 
