@@ -94,7 +94,7 @@ class Session:
         return False
 
     def summon_dispatcher(self) -> None:
-        """A shared server's are its operator's to run."""
+        """See that a dispatcher is running. On a shared server that is the operator's job."""
 
     def prepare_to_write(self) -> None:
         """Refuse a server that is unfit."""
@@ -141,7 +141,7 @@ class Session:
         return False
 
     def await_exit_handlers(self, run: str) -> None:
-        """Of a run that has ended, if this process hosts it."""
+        """Wait for the exit handlers of an ended run's calls, if this process hosts the run."""
 
     def command(self, *words: str) -> str:
         """A command to paste into this shell. It reaches the same server, and shows no password."""
@@ -171,7 +171,7 @@ class Session:
         return self.patiently(lambda: self.runs.await_ending(run, seconds), until)
 
     def remove_files(self, run: str) -> None:
-        """Of a run that was deleted. On a shared server, workers see to that."""
+        """Remove the files of a run that was deleted. On a shared server, workers see to that."""
 
     def close(self) -> None:
         self._local = threading.local()

@@ -118,7 +118,7 @@ class Scene:
         self.record("waiter", "queued")
 
     def spare_job(self):
-        self.redis.rpush(self.keys.offers("default"), "dagdispatch-spare")
+        self.redis.rpush(self.keys.claimable("default"), "dagdispatch-spare")
         self.redis.hset(self.keys.rq.job("spare"), "assignment", "[]")
 
     def finish_all(self):

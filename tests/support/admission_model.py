@@ -40,7 +40,7 @@ class Ledger:
     def offer(self, share, demand, order=None, **keys):
         offer = Offer(share, demand, next(self._orders) if order is None else order, **keys)
         self.waiting.append(offer)
-        self.admission.offer(share, demand, offer, offer.order, offer.weight)
+        self.admission.add(share, demand, offer, offer.order, offer.weight)
 
     def admit(self, only=None):
         """Yield the first offer of each grant."""

@@ -37,7 +37,7 @@ class Desk:
         self.channel.call(
             ("HSET", keys.jobs, token, "{}"),
             *keys.rq.enqueue(token, "default", keys.run("run").meta, "plain", job, listed=True),
-            ("RPUSH", keys.offers("default"), JOB_PREFIX + token),
+            ("RPUSH", keys.claimable("default"), JOB_PREFIX + token),
             ("RPUSH", keys.wake("default"), ""),
         )
         return token

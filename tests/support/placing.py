@@ -30,7 +30,7 @@ class Pool:
     def add(self, name, seconds, run="run", mutexes=(), **requests):
         queues = self._runs.setdefault(run, RunQueues(Limits()))
         demand = Demand(mutexes=mutexes, requests=tuple(sorted(requests.items())))
-        self.admission.offer(queues, demand, (name, seconds), next(self._order), 0)
+        self.admission.add(queues, demand, (name, seconds), next(self._order), 0)
 
     def admit(self):
         for allocation in self.admission.admit():

@@ -135,7 +135,7 @@ def calls_to_drain(size, runs, demand_of):
     sys.setprofile(lambda _frame, event, _arg: calls.__setitem__(event, calls[event] + 1))
     try:
         for at in range(size):
-            admission.offer(shares[at % runs], demand_of(at, size), at, at, 0)
+            admission.add(shares[at % runs], demand_of(at, size), at, at, 0)
         flying.extend(admission.admit())
         while flying:
             started += 1
@@ -175,9 +175,9 @@ def test_work_per_task_does_not_grow_with_the_runs_on_a_mutex():
 
 def test_a_claimer_gets_one_runs_tasks_in_order_and_within_its_mutexes():
     admission, mine, other = Admission(slots=0), RunQueues(Limits()), RunQueues(Limits())
-    admission.offer(other, Demand("outside"), "not mine", 0, 0)
+    admission.add(other, Demand("outside"), "not mine", 0, 0)
     for order, mutexes in enumerate([("m",), ("m",), (), ()]):
-        admission.offer(mine, Demand("outside", mutexes), order, order, 0)
+        admission.add(mine, Demand("outside", mutexes), order, order, 0)
     grants = list(admission.admit_from(mine, "outside"))
     assert [grant.items for grant in grants] == [[0], [2], [3]]
     admission.release(grants[0])
@@ -207,7 +207,7 @@ def test_the_runs_of_backfills_count_as_one_and_give_way(slots, share):
         for _ in range(runs):
             run = RunQueues(Limits(), backfill=name == "backfill")
             for order in range(100):
-                admission.offer(run, Demand("default"), name, order, 0)
+                admission.add(run, Demand("default"), name, order, 0)
     flying, started = deque(admission.admit()), Counter()
     for _ in range(40):
         admission.release(ended := flying.popleft())

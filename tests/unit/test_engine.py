@@ -90,6 +90,6 @@ def test_short_tasks_go_in_batches_only_where_a_large_fleet_has_a_backlog(
         RunQueues(Limits()),
     )
     for order in range(tasks):
-        admission.offer(run, Demand(), order, order, 0)
+        admission.add(run, Demand(), order, order, 0)
     jobs = [*admission.admit()]
     assert (len(jobs[0].items) * jobs[0].quick, len(jobs)) == (batch, min(slots, tasks))

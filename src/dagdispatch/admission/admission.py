@@ -1,6 +1,6 @@
 """Decides which ready tasks start now. The engine, the planner and `get_ready` all ask it.
 
-It knows nothing of dependencies or time. Callers offer tasks that are ready, take the allocations
+It knows nothing of dependencies or time. Callers add tasks that are ready, take the allocations
 that `admit` makes, and release each when its tasks have ended.
 """
 
@@ -75,7 +75,7 @@ class Admission(Generic[T]):
             self.limits[key].ceiling = self._ceilings.get(key, inf)
             self.limits[key].update_size()
 
-    def offer(self, run: RunQueues[T], demand: Demand, item: T, order: int, weight: float) -> None:
+    def add(self, run: RunQueues[T], demand: Demand, item: T, order: int, weight: float) -> None:
         """Add a ready task. Lower `order` goes first; it is unique within the run."""
         ready = run.ready_queues.get(demand) or self._open_ready_queue(run, demand)
         items = ready.items
@@ -94,7 +94,7 @@ class Admission(Generic[T]):
         demand: Demand | None = None,
         keep: Callable[[T], bool] | None = None,
     ) -> None:
-        """Take back a run's offers with this demand, or with any, apart from those to `keep`."""
+        """Take back a run's tasks with this demand, or with any, apart from those to `keep`."""
         for each in run.ready_queues if demand is None else run.ready_queues.keys() & {demand}:
             self._withdraw(run.ready_queues[each], keep)
 

@@ -11,6 +11,7 @@ from dagdispatch.model.demand import EXTERNAL
 from dagdispatch.model.records import Counts, Header, Job, LimitInForce, Record
 from dagdispatch.state import stored
 from dagdispatch.state.channel import PAGE, Call, Channel, pages, pairs, script
+from dagdispatch.state.commit import flat
 from dagdispatch.state.fleet import Fleet, read_fleet, read_in_flight, read_memory
 from dagdispatch.state.keys import Keys
 from dagdispatch.state.rq import JOB_PREFIX, PAYLOAD
@@ -107,7 +108,7 @@ class AuditReader:
     def unlisted(self, at: FleetReading) -> list[str]:
         """The tokens of RQ jobs that a worker could claim, though they are not in flight."""
         queues = {*at.fleet.slots(), *(job.queue for job in at.jobs.values())}
-        lists = self._channel.call(*(("LRANGE", self._keys.offers(q), 0, -1) for q in queues))
+        lists = self._channel.call(*(("LRANGE", self._keys.claimable(q), 0, -1) for q in queues))
         queued = [job.decode().removeprefix(JOB_PREFIX) for jobs in lists for job in jobs]
         return sorted(self._claimable(sorted(set(queued) - set(self._listed(queued)))))
 
@@ -122,8 +123,7 @@ class AuditReader:
         return {token for token, there in zip(tokens, found, strict=True) if there}
 
     def _at_once(self, *calls: Call) -> list[Any]:
-        words = (word for call in calls for word in (len(call), *call))
-        return list(self._channel.one(*script("read", [self._keys.meta], *words)))
+        return list(self._channel.one(*script("read", [self._keys.meta], *flat(calls))))
 
     def _runs_at(self, runs: Sequence[str]) -> Iterable[RunReading]:
         snapshots = [RunSnapshot(self.runs, run) for run in runs]

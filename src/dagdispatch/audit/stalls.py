@@ -66,7 +66,7 @@ def _add_ready(
         if needs_slot:
             order = (row.rank - row.path_ms) << 32 | row.position
             demand = Demand.of(task, run.info.pool)
-            admission.offer(queues, demand, (id, task.id), order, task.weight)
+            admission.add(queues, demand, (id, task.id), order, task.weight)
         elif not queues.paused:
             yield _stall(id, task.id, "waits for nothing, yet stays pending")
     if not can_move:

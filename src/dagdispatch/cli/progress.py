@@ -189,7 +189,8 @@ def see_through(
     owned, interrupts = tied or run.session.hosts(run.id), 0
 
     def interrupt(*_: object) -> None:
-        """Output that is on its way would be lost with an exception, and may take long to go."""
+        """While output is being shown, cancel from a thread. An exception would lose that
+        output."""
         nonlocal interrupts
         if interrupts >= 2 or not (echo and echo.is_showing):
             raise KeyboardInterrupt

@@ -218,7 +218,7 @@ def make_ready(run: Run, node: Node) -> None:
             return
         if node.notes.due:
             context.timers.set(("time out", node), node.notes.due)
-    context.admission.offer(run.queues, policy.demand, node, node.order, policy.task.weight)
+    context.admission.add(run.queues, policy.demand, node, node.order, policy.task.weight)
 
 
 def wake(run: Run, node: Node) -> None:

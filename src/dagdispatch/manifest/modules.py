@@ -29,7 +29,7 @@ def split_name(source: str) -> tuple[str, str | None]:
 
 @contextmanager
 def graph_in(file: str, name: str, report: ProblemReport) -> Iterator[Graph]:
-    """Meanwhile its modules are loaded, so that the names of its functions can be checked."""
+    """Import the file and give its graph. Its modules stay loaded until the block ends."""
     path = os.path.abspath(file)
     stem, dotted = os.path.basename(path).removesuffix(".py"), module_name(path)
     top = dotted.partition(".")[0]
@@ -51,7 +51,7 @@ def graph_in(file: str, name: str, report: ProblemReport) -> Iterator[Graph]:
 
 
 def _run(name: str, path: str, text: bytes) -> ModuleType:
-    """`submit` looks for this function on the stack, and then refuses."""
+    """Run the file as a module. `submit` refuses while a function of this name is on the stack."""
     if "." in name:
         return import_module(name)
     spec = spec_from_file_location(name, path)
@@ -107,7 +107,10 @@ def _as_problems(report: ProblemReport) -> Iterator[None]:
 
 @contextmanager
 def _own_modules(folder: str, stem: str) -> Iterator[None]:
-    """The folder's modules come first, and are then forgotten: another may have the same names."""
+    """Import the folder's modules first, and forget them afterwards.
+
+    Another graph's folder may have modules of the same names.
+    """
 
     def is_from_here(name: str) -> bool:
         found: Any = vars(sys.modules[name]).get("__spec__") if sys.modules[name] else None

@@ -43,7 +43,7 @@ MAX_ITEMS = 100_000
 NAME_KEYS = keys_with(references="submit")
 """The keys that may read only params and matrix values, which are filled in before dispatch."""
 _JOIN_LATER = "/./"
-"""Parts a child graph's folder from a `cwd` that may yet turn out to be absolute."""
+"""Separates a child graph's folder from a `cwd` that may yet turn out to be absolute."""
 _DECIDED_FOR_THE_GROUP = keys_with(per_group=True)
 
 

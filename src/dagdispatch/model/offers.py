@@ -34,7 +34,7 @@ class Placement(NamedTuple):
 
 
 def own_queue(worker: str) -> str:
-    """That of the jobs that only this worker may claim. A real queue's name has no comma."""
+    """The queue of the jobs that only this worker may claim. No real queue's name has a comma."""
     return f",on,{worker}"
 
 
@@ -60,7 +60,7 @@ def told(amounts: Iterable[tuple[str, float]]) -> str:
 
 
 def refusal(task: str, requests: Requests, offer: Offer) -> str:
-    """Of a local run's task."""
+    """Why a local run cannot meet a task's requests."""
     short = lacking(offer, requests)
     has = told((name, size_of(offer.get(name, 0))) for name in short)
     needs = told(each for each in requests if each[0] in short)
@@ -71,7 +71,7 @@ def refusal(task: str, requests: Requests, offer: Offer) -> str:
 
 
 def read_name(text: str) -> str:
-    """Raises ValueError, as the next two do."""
+    """A resource's name. Raises ValueError, as `read_amount` and `read_offered` do."""
     if not re.fullmatch(r"[a-z][a-z0-9_./-]{0,63}", name := text.strip().lower()):
         raise ValueError(f"{quoted(text)} is no name for a resource: use letters, digits and _")
     if name in _MEANT:

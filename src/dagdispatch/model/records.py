@@ -26,7 +26,7 @@ class RunSpec:
     params: Mapping[str, Any] = field(default_factory=dict)
     shipped: bool = False
     follows_a_tick: bool = False
-    """So its `inOrder` tasks may have something to wait for."""
+    """It is a schedule's run with a tick before it, which `inOrder` tasks wait for."""
     backfill: bool = False
 
 
@@ -66,7 +66,7 @@ class Notes(NamedTuple):
     """The parts of a task's record that most tasks never have."""
 
     how: Literal["cached", "completed", "marked", "resumed"] | None = None
-    """It was not executed."""
+    """Why it was not executed, if it was not."""
     has_result: bool = False
     fingerprint: str | None = None
     sources: str | None = None
@@ -104,16 +104,16 @@ class Notes(NamedTuple):
     """What its attempt sees. Once it has finished, that with its own changes."""
     changes: str | None = None
     turn: int = 0
-    """Higher than that of each task that held one of its mutexes before, if it has a view."""
+    """Its place among the holders of its mutexes, if it has a view. Later ones have higher."""
     usage: tuple[int, float | None] | None = None
     """See `Detail`."""
     devices: str | None = None
-    """Those of its latest attempt, for people: `gpu 0,1`."""
+    """The devices of its latest attempt, for people: `gpu 0,1`."""
 
 
 NO_NOTES: Final = Notes()
 amended: Final = lru_cache(256)(Notes._replace)
-"""For a change that thousands of tasks get alike."""
+"""`Notes._replace`, remembered. Use it for a change that thousands of tasks get alike."""
 
 
 class Row(NamedTuple):
@@ -236,9 +236,9 @@ class ForgottenJob(NamedTuple):
     rate: tuple[str, float] | None
     """The category whose rate counts its start, and for how long."""
     views: dict[str, str] = {}  # noqa: RUF012
-    """Those of its attempts that are not empty."""
+    """By task, the view that its attempt got, unless that is empty."""
     devices: dict[str, list[str]] | None = None
-    """If it was placed."""
+    """The devices that it was given. None unless it was placed."""
 
 
 class Counts(NamedTuple):
@@ -286,7 +286,7 @@ class LimitInForce(NamedTuple):
     used: float
     period: float
     reserved_for: tuple[str, str] | None
-    """A run and a task."""
+    """The run and the task that have reserved it."""
 
 
 @dataclass(frozen=True)

@@ -42,5 +42,5 @@ def joined(views: Iterable[str], new: MutableMapping[str, Layer]) -> str:
 
 
 def lists_inputs(task: Task) -> bool:
-    """If not, its key in the cache rests on its whole view."""
+    """Whether it names its inputs. If not, its key in the cache rests on its whole view."""
     return task.inputs is not None or "inputs" in (task.cache or {})

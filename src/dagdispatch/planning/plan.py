@@ -43,7 +43,7 @@ class Bottleneck(NamedTuple):
     """`critical_path`, `slots`, `mutex`, `cap`, `budget`, `rate` or `maxParallel`."""
     name: str
     needs_seconds: float
-    """The least time that it allows, by itself."""
+    """The shortest that the run could be, if this were its only limit."""
     saves_seconds: float
     """How much sooner the run would end without it. Nothing for the critical path."""
 
@@ -230,10 +230,10 @@ def _flattened(
 
 
 def _shapes(run: Rehearsal, flat: Graph) -> tuple[Shape, Shape, dict[int, float]]:
-    """What each task waits for: first all that it could, then given how tasks ended in the run.
+    """What each task waits for, twice: all that it could wait for, and what it did in this run.
 
-    After the tasks come steps of no length: a group starts, its `finally` tasks may, a rule holds.
-    Only those that stand for a `delay` have one, which is given too.
+    After the tasks come extra steps: a group starts, its `finally` tasks may, a rule holds. They
+    take no time, apart from those for a `delay`, whose lengths are the third value.
     """
     rows, records, index = run.rows, run.records, flat.edges.index
     skipped = {id for id, record in records.items() if record.state == SKIPPED}

@@ -25,7 +25,7 @@ MOST_STEPS: Final = 120_000
 STEP_COST: Final = 8e-6 * SECOND
 """Roughly what simulating one task takes."""
 _STAKE: Final = 0.05
-"""The part of the largest possible saving that the search may spend."""
+"""The search may take this share of the time that a better order could save at most."""
 _CLOSE_ENOUGH: Final = 1.002
 _TEMPERATURE: Final = 0.01
 _MOST_SIMULATED: Final = MOST_STEPS // 5

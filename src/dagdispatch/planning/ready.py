@@ -53,7 +53,7 @@ class Gate:
                 self._holders.update(dict.fromkeys(tasks[id].mutex, id))
 
     def add(self, task: Task, rank: int) -> None:
-        self._admission.offer(self._queues, Demand.of(task, "any"), task.id, rank, 0)
+        self._admission.add(self._queues, Demand.of(task, "any"), task.id, rank, 0)
 
     def admit(self, limit: int | None) -> list[Allocation[str]]:
         return list(islice(self._admission.admit(), None if limit is None else max(limit, 0)))

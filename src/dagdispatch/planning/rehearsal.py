@@ -37,7 +37,7 @@ _FOR_THE_ENGINE = keys_with(affects="flow") - {"id", "depends_on", "queue"}
 
 
 class Rehearsal:
-    """It is also the run's `Source`. Times are in microseconds."""
+    """One such run. It is also the engine's `Source` for it. Times are in microseconds."""
 
     def __init__(
         self, graph: Graph, ranks: Sequence[int], slots: int | None, offer: Offer | None = None
@@ -97,10 +97,11 @@ class Rehearsal:
         return None
 
     def note(self, changes: RunChanges) -> None:
-        """Called with each step's."""
+        """Called with the changes of each step."""
 
     def _simulate(self, ranks: Sequence[int], slots: int | None) -> bool:
-        """Where only admission decides, the quick simulation gives the same, much sooner."""
+        """Use the quick simulation if only admission decides anything. Tell whether that was
+        done."""
         graph, ids = self._graph, self._graph.edges.ids
         if graph.settings.sorter not in (None, *BUILT_IN_SORTERS) or not all(
             _FOR_THE_ENGINE.isdisjoint(task.__dict__) and (self._walks or task.call or task.run)

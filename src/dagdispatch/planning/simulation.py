@@ -14,7 +14,7 @@ from typing import Final, NamedTuple, Self
 from dagdispatch.admission.admission import Admission, Allocation
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.model.demand import BUDGET, CAP, EXTERNAL, MUTEX, PARALLEL, RATE, Demand
-from dagdispatch.model.graph import Graph, Limits
+from dagdispatch.model.graph import Graph, Limits, with_childrens_tasks
 from dagdispatch.model.offers import Offer, size_of
 from dagdispatch.model.task import Task, keys_with
 from dagdispatch.planning.progress import Progress, Shape
@@ -41,12 +41,11 @@ def durations(graph: Graph, measured: Mapping[str, float] = UNMEASURED) -> list[
 
 def only_walks(graph: Graph) -> bool:
     """No task is for a worker. Each is then planned as if `--exec` gave it an action."""
-    graphs = graph, *graph.settings.children.values()
-    return not any(task.run or task.call for each in graphs for task in each.tasks.values())
+    return not any(task.run or task.call for task in with_childrens_tasks(graph))
 
 
 def with_offer(limits: Limits, offer: Offer, tasks: Iterable[Task]) -> Limits:
-    """On one worker, each resource is as a budget."""
+    """`limits`, with a budget for each resource of the one worker that has this offer."""
     names = {name for task in tasks for name in task.requests}
     budgets = {OFFERED + name: size_of(offer.get(name, 0)) for name in ("", *names)}
     return replace(limits, budgets={**limits.budgets, **budgets})
@@ -192,7 +191,7 @@ def simulate(work: Workload, ranks: Sequence[int]) -> Simulated:
     while True:
         for task in progress.ready:
             if demand := demands[task]:
-                admission.offer(queues, demand, task, ranks[task], 0)
+                admission.add(queues, demand, task, ranks[task], 0)
             else:
                 start(task, None)
         progress.ready.clear()

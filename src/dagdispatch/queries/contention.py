@@ -155,8 +155,8 @@ class Contention:
     def _obstacles_of(self, demand: Demand) -> list[Obstacle]:
         if demand not in self._obstacles:
             queues = self._queues[self._info.id]
-            # Offering it brings this run's own limits into force.
-            self._admission.offer(queues, demand, None, len(self._obstacles), 0)
+            # Adding it brings this run's own limits into force.
+            self._admission.add(queues, demand, None, len(self._obstacles), 0)
             for kind, name, _ in demand.amounts():
                 self._restore_reservation(kind, name)
             self._obstacles[demand] = self._admission.obstacles(queues, demand)

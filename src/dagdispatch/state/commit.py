@@ -134,7 +134,7 @@ class Commit:
     def forget_queue(self, queue: str) -> None:
         """Take a local run's queue off RQ's list."""
         self.write("SREM", self.keys.rq.queues, self.keys.rq.queue(queue))
-        self.write("DEL", self.keys.wake(queue), self.keys.offers(queue))
+        self.write("DEL", self.keys.wake(queue), self.keys.claimable(queue))
 
     def withdraw(self, job: Job, how: Literal["any", "stray", "quiet"] = "any") -> None:
         keys, token = self.keys, job.token
@@ -263,7 +263,7 @@ class Commit:
             self.write(*call)
         if codec.shipped:
             self.write("HSET", keys.rq.job(job.token), "shipped", 1)
-        self.write("RPUSH", keys.offers(queue), JOB_PREFIX + job.token)
+        self.write("RPUSH", keys.claimable(queue), JOB_PREFIX + job.token)
         self.write("RPUSH", keys.wake(queue), "")
 
     def _guard(self, kind: str, key: str, expected: str, fields: Sequence[str]) -> None:

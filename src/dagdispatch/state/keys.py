@@ -124,7 +124,8 @@ class Keys:
     def nudge(self, worker: str) -> str:
         return f"{self.base}nudge:{worker}"
 
-    def offers(self, queue: str) -> str:
+    def claimable(self, queue: str) -> str:
+        """The list of our jobs on a queue. Format 1 gave it its name."""
         return f"{self.base}offers:{queue}"
 
     def wake(self, queue: str) -> str:
@@ -132,4 +133,4 @@ class Keys:
 
     def lists(self, queue: str) -> tuple[str, str, str]:
         """Our jobs on a queue, RQ's queue itself, and the wake-ups."""
-        return self.offers(queue), self.rq.queue(queue), self.wake(queue)
+        return self.claimable(queue), self.rq.queue(queue), self.wake(queue)

@@ -136,7 +136,7 @@ class WorkerLink:
         info = WorkerInfo(socket.gethostname(), os.getpid(), queues, slots, False, lease, *facts)
         own = [keys.meta, keys.inbox, keys.held(self.name), keys.leases, keys.workers]
         served = [*queues, own_queue(self.name)]
-        lists = [key for queue in served for key in (keys.offers(queue), keys.wake(queue))]
+        lists = [key for queue in served for key in (keys.claimable(queue), keys.wake(queue))]
         claims = [word for at, job in held.items() for word in (at, job.turn, job.payload.token)]
         renew = script(
             "heartbeat",
@@ -285,4 +285,4 @@ class SlotLink:
     def _keys_to_claim_from(self, queues: Sequence[str]) -> list[str]:
         keys = self._keys
         lists = [key for q in queues for key in keys.lists(q)]
-        return [*self._own, keys.rq.suspended, keys.jobs, keys.offers(self._own_queue), *lists]
+        return [*self._own, keys.rq.suspended, keys.jobs, keys.claimable(self._own_queue), *lists]

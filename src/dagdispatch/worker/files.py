@@ -79,7 +79,7 @@ class SlotFiles:
         self.holds: Contents | None = None
         """What the folder was last made to hold."""
         self.resolved: tuple[object, Contents, Index] | None = None
-        """The view that `changes` is at."""
+        """The view that was last worked out: its key, its files, and an index of them."""
         self._index = index
         self._paths: Paths | None = None
         self._last_path = ""
@@ -88,7 +88,7 @@ class SlotFiles:
         """Folders that daemons may use, with their process ids."""
 
     def for_job(self, job: JobPayload, raw: bytes, monitor: Monitor) -> "JobFiles | None":
-        """None if it has nothing to do with files."""
+        """The job's dealings with files. None, at little cost, if it has none."""
         if job.upstream or job.has_shipment or any(sign in raw for sign in _SIGNS):
             self._last_used = time.monotonic()
             return JobFiles(self, job, raw, monitor)
@@ -111,16 +111,18 @@ class SlotFiles:
         self.paths.take(self.workspace.root, found.mentions, monitor.meanwhile, monitor.say)
 
     def rest(self) -> None:
-        """Give back the paths."""
+        """Give back the paths that the slot holds, so that another slot can take them."""
         if self._paths:
             self._paths.give_back()
 
     def moved(self, path: str) -> bool:
+        """Note the path of this attempt. Tell whether the last one ran at another."""
         last, self._last_path = self._last_path, path
         return last not in ("", path)
 
     def tidy(self) -> None:
-        """While the slot is idle."""
+        """While the slot is idle: remove the folders that daemons have left, and its own if long
+        unused."""
         for left in [each for each in self._left if not any(map(psutil.pid_exists, each[1]))]:
             left[0].remove()
             self._left.remove(left)
@@ -129,7 +131,7 @@ class SlotFiles:
             self.resolved = None
 
     def leave_to_daemons(self) -> None:
-        """If the last attempt started any, they keep its folder, and no later attempt gets it."""
+        """If the last attempt started daemons, leave them its folder. The next gets a new one."""
         if self.workspace and (daemons := self.workspace.daemons()):
             self.workspace.stop_watching()
             self._left.append((self.workspace, daemons))
@@ -154,9 +156,10 @@ class JobFiles:
         self.meanwhile = monitor.meanwhile
         self.last_changes: dict[str, Entry] = {}
         self.last_paths: Sequence[str] = ()
-        """Of the attempt that last ended."""
+        """What the attempt that last ended changed, and the paths at which it saw its folder."""
         self.last_opened: set[str] | None = set()
-        """By a cached one that lists its inputs, in a shipped run. None stands for any file."""
+        """The files that it opened, if it is cached, shipped and lists its inputs. None if the
+        kernel lost count, so it may have opened any."""
         self._notes_openings = False
         self.running = RunningJob(
             job, raw, slot.setup, slot.reader, slot.requests, _no_timing, monitor.meanwhile
@@ -173,7 +176,7 @@ class JobFiles:
         self._packages: str | None = None
 
     def begin(self, attempts: Sequence[Attempt]) -> int:
-        """Prepare for the first of them. Tell how many can run in turn."""
+        """Prepare the files of the first attempt. Tell how many of them can run on those files."""
         first, views = attempts[0], self._job.views
         task, self._view = decode_task(first.row), views.get(first.task, "")
         self._read_patterns(task)
@@ -217,13 +220,16 @@ class JobFiles:
         self._slot.rest()
 
     def end(self, outcome: Outcome) -> Outcome:
-        """Of the last attempt that ran. Only that one can have written."""
+        """Check the outputs of the last attempt that ran, and store its changes.
+
+        A write ends a batch, so no earlier attempt has any.
+        """
         slot, detail = self._slot, outcome.detail or Detail()
         paths = self.last_paths = slot.paths.held if self._shipment.snapshot else ()
         slot.rest()
         watched = self._notes_openings and paths and slot.workspace
         self.last_opened = watched.openings.since() if watched else set()
-        if paths and self._inputs and outcome.ending == SUCCESS:  # For `--resume`.
+        if paths and self._inputs and outcome.ending == SUCCESS:  # `--resume` compares these files.
             sources = Sources("", self._cwd, self._inputs, self._outputs or (), (), {})
             detail = detail._replace(sources=sources.text)
         if outcome.ending == SUCCESS and (lacking := self._lacking()):
@@ -243,18 +249,18 @@ class JobFiles:
         return attempt.task in self._job.upstream or any(s in bytes(attempt.row) for s in signs)
 
     def folder_of(self, task: Task | None) -> str:
-        """In a run that is not shipped. With no task, the worker's own."""
+        """The folder in which a task of an unshipped run works. With no task, the worker's own."""
         return normpath(join(self._slot.setup.import_path[-1], (task and task.cwd) or "."))
 
     def cwd_of(self, task: Task) -> str:
-        """Its folder within a view."""
+        """The task's folder within a view. In a shipped run, one outside the view is refused."""
         cwd = folder_in_view(task)
         if self._shipment.snapshot and not f"{cwd}/".startswith(f"{WORK}/"):
             raise TaskError(f"its cwd {quoted(task.cwd)} is outside the folder that was sent")
         return cwd
 
     def index_for(self, task: Task) -> Index:
-        """The files that it would find, without fetching them."""
+        """The files that the task would find. None is fetched."""
         self._read_patterns(task)
         return self._resolve(self._job.views.get(task.id, ""), self._inputs)[1]
 
@@ -269,7 +275,7 @@ class JobFiles:
         return Tree(dated, max(entry.time for entry in dated.values()))
 
     def keep(self, writer: Writer) -> None:
-        """Give its blobs to the run."""
+        """Make the run the owner of the blobs that `writer` has stored."""
         self._slot.note_pins(writer.keep(self._slot.depot.server.keys.run(self._job.run).meta))
 
     def storage_for_the_cache(self) -> Storage:
@@ -292,6 +298,7 @@ class JobFiles:
             self._required = expand_patterns(task.all_outputs, lookup)
 
     def _lacking(self) -> list[str]:
+        """The output patterns that match no file."""
         if not self._required:
             return []
         if self._shipment.snapshot and self._slot.workspace:
