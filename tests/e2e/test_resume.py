@@ -4,6 +4,7 @@ import pytest
 
 from dagdispatch import load
 from dagdispatch.errors import RefusedError
+from dagdispatch.state.runs import Runs
 
 NOTE = 'echo "$DAGDISPATCH_TASK_ID" >> executed'
 
@@ -97,3 +98,17 @@ def test_a_run_that_has_not_ended_cannot_be_resumed(fleet):
     waiting = fleet.client.submit(load(file))
     with pytest.raises(RefusedError, match="has not ended"):
         fleet.client.submit(load(file), resume=waiting.id)
+
+
+def test_a_run_that_is_deleted_while_it_is_read_is_not_resumed(fleet, submit, monkeypatch):
+    graph = "[{id: make, run: 'echo 7 > $DAGDISPATCH_OUTPUT'}]"
+    first, raw_results = submit(graph)[0], Runs.raw_results
+
+    def after_deleting(runs, run, tasks):
+        runs.delete(run)
+        return raw_results(runs, run, tasks)
+
+    monkeypatch.setattr(Runs, "raw_results", after_deleting)
+    with pytest.raises(RefusedError, match="while it was being read"):
+        submit(graph, first)
+    assert not fleet.client.runs()

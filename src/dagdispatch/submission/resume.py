@@ -54,6 +54,7 @@ def resume_from(
         return Resumed()
     if not share(storage, session.keys.run(earlier.id).meta, owner, UNTIL_STORED):
         return Resumed()
+    header = runs.summary(earlier.id).header
     comparison = _Comparison(runs, earlier.id, graph, partial(json_or_null, storage))
     layers = runs.all_layers(earlier.id)
     comparison.forget(_overwritten(session, earlier.shipment, shipment, comparison.records))
@@ -64,6 +65,12 @@ def resume_from(
     with_result = [task for task, each in kept.items() if each.record.notes.has_result]
     for task, result in zip(with_result, runs.raw_results(earlier.id, with_result), strict=True):
         kept[task] = kept[task]._replace(result=result)
+    # It was read in several steps, so its successes might otherwise be kept without their results.
+    if header.ended is None or [each.header for each in runs.summaries([earlier.id])] != [header]:
+        raise RefusedError(
+            f"Run {earlier.id} was retried, marked or deleted while it was being read. Nothing was "
+            "submitted. Submit again."
+        )
     live = {each.record.notes.view for each in kept.values() if each.record.notes.changes}
     drops = tuple(sorted(id for id, layer in layers.items() if layer.changes and id not in live))
     return Resumed(kept, layers, add_layer(Layer("", drops=drops), layers) if drops else "")
