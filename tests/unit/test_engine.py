@@ -86,7 +86,7 @@ def test_short_tasks_go_in_batches_only_where_a_large_fleet_has_a_backlog(
     pace = Pace()
     pace.observe(0.0499 * 100, 100)
     admission, run = (
-        Admission(slots, lambda _, at_once: pace.batch(at_once, timeout)),
+        Admission(slots, lambda _, at_once: pace.batch_among(at_once, timeout)),
         RunQueues(Limits()),
     )
     for order in range(tasks):

@@ -77,7 +77,7 @@ def _batch_size(node: Node, at_once: float) -> int:
     policy = node.policy
     if not policy.batchable or node.notes.alone or (node.group.owner and node.cleans_up):
         return 0
-    return policy.pace.batch(at_once, policy.task.timeout)
+    return policy.pace.batch or policy.pace.batch_among(at_once, policy.task.timeout)
 
 
 class Context:

@@ -16,7 +16,7 @@ JOBS_A_SECOND: Final = 1000
 
 
 class Pace:
-    __slots__ = ("_batch", "_longest_batch", "_longest_task", "mean", "seen")
+    __slots__ = ("_longest_batch", "_longest_task", "batch", "mean", "seen")
 
     def __init__(self, *, polled: bool = False) -> None:
         """Polls come due together, again and again, and nobody waits on their "not yet"."""
@@ -25,22 +25,23 @@ class Pace:
         )
         self.mean = 0.0
         self.seen = 0
-        self._batch = 0
-        """The size that holds however few run at once."""
+        self.batch = 0
+        """The size of a batch however few run at once, or 0. It is read for every task."""
 
     def observe(self, seconds: float, tasks: int) -> None:
         # One very long task must not hide for long that the others are tiny.
         sample = min(seconds / tasks, 10 * TINY)
         self.mean += (sample - self.mean) * (tasks / (tasks + 4) if self.seen else 1)
         self.seen += tasks
-        fitting = int(self._longest_batch / max(self.mean, 1e-6))
-        self._batch = 0 if self.mean > self._longest_task else max(1, min(fitting, self.seen))
+        short_enough = self.mean <= self._longest_task
+        self.batch = max(1, self._fitting(self._longest_batch)) if short_enough else 0
 
-    def batch(self, at_once: float, timeout: float | None) -> int:
-        """How many go in one job while `at_once` can run. With 0, each travels alone."""
-        if self._batch:
-            return self._batch
+    def batch_among(self, at_once: float, timeout: float | None) -> int:
+        """If `batch` is 0: a size that keeps `at_once` slots from outrunning the dispatcher."""
         if not self.seen or self.mean > SHORT or (timeout and timeout < 2 * LONGEST_BATCH):
             return 0
-        fitting = min(int(min(at_once / JOBS_A_SECOND, LONGEST_BATCH) / self.mean), self.seen)
+        fitting = self._fitting(min(at_once / JOBS_A_SECOND, LONGEST_BATCH))
         return fitting if fitting > 1 else 0
+
+    def _fitting(self, seconds: float) -> int:
+        return min(int(seconds / max(self.mean, 1e-6)), self.seen)

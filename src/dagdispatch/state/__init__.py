@@ -1,1 +1,1 @@
-"""All that is kept in Redis. Nothing else talks to it."""
+"""All that is kept in Redis. Only the audit has commands of its own."""
