@@ -17,7 +17,8 @@ DEFAULT_NAMESPACE: Final = "default"
 
 class RunKeys:
     __slots__ = (
-        "definitions", "endings", "events", "layers", "logs", "meta", "records", "results", "rows",
+        "definitions", "disks", "endings", "events", "layers", "logs", "meta", "records",
+        "results", "rows",
     )  # fmt: skip
 
     def __init__(self, base: str) -> None:
@@ -27,6 +28,7 @@ class RunKeys:
         self.records = f"{base}:states"
         self.results = f"{base}:results"
         self.layers = f"{base}:layers"
+        self.disks = f"{base}:disks"
         self.logs = f"{base}:logs"
         self.events = f"{base}:events"
         self.endings = f"{base}:endings"

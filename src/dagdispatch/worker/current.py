@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dagdispatch.state.inputs import Input
     from dagdispatch.state.messages import Attempt
     from dagdispatch.worker.job import RunningJob
+    from dagdispatch.worker.split_folder import SplitFolder
 
 
 class Skip(DagDispatchError):
@@ -50,8 +51,11 @@ class _LazyInput(Mapping[str, Any]):
 class Context:
     """One attempt, as its code sees it."""
 
-    def __init__(self, job: RunningJob, attempt: Attempt, task: Task) -> None:
+    def __init__(
+        self, job: RunningJob, attempt: Attempt, task: Task, split: SplitFolder | None = None
+    ) -> None:
         self.job = job
+        self._split = split
         self._attempt = attempt
         self.task = task
         self.used: set[str] = set()
@@ -115,14 +119,19 @@ class Context:
     @property
     def run_dir(self) -> Path:
         """A folder for the run's files. Each item or instance of a child graph has its own."""
-        self.used.add("run_dir")
+        self._use_run_dir()
         return Path(self.job.run_dir(self.task))
 
     @property
     def root_dir(self) -> Path:
         """The top graph's `run_dir`."""
-        self.used.add("run_dir")
+        self._use_run_dir()
         return Path(self.job.root_dir())
+
+    def _use_run_dir(self) -> None:
+        if self._split and "run_dir" not in self.used:
+            self._split.check(self.job, self.task)
+        self.used.add("run_dir")
 
 
 running: Context | None = None

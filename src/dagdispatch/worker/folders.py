@@ -87,7 +87,7 @@ class RunFolders:
         self._marks = Path(self.root, ".dagdispatch", digest)
 
     def identity(self) -> str | None:
-        """A random mark kept in the root, by which `doctor` tells whether workers share one."""
+        """A random mark kept in the root, which tells whether workers share one."""
         marker = self._marks.with_name("marker")
         with suppress(OSError):
             marker.parent.mkdir(exist_ok=True)

@@ -59,6 +59,8 @@ class Setup(NamedTuple):
     imports: Sequence[str] = ()
     relay: int = -1
     """The descriptor on which to ask the supervisor for storage."""
+    in_a_fleet: bool = False
+    """Other workers, which may have other disks, run tasks of the same runs."""
 
 
 class RunningJob:
@@ -171,6 +173,10 @@ class RunningJob:
             found = self.ask(self.reader.inputs, self.run, task.depends_on)
         prefix = task.scope.get("prefix", "")
         return {name.removeprefix(prefix): given for name, given in found.items()}
+
+    @property
+    def is_shipped(self) -> bool:
+        return bool(self.site and self.site.paths)
 
     def root_dir(self) -> str:
         if self.site and self.site.paths:

@@ -30,6 +30,7 @@ from dagdispatch.worker.interpreter import Interpreter
 from dagdispatch.worker.job import RunningJob, Setup
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.site import SlotFolder
+from dagdispatch.worker.split_folder import SplitFolder
 from dagdispatch.worker.usage import Meter
 
 _RESUME = "import pickle, sys; file = open({}, 'rb'); sys.path += pickle.load(file); " + (
@@ -55,6 +56,7 @@ class Attempts:
         self.shipped: SlotFolder | None = None
         self._revision = 0
         self._meter = Meter()
+        self._split = SplitFolder(setup) if setup.in_a_fleet else None
         self.reads: wire.Reads | None = None
         """What the last attempt read, if the cache needs that."""
 
@@ -115,7 +117,7 @@ class Attempts:
         try:
             if job.has_references:
                 task = job.expanded(task)
-            context = current.running = Context(job, attempt, task)
+            context = current.running = Context(job, attempt, task, split := self._split)
             env = self._environment.checked(task) if task.env or task.cwd else task.env
             if interpreter and task.call:
                 if not interpreter.serves(task.call, task.scope.get("folder", ""), task.cwd, env):
@@ -125,7 +127,11 @@ class Attempts:
                 self._environment.declare(env)
                 self._environment.enter(task.cwd)
                 work = partial(self._commands.run, task, context)
+                if split:
+                    split.check(job, task)
             ending = interpreter.run(task.call, work) if interpreter and task.call else work()
+            if split and (task.run or "run_dir" in context.used):
+                split.note(job, task)
             if interpreter and task.id in job.fingerprinted:
                 self.reads = wire.Reads(interpreter.project_files, (*context.used,))
         except Exception as error:

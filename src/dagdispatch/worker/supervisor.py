@@ -67,7 +67,9 @@ class Supervisor:
         path, self.health = [*import_path, os.getcwd()], Health(scratch, self._folders)
         self._relay, variables = Relay(), dict(os.environ)
         relay = self._relay.descriptor
-        setup = Setup(server, clocks, self._folders, scratch, variables, path, imports, relay)
+        setup = Setup(
+            server, clocks, self._folders, scratch, variables, path, imports, relay, server.shared
+        )
         self.depot = Depot(link, clocks, variables)
         deadlines = Deadlines(size)
 
