@@ -64,16 +64,24 @@ def islands(tmp_path):
     islands.close()
 
 
-@pytest.fixture(scope="module", params=["mounts", "no mounts"])
-def far(request, tmp_path_factory):
-    """Two workers that share nothing, for all the tests of a file. Each has a queue of its own."""
-    islands = Islands(tmp_path_factory.mktemp("far"))
-    islands.mounts = request.param == "mounts"
-    islands.dispatcher()
-    for queue in ("one", "two"):
-        islands.island(2, "-q", "default", "-q", queue, mounts=islands.mounts)
-    yield islands
-    islands.close()
+@pytest.fixture(scope="session")
+def far_fleets():
+    fleets = {}
+    yield fleets
+    for each in fleets.values():
+        each.close()
+
+
+@pytest.fixture(params=["mounts", "no mounts"])
+def far(request, far_fleets, tmp_path_factory):
+    """Two workers that share nothing, which other tests use too. Each has a queue of its own."""
+    if request.param not in far_fleets:
+        islands = far_fleets[request.param] = Islands(tmp_path_factory.mktemp("far"))
+        islands.mounts = request.param == "mounts"
+        islands.dispatcher()
+        for queue in ("one", "two"):
+            islands.island(2, "-q", "default", "-q", queue, mounts=islands.mounts)
+    return far_fleets[request.param]
 
 
 @pytest.fixture(scope="session")

@@ -170,9 +170,9 @@ def test_a_key_whose_run_has_ended_says_so_and_replays_nothing(laptop):
 
 def test_sigterm_to_a_local_submit_waits_for_finally_tasks(laptop):
     last = "{id: last, finally: true, run: 'sleep 0.3; touch tidied'}"
-    laptop.write("g.yaml", f"[{{id: a, run: 'touch began; sleep 600'}}, {last}]")
+    laptop.write("g.yaml", f"[{{id: a, run: 'sleep 600'}}, {last}]")
     submit = laptop.start("-m", "dagdispatch", "submit", "g.yaml")
-    wait_until((laptop.folder / "began").exists)
+    assert "started   a\n" in submit.stderr  # By then it watches the run, and takes the signal.
     submit.send_signal(signal.SIGTERM)
     submit.communicate()
     assert (submit.returncode, (laptop.folder / "tidied").exists()) == (1, True)

@@ -117,7 +117,7 @@ def test_the_checks_catch_a_planted_bug(monkeypatch, owner, name, plant, finding
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
 
     def findings():
-        for seed in range(3000):
+        for seed in (165, 400, *range(3000)):  # The first two show the rarest bugs.
             try:
                 World(seed).live()
             except (AssertionError, KeyError) as error:
