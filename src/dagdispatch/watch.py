@@ -5,6 +5,7 @@ import os
 import select
 import struct
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Final
 
@@ -14,7 +15,7 @@ _CHANGES: Final = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
 NAMES: Final = 0x40 | 0x80 | 0x100 | 0x200
 _LOCAL: Final = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630)
 """The magic numbers of ext4, XFS, Btrfs, ZFS, tmpfs and overlayfs."""
-_NO_LINKS: Final = 0x3000000
+_FOLDERS_ONLY, _NO_LINKS = 0x1000000, 0x2000000
 _LIBRARY: Final = ctypes.CDLL(None)
 
 
@@ -40,12 +41,19 @@ class Watch:
 
     def add(self, folder: str, changes: int = _CHANGES) -> int:
         """The number by which `events` tells of that folder."""
+        return self.add_file(folder, changes | _FOLDERS_ONLY)
+
+    def add_file(self, file: str, changes: int) -> int:
         number = -1
         if self.works:
-            path = os.fsencode(folder)
+            path = os.fsencode(file)
             number = _LIBRARY.inotify_add_watch(self.descriptor, path, changes | _NO_LINKS)
             self.works = number >= 0
         return number
+
+    def remove(self, numbers: Iterable[int]) -> None:
+        for number in numbers if self.descriptor >= 0 else ():
+            _LIBRARY.inotify_rm_watch(self.descriptor, number)
 
     def is_quiet(self) -> bool:
         return self.works and not self._poll.poll(0)

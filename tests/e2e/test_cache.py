@@ -578,6 +578,45 @@ def test_a_hit_replaces_no_file_that_its_command_would_add_to(project):
         assert project.read("db") == f"{text}\n"
 
 
+UPDATES = {
+    "sqlite": "import sqlite3; db = sqlite3.connect('db', isolation_level=None); "
+    "db.execute('create table if not exists t (x)'); db.execute('insert into t values (?)', [row])",
+    "append": "open('db', 'a').write(row)",
+    "rename": "old = open('db').read() if os.path.exists('db') else ''; "
+    "open('new', 'w').write(row + old); os.rename('new', 'db')",
+}
+
+
+@pytest.mark.parametrize("how", UPDATES)
+def test_a_hit_replaces_no_output_that_a_program_updates(local, how):
+    add = f"import os\ndef add():\n row = open('in').read(); {UPDATES[how]}"
+    local.write(
+        "[{id: a, call: 'add:add', cache: {inputs: [in], outputs: [db]}}]", **{"add.py": add}
+    )
+
+    def build(row):
+        local.write(**{"in": f"<{row}>"})
+        return local.build(), (local.folder / "db").read_bytes().count(b"<row")
+
+    rows = "row1", "row2", "row2", "row1"
+    assert [*map(build, rows)] == [(["a"], 1), (["a"], 2), ([], 2), (["a"], 3)]
+    (local.folder / "db").unlink()
+    assert build("row3") == (["a"], 1)
+    if how == "sqlite":  # Both successes began with no file.
+        (local.folder / "db").unlink()
+        assert [*map(build, ("row4", "row3"))] == [(["a"], 1), (["a"], 2)]
+
+
+@pytest.mark.parametrize("run", ["cp in out", "cat in > out; wc out", "rm -f out; cp in out"])
+def test_a_hit_replaces_an_output_that_is_written_afresh_unless_another_wrote_it(local, run):
+    local.write(f"[{{id: a, run: {run}, cache: {{inputs: [in], outputs: [out]}}}}]")
+    for text, ran in (("1", ["a"]), ("22", ["a"]), ("1", []), ("22", [])):
+        local.write(**{"in": text})
+        assert (local.build(), local.read("out")) == (ran, text)
+    local.write(out="another's")
+    assert (local.build(), local.why("a")) == (["a"], 'output "out" changed')
+
+
 def test_a_shipped_hit_replaces_no_output_that_another_holder_of_its_mutex_made(shipped):
     graph = """
     tasks:

@@ -46,13 +46,14 @@ def test_lines_are_the_same_however_the_file_was_saved(started, tmp_path, text):
         ({"glob": "{rwa,.}/*.fq"}, 'no file or folder "rwa"'),
         ({"glob": "missing.fq"}, 'no file or folder "missing.fq"'),
         ({"glob": "!wide"}, "only has patterns of what to leave out"),
+        ({"glob": "caf*"}, 'xe9" is not UTF-8'),
         ({"lines": "missing"}, "No such file"),
         ({"lines": "wide"}, "save it as UTF-8"),
         ({"lines": "long"}, "more than 100,000 lines"),
     ],
 )
 def test_what_cannot_be_listed_fails_the_run(started, tmp_path, source, error):
-    write(tmp_path, {"wide": "a\n".encode("utf-16"), "long": "x\n" * 100_001})
+    write(tmp_path, {"wide": "a\n".encode("utf-16"), "long": "x\n" * 100_001, "caf\udce9": ""})
     run = outcome(started, Graph().add_node("each", for_each=source, cwd=tmp_path, **ITEM))
     assert states(run) == {"each:items": "failed", "each": "blocked"}
     assert error in run.tasks()["each:items"].error

@@ -31,7 +31,7 @@ class Success(NamedTuple):
     outputs: dict[str, Entry]
     """By their paths from the task's folder or, in a shipped run, from the view's."""
     before: dict[str, str]
-    """What there was before, of the inputs that it rewrote."""
+    """What there was before, of the inputs that it rewrote and the outputs that it updated."""
     untouched: list[str]
     """Those of its outputs that were there already."""
     modules: list[str]

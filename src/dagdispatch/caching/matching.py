@@ -1,26 +1,26 @@
 """Whether an entry whose key and checks hold can stand for a run of its task."""
 
-import os
-import stat
+import re
+from collections import ChainMap
 from collections.abc import Mapping
 from functools import cache
-from posixpath import relpath
+from posixpath import basename, relpath
+from typing import Final
 
-from dagdispatch.caching.disks import A_FOLDER, View, described
+from dagdispatch.caching.disks import A_FOLDER, View, described, is_a_file
 from dagdispatch.caching.entries import Entries, Found, Success
 from dagdispatch.caching.keys import OUTPUT, Key, shown
-from dagdispatch.caching.outputs import on_disk
-from dagdispatch.storage.trees import FILE, GONE
+from dagdispatch.storage.trees import GONE, LINK
+
+_DATABASE: Final = re.compile(b"SQLite format 3|.{8}DUCK", re.DOTALL)
 
 
-def obstacle(
-    key: Key, found: Found, present: Mapping[str, os.stat_result], entries: Entries
-) -> tuple[str | None, list[str]]:
-    """Why it cannot. Or else those of the outputs `present` on disk that a hit has to remove."""
+def obstacle(key: Key, found: Found, there: Mapping[str, str], entries: Entries) -> str | None:
+    """Why it cannot. `there` describes the outputs on disk, in a run that is not shipped."""
     success, files = found.success, key.files
     assert success
     if key.only_latest and found.name != found.latest:
-        return "it declares no outputs, so only its latest success counts", []
+        return "it declares no outputs, so only its latest success counts"
     left = _left_by(success, key)
 
     @cache
@@ -30,12 +30,12 @@ def obstacle(
         others = {*latest.before, *latest.untouched} if latest else ()
         return {p: e for p, e in _left_by(latest, key).items() if p not in others} if latest else {}
 
-    def told(path: str) -> tuple[str, list[str]]:
-        return f"{shown(OUTPUT + path)} {'changed' if path in left else 'is new'}", []
+    def told(path: str) -> str:
+        return f"{shown(OUTPUT + path)} {'changed' if path in left else 'is new'}"
 
     for path, was in success.before.items():
-        if key.rewritten.get(path) not in (was, left.get(path)):
-            return f"{shown(OUTPUT + path)} changed", []
+        if key.rewritten.get(path, there.get(path)) not in (was, left.get(path)):
+            return f"{shown(OUTPUT + path)} changed"
     for path, now in key.rewritten.items():
         if (
             path not in success.before
@@ -49,17 +49,24 @@ def obstacle(
             for path, now in files.matching(key.outputs, pattern).items():
                 if path not in known and now != A_FOLDER:
                     return told(path)
-        return None, []
-    may_add = key.task.shares_outputs or ">>" in str(key.task.run)
-    named = () if may_add else {each.literal for each in key.outputs.wanted}
-    for path, facts in present.items():
-        entry = success.outputs.get(path)
-        if entry and entry.kind == FILE and stat.S_ISREG(facts.st_mode) and path in named:
+        return None
+    # Unless others write them too, it may replace those that are as it found them.
+    as_found = {} if key.task.shares_outputs else ChainMap(success.before, key.inputs)
+    for path, now in there.items():
+        content = now.removesuffix("x")
+        if content in (_content(left, path), _content(as_found, path)):
             continue
-        now = (on_disk(files, path, facts) or "").removesuffix("x")
-        if now != _content(left, path) and now != _content(own(), path):
+        if content != _content(own(), path) or _would_add_to(key, path, now):
             return told(path)
-    return None, [path for path in present if path not in success.outputs]
+    return None
+
+
+def _would_add_to(key: Key, path: str, description: str) -> bool:
+    """A success that made a file from nothing does not show what the task does if it is there."""
+    if not is_a_file(description) or description.startswith(f"{LINK} "):
+        return False
+    appends = rf">>\s*\S*{re.escape(basename(path))}"
+    return bool(re.search(appends, str(key.task.run)) or _DATABASE.match(key.files.read(path, 16)))
 
 
 def _content(descriptions: Mapping[str, str], path: str) -> str | None:

@@ -4,7 +4,7 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from dagdispatch.caching.digests import Stamp, stamp_of
@@ -43,6 +43,10 @@ def on_disk(files: Files, path: str, facts: os.stat_result) -> str | None:
     return files.describe(path)
 
 
+def descriptions(files: Files, found: Mapping[str, os.stat_result]) -> dict[str, str]:
+    return {path: on_disk(files, path, facts) or "" for path, facts in found.items()}
+
+
 def dated_now(entries: Mapping[str, Entry], after: int = 0) -> dict[str, Entry]:
     """In their original order."""
     times = sorted({entry.time for entry in entries.values()})
@@ -56,16 +60,17 @@ def restore(
     files: Files,
     outputs: Mapping[str, Entry],
     found: Mapping[str, os.stat_result],
-    surplus: Iterable[str],
+    there: Mapping[str, str],
 ) -> None:
-    """Those that are as they should be stay untouched, unless some other is not."""
-    right = {
-        p for p, e in outputs.items() if p in found and on_disk(files, p, found[p]) == described(e)
-    }
+    """Those that are as they should be stay untouched, unless some other is not.
+
+    `there` has the descriptions of those that were `found`.
+    """
+    right = {path for path, entry in outputs.items() if there.get(path) == described(entry)}
     modes = [
         p for p in right if outputs[p].kind == FILE and found[p].st_mode & 0o777 != outputs[p].mode
     ]
-    surplus = sorted(surplus, reverse=True)
+    surplus = sorted(found.keys() - outputs.keys(), reverse=True)
     if len(right) == len(outputs) and not (modes or surplus):
         return
     for path in surplus:

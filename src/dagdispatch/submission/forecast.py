@@ -129,7 +129,7 @@ class _Forecaster(Rehearsal):
         (found,) = self._entries.find([key])
         if found.success:
             present = {} if self._snapshot else outputs.present(key.outputs, key.files)
-            why = obstacle(key, found, present, self._entries)[0]
+            why = obstacle(key, found, outputs.descriptions(key.files, present), self._entries)
             return (None, why) if why else (found.success, "")
         before = self._entries.last_parts(key)
         unsure = [name for name in before if name.startswith("dependency ")]

@@ -45,6 +45,7 @@ from dagdispatch.worker.paths import Paths, check_agreement, folder_in_view, pat
 from dagdispatch.worker.relay import Requests
 from dagdispatch.worker.requirements import InstallError
 from dagdispatch.worker.results import Results
+from dagdispatch.worker.updates import Updates
 from dagdispatch.worker.workspace import Workspace
 
 _SIGNS: Final = (b'"outputs"', b'"inputs"')
@@ -75,6 +76,7 @@ class SlotFiles:
         self.reader = Reader(depot.server, self.channel)
         self.requests = Requests(setup.relay, index)
         self.changes = Changes(depot.memory)
+        self.updates = Updates()
         self.workspace: Workspace | None = None
         self.holds: Contents | None = None
         """What the folder was last made to hold."""
@@ -153,6 +155,7 @@ class JobFiles:
         self._monitor = monitor
         self.variables = slot.setup.variables
         self.digests, self.shortcuts = slot.depot.digests, slot.depot.shortcuts
+        self.updates = slot.updates
         self.meanwhile = monitor.meanwhile
         self.last_changes: dict[str, Entry] = {}
         self.last_paths: Sequence[str] = ()

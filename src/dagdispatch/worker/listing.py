@@ -22,7 +22,11 @@ def glob(written: list[Any], folder: str = ".") -> list[str]:
             raise TaskError(f"there is no file or folder {quoted(missing)} for its glob")
     except UsageError as error:
         raise TaskError(str(error)) from None
-    return sorted(_limited(patterns.outright(folder), "files"))
+    paths = sorted(_limited(patterns.outright(folder), "files"))
+    for path in paths:
+        if (name := os.fsencode(path).decode(errors="backslashreplace")) != path:
+            raise TaskError(f"the name of {quoted(name)} is not UTF-8: rename it, or leave it out")
+    return paths
 
 
 def lines(path: Any, folder: str = ".") -> list[str]:

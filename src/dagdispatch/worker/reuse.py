@@ -180,11 +180,14 @@ class Reuse:
                 self._entries.forget(key, None)
             stamps = {path: key.files.stamps.get(path, ()) for path in (*key.inputs, *key.scripts)}
             on_disk = found and not self._shipped
-            made = outputs.stamps(outputs.present(key.outputs, key.files)) if on_disk else {}
+            present = outputs.present(key.outputs, key.files) if on_disk else {}
+            self._files.updates.begin(key.files, present)
             run_folder = self._run_stamps() if on_disk else {}
             matters = not self._shipped and (found or key.written_outputs is None)
             named = {w: was for w in key.words() if (was := _stamps_of(key, w))} if matters else {}
-            self._before = _Before(key, found, note, stamps, made, run_folder, named)
+            self._before = _Before(
+                key, found, note, stamps, outputs.stamps(present), run_folder, named
+            )
         except OSError as error:
             raise TaskError(f"the cache cannot read {error.filename}: {error.strerror}") from None
 
@@ -261,13 +264,13 @@ class Reuse:
         if not (success := found.success):
             return ""
         present = {} if self._shipped else outputs.present(key.outputs, key.files)
-        why, surplus = obstacle(key, found, present, self._entries)
-        if why:
+        there = outputs.descriptions(key.files, present)
+        if why := obstacle(key, found, there, self._entries):
             return why
         try:
             changes = self._bring(key.task if self._shipped else None, success)
             if not self._shipped:
-                outputs.restore(self._entries.storage, key.files, success.outputs, present, surplus)
+                outputs.restore(self._entries.storage, key.files, success.outputs, present, there)
         except (StorageError, StorageAwayError, OSError) as error:
             return f"its stored success could not be restored: {error}"
         made = digest_of_outputs({path: described(each) for path, each in success.outputs.items()})
@@ -294,6 +297,7 @@ class Reuse:
         """With its fingerprint. Also why it was not stored, if it should have been."""
         key, storage = before.key, self._entries.storage
         files = key.files if self._shipped else self._disk(key.task)
+        updated = self._files.updates.end(files)
         modules = {
             self._from_its_folder(key, path): stamp
             for path, stamp in (reads or Reads()).files.items()
@@ -336,7 +340,7 @@ class Reuse:
         if not self._shipped:
             # A module that has changed since it was loaded is to count as changed.
             code = {p: _if_as_loaded(files, p, stamp) for p, stamp in modules.items()}
-            left = {path: outputs.on_disk(files, path, facts) for path, facts in present.items()}
+            left = outputs.descriptions(files, present)
             named = {path: files.describe(path) or "" for path in _named_files(key, checks)}
             read = sources.digest_of(key.inputs | named, key.scripts | code)
             sources = sources._replace(digest=read, made=digest_of_outputs(left))
@@ -353,7 +357,7 @@ class Reuse:
                 detail.fingerprint or "",
                 detail.result,
                 made,
-                key.rewritten,
+                updated | key.rewritten,
                 untouched,
                 [*modules],
                 sources.digest,

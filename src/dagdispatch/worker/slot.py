@@ -125,6 +125,7 @@ class Slot:
     def close(self) -> None:
         self._sender.shutdown()
         self._files.discard()
+        self._files.updates.close()
         self._files.channel.close()
         self._log_channel.close()
         for process in self.processes.kept:
