@@ -668,6 +668,40 @@ def test_an_item_of_a_resumed_run_finds_no_files_of_the_one_that_had_its_place(l
     assert local.run.logs("each[0]/a") == b"b\n"
 
 
+@pytest.mark.parametrize("bulk", [0, 2001])
+def test_a_resumed_run_has_the_files_of_kept_tasks_alone_in_its_folder(local, bulk):
+    graph = f"""
+    maxParallel: 1
+    tasks:
+      first: {{run: 'cd $DAGDISPATCH_RUN_DIR; mkdir parts; echo 0 > parts/first'}}
+      each:
+        dependsOn: first
+        forEach: {{lines: list}}
+        run: |
+          cd $DAGDISPATCH_RUN_DIR; echo $DAGDISPATCH_ITEM | tee -a parts/all > parts/$DAGDISPATCH_ITEM
+          sed -i s/0/1/ parts/first; seq {bulk} | xargs -r touch
+      sum: {{dependsOn: each, run: 'cat $DAGDISPATCH_RUN_DIR/parts/*'}}
+    """
+    local.write(graph, list="x\ny")
+    local.build()
+    for item in "yz":
+        local.write(list=item)
+        assert "first" not in local.build(resume=local.run.id)
+        assert local.run.logs("sum").decode().split() == [item, "1", item]
+
+
+def test_a_resumed_run_has_a_kept_tasks_file_that_a_failed_one_moved(local):
+    graph = """
+    tasks:
+      a: {run: 'echo 1 > $DAGDISPATCH_RUN_DIR/new'}
+      b: {dependsOn: a, run: 'cd $DAGDISPATCH_RUN_DIR; mv new old || :; cat old; END'}
+    """
+    local.write(graph)
+    local.build("failed")
+    local.write(graph.replace("END", ":"))
+    assert local.build(resume=local.run.id) == ["b"]
+
+
 def test_a_file_that_is_called_like_a_pattern_hides_no_other(project):
     graph = """
     tasks:

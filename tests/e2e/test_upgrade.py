@@ -15,6 +15,13 @@ from tests.support.waiting import wait_until
 FILES = {
     "child.yaml": "[{id: x, call: 'builtins:abs', args: [-7]}, {id: y, run: 'true', dependsOn: x}]",
     "done.yaml": "[{id: sub, graph: child.yaml}, {id: say, run: 'echo hi', cache: {}}]",
+    "item.yaml": """
+        params: {n: 0}
+        tasks:
+          put: {run: 'echo $DAGDISPATCH_PARAM_N >> $DAGDISPATCH_RUN_DIR/n'}
+          get: {dependsOn: put, run: 'test -e open; cat $DAGDISPATCH_RUN_DIR/n > $DAGDISPATCH_OUTPUT'}
+    """,
+    "items.yaml": "[{id: each, forEach: [1, 2], graph: item.yaml, params: {n: '${{ item }}'}}]",
     "open.yaml": """
         tasks:
           each: {call: 'builtins:abs', args: ['${{ item }}'], forEach: [-1, -2]}
@@ -153,6 +160,7 @@ def test_a_migration_may_be_cut_off_after_any_call(fleet, old):
 def test_a_local_home_is_migrated_by_the_first_command(laptop, released):
     laptop.env["DAGDISPATCH_HEARTBEAT"] = "0.25"
     done = laptop.json("submit", "done.yaml", **released)["run"]
+    laptop.cli("submit", "items.yaml", "--key", "items", code=1, **released)
     unfinished = laptop.detach("open.yaml", **released)
     wait_until((laptop.folder / "began").exists)
     assert laptop.json("status", "--run", done)["state"] == "success"
@@ -165,4 +173,5 @@ def test_a_local_home_is_migrated_by_the_first_command(laptop, released):
     assert (
         laptop.json("retry", "--run", done, "--from", "sub", "--current-env")["state"] == "success"
     )
-    assert laptop.json("submit", "done.yaml")["state"] == "success"
+    resumed = laptop.json("submit", "items.yaml", "--resume", "items")["run"]
+    assert [each["get"] for each in laptop.tasks(resumed)["each"]["result"]] == [1, 2]

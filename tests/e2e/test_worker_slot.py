@@ -269,8 +269,8 @@ def test_a_task_is_killed_and_lost_when_the_fork_server_dies(slot, tmp_path):
 def test_a_sweep_removes_only_this_namespaces_folders_of_deleted_runs(tmp_path):
     ours, theirs = RunFolders(tmp_path, "ours"), RunFolders(tmp_path, "theirs")
     for run in ("gone", "kept", "old", "unknown", "forgotten"):
-        ours.make(run)
-    theirs.make("other")
+        ours.make(run, (), None)
+    theirs.make("other", (), None)
     (tmp_path / "photos").mkdir()
     for run in ("old", "forgotten"):
         os.utime(next(tmp_path.glob(f".dagdispatch/*/{run}")), (1, 1))

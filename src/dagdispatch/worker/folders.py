@@ -14,6 +14,8 @@ from pathlib import Path
 
 from dagdispatch.disk import is_private
 from dagdispatch.errors import UsageError
+from dagdispatch.model.states import Outcome
+from dagdispatch.worker import authors
 from dagdispatch.worker.endings import WorkerError
 
 SWEEP_PAUSE = 30.0
@@ -50,10 +52,11 @@ def instance_folder(folder: str, instances: Sequence[str]) -> str:
     return folder
 
 
-def _copy_whole(source: str, folder: str) -> None:
+def _copy_whole(source: str, folder: str, amend: Callable[[str], None]) -> None:
     """Copy a folder so that no task sees half of it. Of several slots, the first to finish wins."""
     with tempfile.TemporaryDirectory(prefix=".copy-", dir=os.path.dirname(folder)) as scratch:
         copy = shutil.copytree(source, f"{scratch}/files", symlinks=True)
+        amend(copy)
         try:
             os.rename(copy, folder)
         except OSError:
@@ -71,7 +74,7 @@ class RunFolders:
     """`<root>/<run id>` for each run of one namespace.
 
     The root may hold other things, and other namespaces' runs. So each folder that is made here
-    gets a mark, and only marked ones are ever removed.
+    gets a mark, and only marked ones are ever removed. The mark holds its jobs' notes.
     """
 
     def __init__(self, root: str | os.PathLike[str] | None, world: str) -> None:
@@ -96,19 +99,34 @@ class RunFolders:
             return os.readlink(marker)
         return None
 
-    def make(self, run: str, resumes: Sequence[str] = ()) -> str:
+    def make(self, run: str, resumes: Sequence[str], records: authors.Records) -> str:
         """The run's folder. A new one is a copy of that of the first run in `resumes` that has
-        one."""
+        one, less the files of tasks that its `records` do not show as kept."""
         folder = f"{self.root}/{run}"
         if not os.path.isdir(folder):
             self.make_root()
             self._marks.mkdir(parents=True, exist_ok=True)
             (self._marks / run).touch()
-            earlier = (f"{self.root}/{each}" for each in resumes)
-            if source := next(filter(os.path.isdir, earlier), None):
-                _copy_whole(source, folder)
+            if earlier := next((r for r in resumes if os.path.isdir(f"{self.root}/{r}")), None):
+
+                def amend(copy: str) -> None:
+                    holding = authors.drop_stale(copy, self._marks / earlier, records)
+                    authors.append(self._marks / run, holding)
+
+                _copy_whole(f"{self.root}/{earlier}", folder, amend)
             os.makedirs(folder, exist_ok=True)
         return folder
+
+    def listing(self, run: str) -> authors.Listing | None:
+        return authors.listing(f"{self.root}/{run}")
+
+    def note(self, run: str, before: authors.Listing | None, outcomes: Sequence[Outcome]) -> None:
+        """Note what a job has changed since the `listing` from before it."""
+        now = None if before is None else self.listing(run)
+        if outcomes and (now is None or now != before):
+            endings = {each.task: each.ending for each in outcomes}
+            with suppress(OSError):
+                authors.append(self._marks / run, [authors.note_for(endings, before, now)])
 
     def sweep(self, was_deleted: Callable[[str], bool | None]) -> None:
         """Remove the folders of runs that have expired or were deleted, if a sweep is due.

@@ -181,7 +181,8 @@ class RunningJob:
     def root_dir(self) -> str:
         if self.site and self.site.paths:
             return f"{self.site.paths[0]}/{RUN_DIR}"
-        return self._setup.folders.make(self.run, self.context.resumes)
+        records = partial(self.ask, self.reader.records, self.run)
+        return self._setup.folders.make(self.run, self.context.resumes, records)
 
     def run_dir(self, task: Task) -> str:
         return instance_folder(self.root_dir(), task.scope.get("instances", ()))

@@ -3,17 +3,20 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic, sleep
 from typing import TypeVar
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.errors import ServerError
+from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.model.states import FAILED, STOPPED, Detail
-from dagdispatch.state.messages import JobPayload, Report
+from dagdispatch.state.messages import JobPayload, Report, decode_context
 from dagdispatch.state.reports import Outputs
 from dagdispatch.state.worker_link import Taken, WorkerLink
 from dagdispatch.storage.writer import Pins
+from dagdispatch.worker.authors import Listing
 from dagdispatch.worker.capture import Capture
 from dagdispatch.worker.deadlines import Deadlines
 from dagdispatch.worker.depot import BRIEF_BEATS, Depot
@@ -177,6 +180,17 @@ class Slot:
             health.check(thorough=False)
         return None
 
+    def _list_run_folder(self, job: JobPayload) -> Listing | None:
+        """A resumed run's is copied first, or its files would seem to be this job's."""
+        folders = self._context.setup.folders
+        if b'"resumes"' in bytes(job.context):
+            context = decode_context(job.context)
+            if context.resumes and not context.shipment.snapshot:
+                with suppress(OSError, DagDispatchError):  # A task that needs it tries again.
+                    records = partial(self._files.reader.records, job.run)
+                    folders.make(job.run, context.resumes, records)
+        return folders.listing(job.run)
+
     def _run(self, job: JobPayload, raw: bytes) -> tuple[Report, Outputs]:
         shared = self._context
         clock_offset = shared.link.now() - monotonic()
@@ -193,10 +207,12 @@ class Slot:
         if shared.halting.is_set() or shared.health.trouble:
             watch.stop(STOPPED)
         files = self._files.for_job(job, raw, watch)
+        before = self._list_run_folder(job)
         if job.devices is None:
             report, outputs = watch.run(raw, files)
         else:
             report, outputs = watch.run_placed(raw, files, shared.holdings)
+        shared.setup.folders.note(job.run, before, report.outcomes)
         shared.last_job, self._monitored = monotonic(), None
         ending = report.outcomes[-1].ending if report.outcomes else None
         if ending == HANDED_BACK:
