@@ -8,8 +8,16 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Final
 
 _real = cache(os.path.realpath)
+CLOCK_TICK: Final = 20_000_000
+"""Nanoseconds by which a file's time may lag behind the clock."""
+_SECOND: Final = 10**9
+
+FileStamp = tuple[int, ...]
+"""Differs once a file has been changed. It begins with the time of that, and ends with the file's
+inode and device."""
 
 
 def graph_folder(file: str) -> str:
@@ -75,3 +83,15 @@ def is_private(folder: str | Path) -> bool:
 def write_all(descriptor: int, data: bytes | memoryview) -> None:
     while data := data[os.write(descriptor, data) :]:
         pass
+
+
+def file_stamp(found: os.stat_result) -> FileStamp:
+    return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino, found.st_dev
+
+
+def settled_by(changed: int, then: int) -> bool:
+    """Whether any write after `then` gives a new stamp to a file that was last `changed` so.
+
+    A write within the same tick would not. Some file systems tick in whole seconds, or in two.
+    """
+    return changed + (CLOCK_TICK if changed % _SECOND else 2 * _SECOND) < then

@@ -7,47 +7,39 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from dagdispatch.disk import machine_folder, remove_tree
+from dagdispatch.disk import FileStamp, file_stamp, machine_folder, remove_tree, settled_by
 from dagdispatch.storage.trees import digest
 
 _WORTH_A_NOTE: Final = 256 << 10
 """A smaller file is read sooner than a note of its digest."""
 _MOST_REMEMBERED: Final = 500_000
 _MOST_NOTES: Final = 100_000
-_SECOND: Final = 10**9
-
-Stamp = tuple[int, ...]
-
-
-def stamp_of(found: os.stat_result) -> Stamp:
-    return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino, found.st_dev
 
 
 def is_settled(found: os.stat_result) -> bool:
-    """Whether a write from now on would change its stamp. Clocks tick, some by whole seconds."""
+    """Whether a write from now on would change its stamp."""
     return settled_by(found.st_ctime_ns, time.time_ns())
 
 
-def settled_by(changed: int, then: int) -> bool:
-    return changed + (_SECOND // 50 if changed % _SECOND else 2 * _SECOND) < then
-
-
 class Digests:
-    """Threads may share it. Those of large files are also noted on disk, for other processes."""
+    """Remembers files' digests. Threads may share it.
+
+    Those of large files are also noted on disk, for other processes.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[Stamp, str] = {}
+        self._known: dict[FileStamp, str] = {}
         self._pruned = False
 
     def of(self, path: str, found: os.stat_result, meanwhile: Callable[[], None]) -> str:
-        """Of a regular file, of which `found` was just read."""
-        if known := self._known.get(stamp := stamp_of(found)):
+        """The digest of a regular file, whose `os.stat` was just read as `found`."""
+        if known := self._known.get(stamp := file_stamp(found)):
             return known
         settled, large = is_settled(found), found.st_size >= _WORTH_A_NOTE
         if not (known := self._noted(stamp) if large else None):
             with open(path, "rb", buffering=0) as file:
                 known = digest(file, found.st_size, meanwhile)
-                settled = settled and stamp_of(os.fstat(file.fileno())) == stamp
+                settled = settled and file_stamp(os.fstat(file.fileno())) == stamp
             if settled and large:
                 self._note(stamp, known)
         if settled:
@@ -56,14 +48,14 @@ class Digests:
             self._known[stamp] = known
         return known
 
-    def _noted(self, stamp: Stamp) -> str | None:
+    def _noted(self, stamp: FileStamp) -> str | None:
         with suppress(OSError):
             noted, _, content = os.readlink(self._place(stamp)).rpartition(" ")
             return content if noted == repr(stamp) else None
         return None
 
-    def _note(self, stamp: Stamp, content: str) -> None:
-        """As a link's target, which is written whole or not at all."""
+    def _note(self, stamp: FileStamp, content: str) -> None:
+        """Note a digest on disk as a link's target, which is written whole or not at all."""
         with suppress(OSError):
             place = self._place(stamp)
             if not self._pruned and place.parent.is_dir():
@@ -74,5 +66,5 @@ class Digests:
             place.unlink(missing_ok=True)
             place.symlink_to(f"{stamp!r} {content}")
 
-    def _place(self, stamp: Stamp) -> Path:
+    def _place(self, stamp: FileStamp) -> Path:
         return machine_folder() / "digests" / f"{stamp[4]}-{stamp[3]}"

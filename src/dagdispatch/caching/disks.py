@@ -15,8 +15,9 @@ from glob import glob, has_magic
 from posixpath import join, normpath, relpath
 from typing import Final
 
-from dagdispatch.caching.digests import Digests, Stamp, stamp_of
+from dagdispatch.caching.digests import Digests
 from dagdispatch.caching.listings import Listings
+from dagdispatch.disk import FileStamp, file_stamp
 from dagdispatch.storage.patterns import Disk, Pattern, Patterns
 from dagdispatch.storage.selection import select
 from dagdispatch.storage.trees import FILE, FOLDER, LINK, Entry, parent, parents
@@ -28,7 +29,7 @@ _MOST_LINKS: Final = 40
 
 
 def described(entry: Entry) -> str:
-    """Of a file, a folder, or a link by itself."""
+    """The description of a tree's entry. That of a link does not cover what it leads to."""
     if entry.kind == FILE:
         return entry.content + "x" * bool(entry.mode & stat.S_IXUSR)
     return A_FOLDER if entry.kind == FOLDER else f"{entry.kind} {entry.content}"
@@ -39,13 +40,13 @@ def is_a_file(description: str | None) -> bool:
 
 
 class Files(Disk):
-    """Those on disk. It notes the stamp of each that it describes."""
+    """The files on disk. It notes the stamp of each that it describes."""
 
     def __init__(
         self, root: str, digests: Digests, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
         super().__init__(root)
-        self.stamps: dict[str, Stamp] = {}
+        self.stamps: dict[str, FileStamp] = {}
         self.began = time.time_ns()
         self.summaries: dict[str, str] = {}
         """For `shortcuts`: the digest of what a pattern matches."""
@@ -64,7 +65,7 @@ class Files(Disk):
                 found = os.stat(place)
             if not stat.S_ISREG(found.st_mode):
                 return link + (A_FOLDER if stat.S_ISDIR(found.st_mode) else "special ")
-            self.stamps[path] = stamp_of(found)
+            self.stamps[path] = file_stamp(found)
             content = self._digests.of(place, found, self._meanwhile)
         except (FileNotFoundError, NotADirectoryError):
             return link or None
@@ -142,7 +143,7 @@ class Index:
 
 
 class View(Files):
-    """It needs no folder on disk, apart from the paths that lead out of the view."""
+    """The files of a shipped run's view. It reads the disk only for paths that lead out of that."""
 
     def __init__(
         self, index: Index, cwd: str, read: Callable[[str, Entry], bytes], outside: Files
@@ -206,7 +207,8 @@ class View(Files):
         return {*files, *(link for link in links if self.real(relpath(link, self.cwd)) in reached)}
 
     def _resolve(self, path: str) -> tuple[str, str]:
-        """A path of the view, or an absolute one. With it the text for a link at its end."""
+        """Follow links. Give a path of the view or an absolute one, and the last link's
+        description."""
         entries, link = self.index.entries, ""
         if (plain := normpath(join(self.cwd, path))) in entries and entries[plain].kind != LINK:
             return plain, ""

@@ -94,7 +94,8 @@ class Entries:
         return [{name: key.check(name) for name in each} for each in self._read(lists) or ()]
 
     def unchanged(self, known: Sequence[tuple[Sequence[str], int]]) -> Iterator[Success]:
-        """Of those with these records and checksums, the leading ones that are still the latest."""
+        """The leading entries, given by records and checksum, that are still their tasks'
+        latest."""
         stored = self.storage.persist(self._cache.get, [n for each in known for n in each[0][:2]])
         for (records, checksum), text, latest in zip(known, stored[::2], stored[1::2], strict=True):
             same = text and crc32(text) == checksum and latest == records[0].encode()
@@ -112,7 +113,10 @@ class Entries:
             self._cache.put(latest, used)
 
     def forget(self, key: Key, name: str | None) -> None:
-        """A task has failed where it once succeeded, or is about to replace its latest success."""
+        """Delete the entry `name`, and also the task's latest if only that one counts.
+
+        It is for a task that has failed where it once succeeded, or is about to run again.
+        """
         names = [*filter(None, [name]), *[_LATEST + key.identity] * key.only_latest]
         self.storage.persist(self._cache.delete, names)
 
@@ -124,7 +128,10 @@ class Entries:
         success: Success,
         about: Mapping[str, Any],
     ) -> None:
-        """`writer` has its files, unless they are a run's. `about` is for a miss to tell of."""
+        """Store a success. `writer` has its files, unless they are a run's.
+
+        `about` has further parts, which only serve to explain a later miss.
+        """
         name, log = key.variant(checks), success.log
         packed = log and [b64encode(log.head).decode(), b64encode(log.tail).decode(), *log[2:]]
         records = {name: [*success[:-1], packed], _PARTS + key.identity: _told(key, checks, about)}
@@ -182,7 +189,7 @@ class Entries:
 
 
 def records_of(key: Key, name: str) -> list[str]:
-    """The names of all that belong to an entry: first its own, and then its task's latest."""
+    """The names of an entry's records: its own, its task's latest, and then the others."""
     checks = [_CHECKS + key.digest] * (name != key.digest)
     return [name, _LATEST + key.identity, _PARTS + key.identity, *checks]
 

@@ -128,7 +128,7 @@ class Key:
             if each and is_a_file(each) and not self.makes(path)
         }
         self.checks = self.checks_for(named)
-        """The names of those that its text shows it to need."""
+        """The names of the checks that its command and scripts show it to need."""
         self.parts = self._definition() | {
             **{INPUT + path: each for path, each in self.inputs.items()},
             **{SCRIPT + path: each for path, each in self.scripts.items()},
@@ -156,14 +156,14 @@ class Key:
 
     @property
     def has_references(self) -> bool:
-        """To a result or a variable."""
+        """Whether it reads a result, or a variable of the worker."""
         return any(name.startswith((VARIABLE, "result ")) for name in self.parts)
 
     def makes(self, path: str) -> bool:
         return bool(self.outputs.wanted) and self.outputs.matches(path)
 
     def words(self) -> list[str]:
-        """Those of its command, with its own variables filled in."""
+        """The words of its command that may be paths, with its own variables filled in."""
         task, lookup = self.task, self.around.lookup
         if not task.run:
             return []
@@ -187,7 +187,8 @@ class Key:
         return run if isinstance(run, str) else [*map(as_text, expand(run, self.around.lookup))]
 
     def checks_for(self, variables: Collection[str]) -> set[str]:
-        """A task's own variables are in its definition, and most of ours in other parts."""
+        """The checks for a task that names these variables. Those that other parts cover need
+        none."""
         checks = {check for name in variables for check in _CHECK_FOR.get(name, ())}
         checks |= {REQUESTS for name in variables if name.startswith(_FROM_REQUESTS)}
         return checks | {

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Final, NamedTuple
 
-from dagdispatch.caching.digests import Stamp, is_settled, stamp_of
+from dagdispatch.caching.digests import is_settled
+from dagdispatch.disk import FileStamp, file_stamp
 from dagdispatch.watch import NAMES, Watch, sees_all
 
 _MOST: Final = 1000
@@ -17,14 +18,17 @@ Names = list[tuple[str, bool]]
 
 
 class _Known(NamedTuple):
-    stamp: Stamp
+    stamp: FileStamp
     settled: bool
     names: Names
 
 
 class Listings:
-    """Threads may share it. A build that writes beside its sources changes their folder with each
-    task, so the kernel is asked which names it was."""
+    """Remembers what patterns match in folders. Threads may share it.
+
+    A build that writes beside its sources changes their folder with each task. So for a large
+    folder the kernel is asked which names changed.
+    """
 
     def __init__(self) -> None:
         self._known: dict[object, _Known] = {}
@@ -40,7 +44,7 @@ class Listings:
     ) -> Names:
         with self._lock:
             found, known, watch = os.stat(folder), self._known.get(key), self._watches.get(key)
-            stamp = stamp_of(found)
+            stamp = file_stamp(found)
             if known and known.settled and known.stamp == stamp:
                 return known.names
             if known and watch and known.stamp[3:] == stamp[3:]:

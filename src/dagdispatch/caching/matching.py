@@ -16,7 +16,8 @@ _DATABASE: Final = re.compile(b"SQLite format 3|.{8}DUCK", re.DOTALL)
 
 
 def obstacle(key: Key, found: Found, there: Mapping[str, str], entries: Entries) -> str | None:
-    """Why it cannot. `there` describes the outputs on disk, in a run that is not shipped."""
+    """Why the entry cannot be used, or None. With None, the `present` outputs that a hit
+    removes."""
     success, files = found.success, key.files
     assert success
     if key.only_latest and found.name != found.latest:

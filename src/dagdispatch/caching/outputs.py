@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from dagdispatch.caching.digests import Stamp, stamp_of
 from dagdispatch.caching.disks import Files, described
+from dagdispatch.disk import FileStamp, file_stamp
 from dagdispatch.storage.blobs import Storage
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.trees import FILE, FOLDER, GONE, LINK, Entry, kind_of, write_files
@@ -18,7 +18,7 @@ _RESOLUTION = 1000
 
 
 def present(outputs: Patterns, files: Files) -> dict[str, os.stat_result]:
-    """What they match now."""
+    """The files, links and folders that the patterns of `outputs` match now."""
     found = {}
     for pattern in outputs.wanted:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -32,8 +32,8 @@ def present(outputs: Patterns, files: Files) -> dict[str, os.stat_result]:
     return {path: facts for path, facts in found.items() if kind_of(facts.st_mode) and path != "."}
 
 
-def stamps(found: Mapping[str, os.stat_result]) -> dict[str, Stamp]:
-    return {path: stamp_of(facts) for path, facts in found.items()}
+def stamps(found: Mapping[str, os.stat_result]) -> dict[str, FileStamp]:
+    return {path: file_stamp(facts) for path, facts in found.items()}
 
 
 def on_disk(files: Files, path: str, facts: os.stat_result) -> str | None:
@@ -48,7 +48,7 @@ def descriptions(files: Files, found: Mapping[str, os.stat_result]) -> dict[str,
 
 
 def dated_now(entries: Mapping[str, Entry], after: int = 0) -> dict[str, Entry]:
-    """In their original order."""
+    """The entries with their times moved to now, and past `after`, in their original order."""
     times = sorted({entry.time for entry in entries.values()})
     first = max(time.time_ns() - _RESOLUTION * len(times), after + 1)
     new = {old: first + _RESOLUTION * at for at, old in enumerate(times)}
@@ -62,10 +62,8 @@ def restore(
     found: Mapping[str, os.stat_result],
     there: Mapping[str, str],
 ) -> None:
-    """Those that are as they should be stay untouched, unless some other is not.
-
-    `there` has the descriptions of those that were `found`.
-    """
+    """Put the outputs on disk and remove the `surplus`. If all is as it should be, touch
+    nothing."""
     right = {path for path, entry in outputs.items() if there.get(path) == described(entry)}
     modes = [
         p for p in right if outputs[p].kind == FILE and found[p].st_mode & 0o777 != outputs[p].mode

@@ -13,11 +13,10 @@ from typing import Final
 
 from msgspec import DecodeError, Struct, json
 
-from dagdispatch.caching.digests import Stamp, settled_by, stamp_of
 from dagdispatch.caching.disks import Files
 from dagdispatch.caching.entries import Found, records_of
 from dagdispatch.caching.keys import MODULE, OUTPUT, VARIABLE, Key, digest
-from dagdispatch.disk import machine_folder
+from dagdispatch.disk import FileStamp, file_stamp, machine_folder, settled_by
 from dagdispatch.state.cache import CACHE_SECONDS
 from dagdispatch.storage.patterns import Patterns
 
@@ -34,7 +33,7 @@ class Shortcut(Struct, array_like=True, gc=False):
     entry: int
     """That record's checksum."""
     sources: str
-    files: dict[str, Stamp]
+    files: dict[str, FileStamp]
     others: dict[str, str | None]
     """The descriptions of paths that are not plain files, or not there."""
     matches: dict[str, str]
@@ -45,7 +44,7 @@ class Shortcut(Struct, array_like=True, gc=False):
     def holds(self, files: Files, variables: Mapping[str, str]) -> bool:
         try:
             for path, stamp in self.files.items():
-                if stamp_of(os.lstat(files.place(path))) != stamp:
+                if file_stamp(os.lstat(files.place(path))) != stamp:
                     return False
             for pattern, matched in self.matches.items():
                 if _matched(files, pattern) != matched:
@@ -65,7 +64,7 @@ def _matched(files: Files, written: str) -> str:
 
 
 def shortcut_for(key: Key, found: Found, premises: str, sources: str) -> Shortcut | None:
-    """None unless it is of the simple kind, whose outputs are files that it names."""
+    """A shortcut for a hit. None unless the task is simple: its outputs are files that it names."""
     files, inputs = key.files, Patterns(key.written_inputs or ())
     made = [each.literal for each in key.outputs.wanted]
     if not found.success or {*made} != found.success.outputs.keys() or key.rewritten:
@@ -99,7 +98,10 @@ def shortcut_for(key: Key, found: Found, premises: str, sources: str) -> Shortcu
 
 
 class Shortcuts:
-    """Threads may share it. Each project has a file of them, in which a later line counts."""
+    """This machine's shortcuts. Threads may share it.
+
+    Each project has a file with one a line, in which a later line replaces an earlier one.
+    """
 
     def __init__(self) -> None:
         self._known: dict[str, dict[str, Shortcut]] = {}

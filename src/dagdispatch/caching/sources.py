@@ -48,7 +48,7 @@ class Sources(NamedTuple):
         return self.host == socket.gethostname()
 
     def digest_of(self, inputs: Mapping[str, str], code: Mapping[str, str | None]) -> str:
-        """One for each of its first patterns, and one for the rest."""
+        """A digest of the files that each of its first patterns matches, and one of the rest."""
         made = Patterns(self.outputs)
         read = {
             path: each
@@ -76,7 +76,7 @@ class Sources(NamedTuple):
         return any(new != old for at, (new, old) in pairs if at not in gone)
 
     def outputs_now(self, files: Files) -> str | None:
-        """None if one is missing."""
+        """The digest of its outputs as they are now, or None if one is missing."""
         patterns = Patterns(self.outputs)
         if patterns.lacking(files.root):
             return None
@@ -88,7 +88,7 @@ class Sources(NamedTuple):
         return any(digest(environment.get(name)) != each for name, each in self.variables.items())
 
     def include(self, paths: Collection[str], links: Mapping[str, str]) -> bool:
-        """Whether one of these paths of a view is among them, or is a link on the way to one."""
+        """Whether the task read one of these paths of a view, or a link on the way to one."""
         made = Patterns(self.outputs, self.folder)
         paths = [path for path in paths if not (made.wanted and made.matches(path))]
         if self.inputs is None:

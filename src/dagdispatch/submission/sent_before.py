@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Final
 
-from dagdispatch.caching.digests import Stamp, settled_by, stamp_of
+from dagdispatch.disk import FileStamp, file_stamp, settled_by
 from dagdispatch.errors import MissingBlobError
 from dagdispatch.storage.notes import keep_note, read_note
 from dagdispatch.storage.trees import FILE, Entry
@@ -20,8 +20,8 @@ def unchanged(writer: Writer, root: str, found: Found) -> dict[str, Entry]:
 
     A pack that also holds a changed or deleted file is not used again.
     """
-    noted = read_note(_NOTE, root, dict[str, tuple[Stamp, Entry]]) or {}
-    same = {p for p, (stamp, _) in noted.items() if p in found and stamp_of(found[p]) == stamp}
+    noted = read_note(_NOTE, root, dict[str, tuple[FileStamp, Entry]]) or {}
+    same = {p for p, (stamp, _) in noted.items() if p in found and file_stamp(found[p]) == stamp}
     spoilt = {noted[path][1].blobs for path in noted.keys() - same}
     entries = {path: noted[path][1] for path in same if noted[path][1].blobs not in spoilt}
     try:
@@ -34,7 +34,7 @@ def unchanged(writer: Writer, root: str, found: Found) -> dict[str, Entry]:
 def note(root: str, found: Found, entries: Mapping[str, Entry], began: int) -> None:
     """`found` was read after `began`."""
     noted = {
-        path: (stamp_of(found[path]) if settled_by(found[path].st_ctime_ns, began) else (), entry)
+        path: (file_stamp(found[path]) if settled_by(found[path].st_ctime_ns, began) else (), entry)
         for path, entry in entries.items()
         if entry.kind == FILE and entry.size
     }

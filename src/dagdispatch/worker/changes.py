@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
+from dagdispatch.disk import CLOCK_TICK
 from dagdispatch.storage.patterns import Patterns
 from dagdispatch.storage.secret_files import is_secret
 from dagdispatch.storage.trees import (
@@ -22,9 +23,6 @@ from dagdispatch.storage.trees import (
 )
 from dagdispatch.storage.views import Changes, Contents, through_links
 from dagdispatch.storage.writer import Writer
-
-_CLOCK_TICK: Final = 20_000_000
-"""Nanoseconds by which a file's time may lag behind the clock."""
 
 
 class Kept(NamedTuple):
@@ -104,9 +102,7 @@ def as_tree(
     now, floor = time.time_ns(), view.time
     new = {path: entry for path, entry in entries.items() if entry is not view.entries.get(path)}
     new |= dict.fromkeys(kept.deleted, Entry(GONE, 0, now))
-    fresh = {
-        p for p, entry in new.items() if began - _CLOCK_TICK <= entry.time <= now + _CLOCK_TICK
-    }
+    fresh = {p for p, entry in new.items() if began - CLOCK_TICK <= entry.time <= now + CLOCK_TICK}
     shift = max(0, floor + 1 - min((new[path].time for path in fresh), default=floor + 1))
     dated = {
         path: entry._replace(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Final
 
-from dagdispatch.disk import write_all
+from dagdispatch.disk import FileStamp, file_stamp, write_all
 from dagdispatch.model.results import Packed, needs_storage
 from dagdispatch.model.states import FINISHED
 from dagdispatch.state.codec import encode
@@ -23,14 +23,14 @@ class ReusedFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self._head = b""
-        self._version: tuple[int, ...] = ()
+        self._stamp: FileStamp = ()
         with suppress(OSError):  # A process that was killed may have left a pipe there.
             os.unlink(path)
 
     def write(self, head: bytes, tail: bytes = b"") -> None:
         """Make the file hold `head + tail`. What is there already is not written again.
 
-        A short file is read back to check that. A long one is judged by its size and time.
+        A short file is read back to check that. A long one is judged by its stamp.
         """
         # Truncating to nothing first would make ext4 write the file to disk on close.
         try:
@@ -43,19 +43,14 @@ class ReusedFile:
             if same and not (tail or is_long) and os.pread(descriptor, len(head) + 1, 0) == head:
                 return
             size = os.lseek(descriptor, 0, os.SEEK_END)
-            kept = same and is_long and self._version == _version(descriptor)
+            kept = same and is_long and self._stamp == file_stamp(os.fstat(descriptor))
             os.lseek(descriptor, len(head) if kept else 0, os.SEEK_SET)
             write_all(descriptor, tail if kept else head + tail)
             if size > len(head) + len(tail):
                 os.ftruncate(descriptor, len(head) + len(tail))
-            self._head, self._version = head, _version(descriptor) if is_long else ()
+            self._head, self._stamp = head, file_stamp(os.fstat(descriptor)) if is_long else ()
         finally:
             os.close(descriptor)
-
-
-def _version(descriptor: int) -> tuple[int, ...]:
-    found = os.fstat(descriptor)
-    return found.st_ino, found.st_size, found.st_ctime_ns
 
 
 class CommandFiles:

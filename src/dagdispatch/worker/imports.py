@@ -12,6 +12,8 @@ from importlib.machinery import EXTENSION_SUFFIXES, PathFinder, SourceFileLoader
 from importlib.util import cache_from_source
 from typing import Any, Final
 
+from dagdispatch.disk import FileStamp, file_stamp, settled_by
+
 READ_AT_START: Final = re.compile("PYTHON(?!PATH$|UNBUFFERED$).*|(DY)?LD_.*|LANG|LC_ALL|LC_CTYPE")
 """Variables that only a new Python obeys."""
 _READ_BY_C: Final = re.compile("TZ|LANGUAGE|LC_.*|PYTHONPATH|.*_VISIBLE_DEVICES|.*_THREADS")
@@ -19,17 +21,14 @@ _libraries = (
     *(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
     *(f"{site.getusersitepackages()}/", "/proc/", "/sys/", "/dev/"),
 )
-_CLOCK_TICK: Final = 0.02
-"""By how much a file's time may lag behind the clock."""
 _Variables: Final[Any] = type(os.environ)
 
 
-def _stamp(path: str) -> tuple[int, ...] | None:
+def _stamp(path: str) -> FileStamp | None:
     try:
-        found = os.stat(path)
+        return file_stamp(os.stat(path))
     except OSError:
         return None
-    return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino
 
 
 def count_as_library(folder: str) -> None:
@@ -82,7 +81,7 @@ class Imports:
         self.packages: set[str] = set()
         """The top packages that calls name. They count as the project's wherever they are."""
         self.importing = False
-        self.files: dict[str, tuple[int, ...] | None] = {}
+        self.files: dict[str, FileStamp | None] = {}
         self._opened: list[str] = []
         self.read_on_import: set[str] = set()
         self._read_by_calls: set[str] = set()
@@ -116,7 +115,7 @@ class Imports:
 
         Afterwards the list that it gives has the new modules that are not Python's own.
         """
-        known, began, new = set(sys.modules), time.time() - _CLOCK_TICK, list[str]()
+        known, began, new = set(sys.modules), time.time_ns(), list[str]()
         self.importing = True
         try:
             yield new
@@ -134,7 +133,7 @@ class Imports:
                     self._native |= name in new[-1:] and file.endswith(tuple(EXTENSION_SUFFIXES))
             for file in files:
                 stamp = _stamp(file)
-                unsure = stamp and began <= stamp[0] / 1e9 <= time.time()
+                unsure = stamp and not settled_by(stamp[0], began) and stamp[0] <= time.time_ns()
                 self.files.setdefault(file, () if unsure else stamp)
 
     def _watch_variables(self) -> None:

@@ -14,7 +14,6 @@ from typing import Any, Final, NamedTuple
 from msgspec import structs
 
 from dagdispatch.caching import outputs
-from dagdispatch.caching.digests import Stamp, stamp_of
 from dagdispatch.caching.disks import A_FOLDER, Files, View, described
 from dagdispatch.caching.entries import Entries, Found, Success
 from dagdispatch.caching.keys import (
@@ -38,6 +37,7 @@ from dagdispatch.caching.keys import (
 from dagdispatch.caching.matching import obstacle
 from dagdispatch.caching.shortcuts import Shortcut, shortcut_for
 from dagdispatch.caching.sources import Sources, digest_of_outputs
+from dagdispatch.disk import FileStamp, file_stamp
 from dagdispatch.errors import DagDispatchError, ServerError, StorageAwayError, StorageError
 from dagdispatch.model.states import FAILED, FATAL, SUCCESS, Detail, Outcome
 from dagdispatch.model.task import Task
@@ -73,10 +73,10 @@ class _Before(NamedTuple):
     key: Key
     found: Found | None
     note: str | None
-    stamps: Mapping[str, Stamp]
-    outputs: Mapping[str, Stamp]
-    run_folder: Mapping[str, Stamp]
-    named: Mapping[str, Mapping[str, Stamp]]
+    stamps: Mapping[str, FileStamp]
+    outputs: Mapping[str, FileStamp]
+    run_folder: Mapping[str, FileStamp]
+    named: Mapping[str, Mapping[str, FileStamp]]
     """In a run that is not shipped: by a word of its command, the unlisted files that it names."""
 
 
@@ -500,7 +500,7 @@ class Reuse:
         files, paths = self._run_files()
         return {path: files.describe(path) or "" for path in paths}
 
-    def _run_stamps(self) -> dict[str, Stamp]:
+    def _run_stamps(self) -> dict[str, FileStamp]:
         files, paths = self._run_files()
         found = {}
         for path in paths:
@@ -516,9 +516,9 @@ def _named_files(key: Key, checks: Iterable[str]) -> list[str]:
     return sorted({path for word in words for path in key.named_by(word)})
 
 
-def _stamps_of(key: Key, word: str) -> dict[str, Stamp]:
+def _stamps_of(key: Key, word: str) -> dict[str, FileStamp]:
     with suppress(OSError, ValueError):  # It only looks like a path.
-        return {path: stamp_of(os.stat(key.files.place(path))) for path in key.named_by(word)}
+        return {path: file_stamp(os.stat(key.files.place(path))) for path in key.named_by(word)}
     return {}
 
 
@@ -527,7 +527,10 @@ def _hit(success: Success, changes: str | None, sources: str) -> Detail:
 
 
 def _if_as_loaded(files: Files, path: str, stamp: Sequence[int] | None) -> str | None:
-    """`stamp` is None if it was not there, and empty if it was being written."""
+    """A module's description, or `_UNKNOWN` if it has changed since it was loaded with `stamp`.
+
+    That is None if the file was not there, and empty if it was being written.
+    """
     description = files.describe(path)
-    now = files.stamps[path][:4] if path in files.stamps else None
+    now = files.stamps.get(path)
     return description if now == (stamp and (*stamp,)) else _UNKNOWN

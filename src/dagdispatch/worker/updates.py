@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Final, NamedTuple
 from zlib import crc32
 
-from dagdispatch.caching.digests import stamp_of
 from dagdispatch.caching.disks import Files
+from dagdispatch.disk import file_stamp
 from dagdispatch.watch import Watch
 
 _READ, _WRITTEN, _DELETED, _OVERFLOW, _ONCE = 0x1, 0x2, 0x400, 0x4000, 0x80000000
@@ -61,7 +61,7 @@ class Updates:
         for path, was in self._was.items():
             with suppress(FileNotFoundError, NotADirectoryError):
                 now, what = os.lstat(files.place(path)), first.get(was.watched, 0)
-                if stamp_of(now) == stamp_of(was.facts) or what & _DELETED:
+                if file_stamp(now) == file_stamp(was.facts) or what & _DELETED:
                     continue
                 grew = now.st_size > was.facts.st_size and _tail(files, path, was.facts) == was.tail
                 in_place = now.st_ino == was.facts.st_ino and (grew or not what & _WRITTEN)

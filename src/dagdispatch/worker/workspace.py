@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Final
 
-from dagdispatch.disk import remove_tree
+from dagdispatch.disk import FileStamp, file_stamp, remove_tree
 from dagdispatch.errors import StorageError
 from dagdispatch.storage.blobs import Storage
 from dagdispatch.storage.trees import (
@@ -33,13 +33,12 @@ _UNKNOWN_FOLDER: Final = Entry(FOLDER, -1)
 _TO_LIST: Final = stat.S_IRUSR | stat.S_IXUSR
 _LONGEST_TICK: Final = 2.0
 
-Stamp = tuple[int, ...]
 
-
-def _stamp(found: os.stat_result) -> Stamp:
+def _stamp(found: os.stat_result) -> FileStamp:
+    """Its mode and, unless it is a folder, its stamp. A folder changes with what is in it."""
     if stat.S_ISDIR(found.st_mode):
         return (found.st_mode,)
-    return found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return found.st_mode, *file_stamp(found)
 
 
 class Workspace:
@@ -54,7 +53,7 @@ class Workspace:
         """The id of the last run that it was used for."""
         self.has: dict[str, Entry] = {}
         """What is on disk, as of the last scan."""
-        self._stamps: dict[str, Stamp] = {}
+        self._stamps: dict[str, FileStamp] = {}
         self._identity: list[int] = []
         self._redate: set[str] = set()
         """Folders whose times or modes may be off."""
