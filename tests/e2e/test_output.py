@@ -211,3 +211,15 @@ def test_a_schedule_keeps_the_types_of_params(fleet, tmp_path):
     fleet.client.schedules.add(load(tmp_path / "typed.py"), "0 0 1 1 *", params={"n": "3"})
     assert CliRunner().invoke(main, ["schedule", "trigger", "typed", "--redis-url", fleet.url]).exit_code == 0  # fmt: skip
     assert fleet.client.run().status().params["n"] == 3
+
+
+@pytest.mark.parametrize("command", ["logs", "events"])
+def test_a_reader_that_leaves_early_is_no_failure(fleet, command):
+    run = fleet.client.submit(Graph().add_node("say", run="echo hello"))
+    assert run.wait(60).state == "success"
+    reading, writing = os.pipe()
+    os.close(reading)
+    words = [sys.executable, "-m", "dagdispatch", command, "--run", run.id]
+    with open(writing, "wb") as pipe:
+        done = subprocess.run(words, env=fleet.env, stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")

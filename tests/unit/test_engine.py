@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from dagdispatch import get_ready
 from dagdispatch.admission.admission import Admission
 from dagdispatch.admission.ready_queues import RunQueues
 from dagdispatch.engine import commands
@@ -93,3 +94,28 @@ def test_short_tasks_go_in_batches_only_where_a_large_fleet_has_a_backlog(
         admission.add(run, Demand(), order, order, 0)
     jobs = [*admission.admit()]
     assert (len(jobs[0].items) * jobs[0].quick, len(jobs)) == (batch, min(slots, tasks))
+
+
+@pytest.mark.parametrize(
+    ("ending", "between", "last", "state"),
+    [
+        ("failed", "all_success", "all_done", "blocked"),
+        ("success", "all_failed", "none_failed", "skipped"),
+    ],
+)
+def test_a_task_behind_one_that_is_ruled_out_waits_for_all_its_ancestors(
+    ending, between, last, state
+):
+    tasks = [
+        Task("quick", external=True),
+        Task("slow", external=True),
+        Task("merge", depends_on=["quick", "slow"], trigger=between),
+        Task("report", depends_on=["merge"], trigger=last),
+    ]
+    engine = live_run(*tasks)
+    engine.obey("run", commands.mark, "quick", ending, None, None)
+    assert engine.step().runs["run"].counts.states["pending"] == 3
+    assert get_ready(Graph.of(tasks), {"quick": ending, "slow": "running"}) == []
+    engine.obey("run", commands.mark, "slow", "success", None, None)
+    step = engine.step()
+    assert step.ended and step.runs["run"].counts.states[state] == 1

@@ -75,7 +75,9 @@ def early_unlock(claimed):
 
 
 def early_start(verdict_on):
-    return lambda node: "run" if node.unfinished == 1 < node.dependencies else verdict_on(node)
+    return lambda run, node: (
+        "run" if node.unfinished == 1 < node.dependencies else verdict_on(run, node)
+    )
 
 
 def unlimited(kind):

@@ -150,7 +150,9 @@ def _was_judged(record: Record, created: float) -> bool:
     return not taken_over
 
 
-def verdict_on(snapshot: RunSnapshot, row: Row, by: float | None = None) -> str | None:
+def verdict_on(
+    snapshot: RunSnapshot, row: Row, by: float | None = None, *, patient: bool = False
+) -> str | None:
     """What a task's rule says, given the dependencies that had ended `by` that time.
 
     A registered rule is known only to the dispatcher, so here it just waits for them all.
@@ -166,7 +168,8 @@ def verdict_on(snapshot: RunSnapshot, row: Row, by: float | None = None) -> str 
         else:
             tally[place] += 1
     trigger = row.task.trigger
-    return decide(trigger, RULES.get(trigger, RULES["all_done"]), Tally(*tally), unfinished)
+    rule = RULES.get(trigger, RULES["all_done"])
+    return decide(trigger, rule, Tally(*tally), unfinished, patient=patient)
 
 
 def _follows_rule(snapshot: RunSnapshot, row: Row, record: Record) -> bool:

@@ -86,7 +86,7 @@ def _decidable(run: RunReading) -> Iterator[tuple[Row, bool]]:
         if snapshot.expanded(id):
             if snapshot.finished(snapshot.groups.get(id, ())):
                 yield row, False
-        elif verdict := verdict_on(snapshot, row):
+        elif verdict := verdict_on(snapshot, row, patient=True):
             task = row.task
             if not task.finally_ or others_finished(row.group):
                 yield row, verdict == RUN and task.has_action and not task.expands

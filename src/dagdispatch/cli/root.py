@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from dagdispatch.cli.options import server_options
-from dagdispatch.cli.terminal import INTERRUPTED, say
+from dagdispatch.cli.terminal import INTERRUPTED, discard_unread_output, say
 from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.phrases import printable, quoted
 from dagdispatch.version import __version__
@@ -57,6 +57,8 @@ _GROUPS = {
     "Check a file, with no server": "validate plan graph schema",
     "Operate a fleet": "dispatcher worker workers locks cap doctor",
 }
+# What these print is all that they do, so nothing has failed if its reader leaves, as `head` does.
+_ONLY_PRINT = {"status", "why", "runs", "logs", "events", "report", "history", "graph", "schema"}
 # What other tools call our commands.
 _SYNONYMS = {
     "run": "submit",
@@ -110,6 +112,9 @@ class Root(click.Group):
         except DagDispatchError as error:
             say(str(error).split("\n"), err=True)
             ctx.exit(error.exit_code)
+        except BrokenPipeError:
+            if ctx.invoked_subcommand not in _ONLY_PRINT or not discard_unread_output():
+                raise
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG):
                 raise

@@ -180,7 +180,7 @@ def _is_ready(run: Run, node: Node) -> bool:
     ):
         return False
     if not node.policy.resolved:
-        return verdict_on(node) == RUN
+        return verdict_on(run, node) == RUN
     return node.decided and node not in run.unresolved
 
 

@@ -35,7 +35,7 @@ def consider(run: Run, node: Node) -> None:
         run.settle(node, CANCELLED, amended(notes, note=run.header.reason or "cancelled"))
     elif node.decided:
         return
-    elif (verdict := verdict_on(node)) == RUN:
+    elif (verdict := verdict_on(run, node)) == RUN:
         node.decided = True
         if node.unfinished:
             node.inputs = ANY
@@ -57,7 +57,7 @@ def consider(run: Run, node: Node) -> None:
         run.settle(node, verdict, amended(notes, note=note))
 
 
-def verdict_on(node: Node) -> str | None:
+def verdict_on(run: Run, node: Node) -> str | None:
     """What its trigger rule says, or None while it has to wait. Raises `PluginError`."""
     task = node.policy.task
     if task.finally_ and node.group.ordinary:
@@ -65,8 +65,9 @@ def verdict_on(node: Node) -> str | None:
     trigger = task.trigger
     if trigger == "all_success" and node.others is None:
         return None if node.unfinished else RUN
+    patient = run.policies.patient or task.finally_
     try:
-        verdict = decide(trigger, node.policy.rule, node.tally(), node.unfinished)
+        verdict = decide(trigger, node.policy.rule, node.tally(), node.unfinished, patient=patient)
     except (Exception, SystemExit) as error:
         raise PluginError(f'trigger rule "{trigger}" raised {error!r}') from error
     if verdict not in (RUN, SKIPPED, BLOCKED) and not (verdict is None and node.unfinished):

@@ -14,7 +14,7 @@ from dagdispatch.model import plugins
 from dagdispatch.model.demand import TINY, Demand
 from dagdispatch.model.records import NO_NOTES, STAMPS, RunSpec
 from dagdispatch.model.references import references
-from dagdispatch.model.rules import Rule, Tally, counts_as
+from dagdispatch.model.rules import Rule, Tally, counts_as, needs_patience
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, PENDING, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task, keys_with
 
@@ -91,6 +91,8 @@ class Policies:
         """Why the run cannot go on, such as a plugin that is missing or faulty."""
         self.ordered = False
         """Some task has `inOrder`."""
+        self.patient = False
+        """Some task `needs_patience`. A `finally` one does not: it waits for all the others."""
         self._known: dict[object, Policy] = {}
         self._paces: dict[object, Pace] = {}
 
@@ -111,6 +113,7 @@ class Policies:
     def _make(self, task: Task, heft: int) -> Policy:
         fingerprinted, source = self._for_the_cache(task)
         self.ordered |= task.in_order
+        self.patient |= needs_patience(task.trigger) and not task.finally_
         polled = bool(task.poll)
         alone = task.external or task.finally_ or task.on_lost == "fail" or self._slow(task)
         # Its view has what the last holder of its mutex saw, so it is made when that has ended.

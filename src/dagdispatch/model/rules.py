@@ -1,8 +1,6 @@
 """Trigger rules: what the endings of a task's dependencies mean for the task."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
-from itertools import product
 from typing import Final, NamedTuple
 
 from dagdispatch.model.states import BLOCKED, CANCELLED, FAILED, SKIPPED, SUCCESS
@@ -55,9 +53,9 @@ RULES: Final[dict[str, Rule]] = {
     "one_failed": _or_skip(lambda tally: tally.failures),
     "one_done": _or_skip(lambda tally: tally.success or tally.failed),
 }
-"""The built-in rules. Each asks only whether a count is zero, which `_foregone` relies on."""
 
 START_EARLY: Final = frozenset({"one_success", "one_failed", "one_done"})
+_BLOCKED_BY_ANY: Final = frozenset({"all_success", "none_failed", "none_failed_min_one_success"})
 
 
 def counts_as(state: str, allow_failure: bool) -> str:
@@ -67,29 +65,25 @@ def counts_as(state: str, allow_failure: bool) -> str:
     return FAILED if state == CANCELLED else state
 
 
-def decide(trigger: str, rule: Rule, tally: Tally, unfinished: int) -> str | None:
-    """The verdict on a task, or None while its `unfinished` dependencies could still change it.
+def needs_patience(trigger: str) -> bool:
+    """Whether a task with this rule takes the ending of a blocked dependency for a sign that all
+    before it have ended. In a graph that has one, no task is blocked until that is true.
+    """
+    return trigger not in START_EARLY and trigger not in _BLOCKED_BY_ANY
 
-    A task with no dependencies always runs. A registered rule waits for all of them.
+
+def decide(
+    trigger: str, rule: Rule, tally: Tally, unfinished: int, *, patient: bool = False
+) -> str | None:
+    """The verdict on a task, or None while it waits for its `unfinished` dependencies.
+
+    A task with no dependencies always runs. See `needs_patience` for `patient`.
     """
     if not unfinished:
         return rule(tally) if any(tally) else RUN
-    if trigger not in RULES:
-        return None
-    return _foregone(trigger, tuple(map(bool, tally)), min(unfinished, len(tally)))
-
-
-@cache
-def _foregone(trigger: str, seen: tuple[bool, ...], unfinished: int) -> str | None:
-    """The verdict that every way for the unfinished dependencies to end leads to, if any."""
-    verdicts = {
-        RULES[trigger](Tally(*(old + new for old, new in zip(seen, more, strict=True))))
-        for more in product((0, 1), repeat=len(seen))
-        if 0 < sum(more) <= unfinished
-    }
-    if len(verdicts) > 1 or (RUN in verdicts and trigger not in START_EARLY):
-        return None
-    return verdicts.pop()
+    if trigger in START_EARLY:
+        return RUN if rule(tally) == RUN else None
+    return BLOCKED if tally.failures and trigger in _BLOCKED_BY_ANY and not patient else None
 
 
 def stays_on_retry(

@@ -259,12 +259,11 @@ def _shapes(run: Rehearsal, flat: Graph) -> tuple[Shape, Shape, dict[int, float]
         if row.task.completed:
             enough[at] = start_of[row.group]
             continue
-        if len(needs) > 1 and row.task.trigger in RULES:
-            alone = (n for n in needs if _decides_alone(row.task.trigger, n in skipped, len(needs)))
-            if first := [index[need] for need in alone]:
-                enough[len(every)] = first
-                every.append(every[at])
-                every[at] = [len(every) - 1]
+        early = len(needs) > 1 and _starts_at_one_success(row.task.trigger)
+        if early and (first := [index[need] for need in needs if need not in skipped]):
+            enough[len(every)] = first
+            every.append(every[at])
+            every[at] = [len(every) - 1]
         if row.task.finally_:
             if row.group not in last_stage:
                 last_stage[row.group] = len(every)
@@ -280,9 +279,8 @@ def _shapes(run: Rehearsal, flat: Graph) -> tuple[Shape, Shape, dict[int, float]
     return Shape(every, dependents_of(every)), as_it_went, delays
 
 
-def _decides_alone(trigger: str, skipped: bool, dependencies: int) -> bool:
-    tally = Tally(skipped=1) if skipped else Tally(success=1)
-    return decide(trigger, RULES[trigger], tally, dependencies - 1) is not None
+def _starts_at_one_success(trigger: str) -> bool:
+    return trigger in RULES and decide(trigger, RULES[trigger], Tally(success=1), 1) is not None
 
 
 def _waves(work: Workload, order: Sequence[int], ids: Sequence[str]) -> list[list[str]]:

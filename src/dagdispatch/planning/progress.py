@@ -13,7 +13,7 @@ from dagdispatch.model.errors import ExpansionError, UnknownResultError
 from dagdispatch.model.expansion import lookup_for
 from dagdispatch.model.graph import Graph
 from dagdispatch.model.references import holds
-from dagdispatch.model.rules import RUN, TALLY_COLUMN, Tally, decide
+from dagdispatch.model.rules import RUN, TALLY_COLUMN, Tally, decide, needs_patience
 from dagdispatch.model.states import FAILED, FINISHED, PENDING, SKIPPED, SUCCESS
 from dagdispatch.model.task import Task
 
@@ -77,6 +77,10 @@ class Progress:
         self._unmet = list(map(len, shape.dependencies))
         self._open_finals = len(shape.finals)
         self._last_stage = not shape.finals
+        self._patient = any(
+            needs_patience(trigger) and task not in shape.finals
+            for task, trigger in shape.triggers.items()
+        )
         self._tallies = {
             task: [0, 0, 0, 0] for task in (*shape.finals, *shape.triggers, *shape.unwanted)
         }
@@ -131,7 +135,8 @@ class Progress:
             return None
         tally = Tally(len(shape.dependencies[task]) - unmet - sum(others), *others)
         trigger = shape.triggers.get(task, Task.trigger)
-        verdict = decide(trigger, plugins.rules[trigger], tally, unmet)
+        patient = self._patient or task in shape.finals
+        verdict = decide(trigger, plugins.rules[trigger], tally, unmet, patient=patient)
         return SKIPPED if verdict == RUN and task in shape.unwanted else verdict
 
     def _begin_last_stage(self) -> None:

@@ -89,6 +89,8 @@ class Changes:
         self.layers: dict[str, Layer] = {}
         self.time = 0
         self._heads: list[str] = []
+        self._drops: set[str] = set()
+        """A dropped layer may be reached only after the layer that drops it."""
         self._dropped: dict[str, Tree] = {}
 
     def move_to(
@@ -106,11 +108,11 @@ class Changes:
         if self.layers and (drops or not reached.issuperset(self._heads)):
             self._clear()
             new = self._read(storage, run, view)
-        dropped = {id for layer in new.values() for id in layer.drops}
+        self._drops.update(id for layer in new.values() for id in layer.drops)
         writers = [id for id in _lowest_first(new) if new[id].changes]
         trees = self._memory.trees(storage, [new[id].changes or "" for id in writers])
         for id, tree in zip(writers, trees, strict=True):
-            if id in dropped or (only is not None and id not in only):
+            if id in self._drops or (only is not None and id not in only):
                 self._dropped[id] = tree
             else:
                 self._add(id, tree)
