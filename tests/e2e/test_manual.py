@@ -115,6 +115,7 @@ def follow(page, folder, env):
 @pytest.mark.parametrize(
     "page",
     [
+        "cache",
         "command-line",
         "debugging",
         "files",
