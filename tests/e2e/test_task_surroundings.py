@@ -8,7 +8,6 @@ import pytest
 
 from dagdispatch import Graph
 from tests.support.fleet import Fleet
-from tests.support.waiting import wait_until
 
 NESTED = f"{sys.executable} -m dagdispatch submit other.yaml --detach"
 

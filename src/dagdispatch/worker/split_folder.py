@@ -70,7 +70,7 @@ class SplitFolder:
     def _above(self, job: RunningJob, task: Task, writers: Collection[str]) -> str | None:
         """One of `writers` that the task comes after, or that is a member of such a task."""
         within = {
-            name[: end.start()]: name for name in writers for end in re.finditer(r"[[/]|$", name)
+            name[: end.start()]: name for name in writers for end in re.finditer(r"[\[/]|$", name)
         }
         runs, level, seen = Runs(self._server, job.reader.channel), [task.id], {task.id}
         own = {task.id}  # With the tasks that it is a member of.
