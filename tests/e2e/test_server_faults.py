@@ -59,6 +59,34 @@ def test_a_stock_worker_keeps_its_task_through_a_restart_and_takes_the_next(flee
     finish(fleet, run, "ab")
 
 
+HELD_JOB = """
+import os, rq.job
+from tests.support.waiting import wait_until
+
+class Job(rq.job.Job):
+    def _execute(self):
+        open("begun", "w").close()
+        wait_until(lambda: os.path.exists("down"))
+        return super()._execute()
+"""
+
+
+def test_a_stock_worker_waits_for_a_server_that_goes_away_as_a_job_begins(fleet):
+    fleet.quick_clocks(0.5)
+    fleet.dispatcher()
+    (fleet.folder / "held.py").write_text(HELD_JOB)
+    worker = fleet.stock_worker("--job-class", "held.Job")
+    run = fleet.client.submit(Graph().add_node("a", run="true"))
+    wait_until((fleet.folder / "begun").exists)
+    fleet.redis.checkpoint()
+    fleet.redis.kill()
+    (fleet.folder / "down").touch()
+    wait_until(lambda: "trying again until it answers" in worker.log.read_text())
+    fleet.redis.start()
+    assert run.wait(60).state == "success"
+    assert "exception raised while executing" not in worker.log.read_text()
+
+
 @pytest.mark.parametrize("fault", ["restart", "black hole"])
 def test_a_short_outage_repeats_nothing(fleet, proxy, fault):
     fleet.quick_clocks(0.5)

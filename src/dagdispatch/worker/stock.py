@@ -38,7 +38,7 @@ def perform(address: str) -> None:
     # RQ sets this only when it runs the job in a child. A SimpleWorker's parent is a mere shell.
     if os.environ.get("RQ_JOB_ID") == job.id:
         supervisor.start(watch_parent)
-    supervisor.run(lambda slot: slot.serve_one(address))
+    supervisor.run(lambda slot: slot.serve_one(address), waits=lambda: os.getppid() == parent)
     if trouble := supervisor.health.trouble or link.no_storage:
         raise WorkerError(trouble)  # The dispatcher learns of it from RQ's failed jobs.
     job.connection.delete(server.keys.unfit(job.worker_name or ""))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from time import monotonic, sleep
 
@@ -102,15 +103,19 @@ class Supervisor:
         serve: Callable[[Slot], None],
         ready: Callback = lambda: None,
         drained: Callback = lambda: None,
+        waits: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Give each slot a thread that runs `serve`, and return when all are through."""
+        """Give each slot a thread that runs `serve`, and return when all are through.
+
+        A server that is away at the start is waited for as long as `waits` says so.
+        """
         try:
             self._slots += (Slot(self._context, index) for index in range(self._size))
             self.start(self._relay.serve, self.depot, self._slots.__getitem__)
             if self._warm:
                 with ThreadPoolExecutor(usable_cpus()) as threads:
                     [*threads.map(lambda slot: slot.processes.warm_up(), self._slots)]
-            self._beat()
+            self._join(waits)
             self.start(self._keep_beating)
             self.start(self._watch_fork_server)
             self._serving = self._size
@@ -173,6 +178,18 @@ class Supervisor:
 
     def _count_out(self) -> None:
         self._serving -= 1
+
+    def _join(self, waits: Callable[[], bool]) -> None:
+        for tries in count():
+            try:
+                self._beat()
+                return
+            except ServerError as error:
+                if not waits():
+                    raise
+                if not tries:
+                    log.warning("%s (trying again until it answers)", error)
+                sleep(self._context.clocks.reconnect)
 
     def _beat(self) -> None:
         shared = self._context
