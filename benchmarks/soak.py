@@ -4,10 +4,13 @@ The first third warms up. The medians of the second and the last third are compa
 """
 
 import argparse
+import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -23,6 +26,8 @@ RETENTION = 15
 PERIOD = 1.0
 SHORT_LIFE = 600
 """Keys that Redis deletes within this many seconds level off only by then, and are not counted."""
+HISTORY = (b":past:", b":ticks:")
+"""Each of these keys grows until it has its fixed number of entries, and is not counted either."""
 SLACK = {
     "kB": 1024,
     "descriptors": 3,
@@ -33,6 +38,9 @@ SLACK = {
     "data kB": 100,
     "connections": 3,
     "run folders": 20,
+    "blobs": 20,
+    "blob kB": 5000,
+    "temporary files": 50,
 }
 """How far a median moves with where in its cycle the traffic, or the sweep of folders, is."""
 
@@ -58,7 +66,7 @@ def _of_storage(fleet: Fleet) -> Sample:
     sample, passing = Sample(), 0
     with fleet.redis.client() as redis:
         for key in set(redis.scan_iter(count=1000)):
-            if 0 <= redis.ttl(key) <= SHORT_LIFE:
+            if 0 <= redis.ttl(key) <= SHORT_LIFE or any(part in key for part in HISTORY):
                 passing += redis.memory_usage(key) or 0
             else:
                 sample["Redis", "keys"] += 1
@@ -68,7 +76,18 @@ def _of_storage(fleet: Fleet) -> Sample:
     sample["Redis", "data kB"] = (info["used_memory_dataset"] - passing) // 1024
     sample["Redis", "connections"] = info["connected_clients"]
     sample["disk", "run folders"] = len(list((fleet.folder / "runs").iterdir()))
+    for size in _sizes(fleet.folder / "storage"):
+        sample["storage", "blobs"] += 1
+        sample["storage", "blob kB"] += size // 1024
+    sample["disk", "temporary files"] = len([*_sizes(fleet.folder / "tmp")])
     return sample
+
+
+def _sizes(top: Path) -> Iterator[int]:
+    for folder, _, names in os.walk(top):
+        for name in names:
+            with suppress(FileNotFoundError):
+                yield os.lstat(f"{folder}/{name}").st_size
 
 
 def _look(run: RunHandle, dashboard: int, metrics: int) -> None:
@@ -83,6 +102,8 @@ def _look(run: RunHandle, dashboard: int, metrics: int) -> None:
 
 def _soak(fleet: Fleet, hook: str, seconds: float) -> list[Sample]:
     fleet.env |= {"DAGDISPATCH_SHARED_DIR": str(fleet.folder / "runs"), "no_proxy": "127.0.0.1"}
+    (temporary := fleet.folder / "tmp").mkdir()
+    fleet.env |= {"DAGDISPATCH_STORAGE": str(fleet.folder / "storage"), "TMPDIR": str(temporary)}
     metrics = free_port()
     roots = {"leader": fleet.dispatcher("--metrics-port", metrics).pid}
     fleet.leader()

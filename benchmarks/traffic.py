@@ -1,6 +1,7 @@
 """Small runs that, between them, use every feature and end in every way."""
 
 import json
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 from dagdispatch import Graph, RunHandle, load
 from tests.support.fleet import Fleet
+from tests.support.islands import write
 from tests.support.waiting import wait_until
 
 
@@ -37,18 +39,21 @@ def _end(run: RunHandle, expected: str) -> RunHandle:
 
 
 class Traffic:
-    """Names differ from run to run, so whatever is kept by name shows as growth."""
+    """Limits' names and shipped files differ from run to run, so whatever is kept of them grows."""
 
     def __init__(self, fleet: Fleet, hook: str) -> None:
         self._fleet, self._client, self._hook = fleet, fleet.client, hook
-        self.kinds = (self.pipeline, self.retried, self.cancelled, self.approved, self.broken)
+        self.kinds = (
+            *(self.pipeline, self.retried, self.cancelled, self.approved, self.broken),
+            *(self.shipped, self.waiting),
+        )
         (fleet.folder / "child.yaml").write_text("[{id: a, run: 'true'}, {id: b, needs: a}]")
         self._client.set_cap("shared", 2)
         self._client.schedules.add(Graph(name="tick").add_node("a", run="true"), "* * * * *")
 
     def _graph(self, n: int, tasks: dict[str, Any], **top: Any) -> Graph:
         file = self._fleet.folder / "graph.json"
-        file.write_text(json.dumps({"name": f"soak{n}", "tasks": tasks, **top}))
+        file.write_text(json.dumps({"name": f"soak{n % len(self.kinds)}", "tasks": tasks, **top}))
         return load(file)
 
     def pipeline(self, n: int) -> RunHandle:
@@ -92,8 +97,8 @@ class Traffic:
     def approved(self, n: int) -> RunHandle:
         tasks = {"gate": {"external": True}, "ship": {"run": "sleep 600 &", "needs": "gate"}}
         run = self._client.submit(self._graph(n, tasks))
-        wait_until(lambda: run.claim(lease=60))
-        run.mark("gate", "success", {"by": n})
+        [claim] = wait_until(lambda: run.claim(lease=60))
+        run.mark("gate", "success", {"by": n}, token=claim.token)
         return _end(run, "success")
 
     def broken(self, n: int) -> RunHandle:
@@ -105,3 +110,32 @@ class Traffic:
             "blocked": {"run": "true", "needs": "crash"},
         }
         return _end(self._client.submit(self._graph(n, tasks, webhook=self._hook)), "failed")
+
+    def shipped(self, n: int) -> RunHandle:
+        tasks = {
+            "make": {"run": "cat seed > made; seq 100000; echo $DAGDISPATCH_RUN_ID"},
+            "large": {"call": "os:urandom", "args": [2_000_000]},
+            "read": {"call": "builtins:len", "args": ["${{ results.large }}"], "needs": "large"},
+            "each": {"run": "cat $DAGDISPATCH_ITEM", "forEach": {"glob": "*.txt"}},
+            "copy": {"run": "cp a.txt b", "cache": {"inputs": ["a.txt"], "outputs": ["b"]}},
+            "rq": {"run": "cmp seed made", "queue": "stock", "needs": "make"},
+        }
+        files = {
+            "seed": os.urandom(200_000),
+            "a.txt": "a",
+            "graph.json": json.dumps({"tasks": tasks}),
+        }
+        folder = write(self._fleet.folder / "project", files)
+        return _end(self._client.submit(load(folder / "graph.json"), ship=True), "success")
+
+    def waiting(self, n: int) -> RunHandle:
+        asked = (
+            '[ -e "$DAGDISPATCH_RUN_DIR/asked" ] || { touch "$DAGDISPATCH_RUN_DIR/asked"; false; }'
+        )
+        tasks = {
+            "poll": {"run": asked, "poll": 0.1, "timeout": 60},
+            "later": {"run": "true", "delay": 0.1},
+            "placed": {"call": "os:getpid", "requests": {"cpu": 1, "memory": "10Mi"}},
+        }
+        graph = self._graph(n, tasks, deadline=0.05, webhook=self._hook)
+        return _end(self._client.submit(graph), "success")
