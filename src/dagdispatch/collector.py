@@ -23,8 +23,3 @@ def importing() -> Iterator[None]:
     with collector_paused():
         yield
         gc.freeze()
-
-
-def collect_less_often() -> None:
-    """For a process that runs no code of users, and keeps most of what it makes for a while."""
-    gc.set_threshold(10_000)

@@ -9,7 +9,6 @@ from math import inf
 from typing import Final
 
 from dagdispatch.clocks import Clocks, seconds_from_env
-from dagdispatch.collector import collect_less_often
 from dagdispatch.dispatcher.collecting import Collector
 from dagdispatch.dispatcher.fetching import fetch
 from dagdispatch.dispatcher.leader import Leader
@@ -60,7 +59,6 @@ class Dispatcher:
         with suppress(OutdatedError):
             self.server.check(self.store.channel)
         self._record_storage()
-        collect_less_often()
         threading.Thread(target=self._prolong_lease, name="lease", daemon=True).start()
         known_server = self.store.channel.server_id
         while not self.stopping.is_set():

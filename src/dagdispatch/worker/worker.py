@@ -14,7 +14,6 @@ from itertools import count
 from pathlib import Path
 
 from dagdispatch.clocks import Clocks
-from dagdispatch.collector import collect_less_often
 from dagdispatch.disk import write_all
 from dagdispatch.errors import UsageError
 from dagdispatch.machine import offer_with, usable_cpus
@@ -116,7 +115,6 @@ class Worker:
             self._import_path,
             self._device_locks,
         )
-        collect_less_often()  # The fork server, and so each task, keeps Python's default.
         previous = {
             number: signal.signal(
                 number, lambda *_: supervisor.callbacks.put(lambda: self._obey(supervisor))
