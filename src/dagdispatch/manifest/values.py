@@ -6,9 +6,8 @@ Every function here takes its own result unchanged, so a checked graph can be ch
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
-
-from pydantic_core import SchemaValidator, ValidationError, core_schema
+from functools import cache
+from typing import TYPE_CHECKING, Any, cast
 
 from dagdispatch.manifest.limits import MAX_DEPTH, MAX_NAME_LENGTH, MAX_NUMBER, MAX_SECONDS
 from dagdispatch.manifest.nodes import Bare
@@ -16,6 +15,9 @@ from dagdispatch.model.errors import GraphError
 from dagdispatch.model.graph import Rate
 from dagdispatch.model.values import NUMBER, WORDS, as_boolean, in_seconds, read_scalar
 from dagdispatch.phrases import quoted
+
+if TYPE_CHECKING:
+    from pydantic_core import ValidationError
 
 Convert = Callable[[Any], Any]
 
@@ -41,19 +43,23 @@ def expected(what: str, value: Any, hint: str) -> BadValueError:
     return BadValueError(f"must be {what}, not {found}", hint)
 
 
-def number(least: int, most: int = MAX_NUMBER, *, whole: bool = False) -> Convert:
-    """It uses pydantic's core, because `TypeAdapter` takes four times as long to import."""
-    step = 1 if whole else None
-    schema = core_schema.float_schema(ge=least, le=most, multiple_of=step, allow_inf_nan=False)
-    validate = SchemaValidator(schema).validate_python
+@cache
+def _validator(least: int, most: int, step: int | None) -> Callable[[Any], float]:
+    """Made on first use, with pydantic's core: `TypeAdapter` takes four times as long to import."""
+    from pydantic_core import SchemaValidator, core_schema
 
+    schema = core_schema.float_schema(ge=least, le=most, multiple_of=step, allow_inf_nan=False)
+    return SchemaValidator(schema).validate_python
+
+
+def number(least: int, most: int = MAX_NUMBER, *, whole: bool = False) -> Convert:
     def read(value: Any) -> float:
         if isinstance(value, bool | bytes):
             raise expected("a number", value, _DIGITS)
         try:
-            found: float = validate(value)
-        except ValidationError as error:
-            fault = error.errors()[0]["type"]
+            found = _validator(least, most, 1 if whole else None)(value)
+        except ValueError as error:
+            fault = cast("ValidationError", error).errors()[0]["type"]
             if fault == "multiple_of":
                 raise expected("a whole number", value, "Write it without decimals.") from None
             if not fault.endswith("_than_equal"):
