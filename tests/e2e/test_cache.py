@@ -617,6 +617,15 @@ def test_a_hit_replaces_an_output_that_is_written_afresh_unless_another_wrote_it
     assert (local.build(), local.why("a")) == (["a"], 'output "out" changed')
 
 
+def test_a_hit_leaves_no_file_that_its_command_would_move_or_remove(local):
+    local.write("[{id: a, run: 'rm -f draft*; mv new out', cache: {inputs: [], outputs: [out]}}]")
+    for files in ({"new": "1", "draft": ""}, {"new": "2"}, {"new": "2", "draft": ""}):
+        local.write(**files)
+        assert (local.build(), local.read("out")) == (["a"], files["new"])
+        assert sorted(os.listdir(local.folder)) == ["graph.yaml", "out"]
+    assert local.build() == []
+
+
 def test_a_shipped_hit_replaces_no_output_that_another_holder_of_its_mutex_made(shipped):
     graph = """
     tasks:

@@ -326,7 +326,8 @@ class Reuse:
             known = {path: files.describe(path) or "" for path in present}
             # Of one that is not cached, a result tells what came of them.
             for word, was in before.named.items() if before.found or not detail.result else ():
-                if _stamps_of(key, word) == was:  # Or else it is what the command writes.
+                # What changed is what it writes. If it removed one, a hit needs that to be gone.
+                if (now := _stamps_of(key, word)) == was or was.keys() - now.keys():
                     names.add(NAMED + word)
         checks = {name: key.check(name) for name in names}
         told = key.written_outputs is not None and not key.outputs.only_excludes
