@@ -170,8 +170,8 @@ class Session:
         """The run once it has ended or after `seconds`, read `patiently`."""
         return self.patiently(lambda: self.runs.await_ending(run, seconds), until)
 
-    def remove_files(self, run: str) -> None:
-        """Remove the files of a run that was deleted. On a shared server, workers see to that."""
+    def remove_files(self, runs: Sequence[str]) -> None:
+        """Remove the files of runs that were deleted. On a shared server, workers see to that."""
 
     def close(self) -> None:
         self._local = threading.local()

@@ -8,6 +8,7 @@ import pytest
 
 from dagdispatch import Client, Graph
 from dagdispatch.errors import UsageError
+from dagdispatch.local.home import Home
 from tests.support.laptop import Laptop
 from tests.support.waiting import wait_until
 
@@ -232,3 +233,8 @@ def test_the_folder_of_a_deleted_run_stays_for_one_that_resumes_it(laptop):
     laptop.cli("delete", "--run", first)
     laptop.cli("mark", "ok", "success", "--run", second)
     laptop.cli("wait", "--run", second)
+    laptop.cli("delete", "--run", second)
+    home = Home(laptop.home)
+    assert not any(
+        (place / run).exists() for place in (home.runs, home.pools) for run in (first, second)
+    )

@@ -134,8 +134,8 @@ class Client(Operations):
             return []
         runs, before = self.session.runs, self.session.channel.now() - older_than
         deleted = [run for run in runs.ended_before(before) if runs.delete(run)]
-        for run in deleted:
-            self.session.remove_files(run)
+        if deleted:
+            self.session.remove_files(deleted)
         return deleted
 
     def delete_cache(self) -> None:

@@ -203,7 +203,7 @@ class RunHandle:
         if not runs.delete(self.id):
             state = runs.summary(self.id).header.state
             raise RefusedError(f"Run {self.id} is {state}. Cancel it, or wait for it, first.")
-        self.session.remove_files(self.id)
+        self.session.remove_files([self.id])
 
     def pause(self) -> bool:
         """Start nothing more until `resume`. What runs goes on."""

@@ -93,12 +93,16 @@ class LocalSession(Session):
         yield
         launching.relaunch(self.server, self.runs, run, slots, detach=detach)
 
-    def remove_files(self, run: str) -> None:
-        if self.runs.reader.was_deleted(run):
-            shutil.rmtree(self.server.home.runs / run, ignore_errors=True)
+    def remove_files(self, runs: Sequence[str]) -> None:
         from dagdispatch.storage.collection import delete_unused
 
-        self.storage.ledger.release(self.keys.run(run).meta, "lapsed")
+        home = self.server.home
+        for folder in home.runs.glob("[!.]*"):  # Also those that stayed for one of these to resume.
+            if self.runs.reader.was_deleted(folder.name):
+                shutil.rmtree(folder, ignore_errors=True)
+        for run in runs:
+            (home.pools / run).unlink(missing_ok=True)
+            self.storage.ledger.release(self.keys.run(run).meta, "lapsed")
         delete_unused(self.storage, 0)
 
     def hosts(self, run: str) -> bool:
