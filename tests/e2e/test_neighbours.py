@@ -69,11 +69,10 @@ def test_an_rq_worker_that_cannot_run_our_jobs_is_named_and_takes_none(fleet, fl
 def test_our_worker_takes_a_job_that_an_rq_worker_has_only_popped(fleet):
     fleet.dispatcher()
     fleet.worker(1)
-    redis, popped = fleet.redis.client(), []
+    redis, popped = fleet.redis.client(client_name="thief"), []
     thief = threading.Thread(target=lambda: popped.append(redis.blpop("rq:queue:default", 30)))
-    blocked = redis.info("clients")["blocked_clients"]
     thief.start()
-    wait_until(lambda: redis.info("clients")["blocked_clients"] > blocked)
+    wait_until(lambda: ("thief", "b") in {(c["name"], c["flags"]) for c in redis.client_list()})
     run = fleet.client.submit(one_task())
     assert run.wait(60).state == "success"
     thief.join()

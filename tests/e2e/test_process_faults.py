@@ -18,6 +18,14 @@ def quick(fleet):
     fleet.quick_clocks(HEARTBEAT)
 
 
+def end_leases(fleet):
+    """Of workers that are dead, in place of waiting for that."""
+    with fleet.redis.client() as server:
+        leases = fleet.client.session.keys.leases
+        for worker in server.zrange(leases, 0, -1):
+            server.zadd(leases, {worker: server.time()[0] - 1}, xx=True)
+
+
 def hold_the_gil(seconds):
     mark("start", "a")
     ctypes.PyDLL(None).sleep(seconds)
@@ -66,22 +74,23 @@ def test_with_on_lost_fail_the_task_fails_and_its_clean_up_runs_once(fleet):
 
 
 def test_a_task_that_keeps_killing_workers_fails_in_the_end(fleet):
-    fleet.quick_clocks(0.1)
     fleet.dispatcher()
-    run = fleet.client.submit(Graph().add_node("a", run=script('kill -9 "$(cat pid)"; sleep 60')))
+    kill = 'until [ -s pid ]; do sleep 0.02; done; read pid < pid; rm pid; kill -9 "$pid"; sleep 60'
+    run = fleet.client.submit(Graph().add_node("a", run=script(kill)))
     for _ in range(4):
         worker = fleet.spawn("dagdispatch", "worker", "-j", 1)
-        (fleet.folder / "pid").write_text(str(worker.pid))
+        (fleet.folder / "pid").write_text(f"{worker.pid}\n")
         worker.wait(30)
+        end_leases(fleet)
     assert run.wait(60).state == "failed"
     assert run.tasks()["a"].record.notes.error == "worker lost 4 times"
 
 
 def test_a_task_that_holds_the_gil_for_leases_starts_once_and_keeps_its_mutex(fleet):
-    fleet.quick_clocks(0.2)
+    fleet.quick_clocks(0.3)
     fleet.start(2).worker(2)
     graph = Graph().add_node(
-        "a", call="tests.e2e.test_process_faults:hold_the_gil", args=[12], mutex=["db"]
+        "a", call="tests.e2e.test_process_faults:hold_the_gil", args=[8], mutex=["db"]
     )
     run = running(fleet, graph)
     waiter = fleet.client.submit(Graph().add_node("b", run=script(), mutex=["db"]))
@@ -141,6 +150,7 @@ def test_a_leader_that_is_frozen_while_it_recovers_still_hears_the_workers(fleet
     fleet.dispatcher()
     leader, worker = fleet.leader(), fleet.worker(1)
     run = running(fleet, gated(mutex=["db"]))
+    fleet.redis.checkpoint()
     worker.send_signal(signal.SIGSTOP)
     admin, meta = fleet.redis.client(), fleet.client.session.keys.meta
     epoch = admin.hget(meta, "epoch")

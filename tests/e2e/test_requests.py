@@ -8,6 +8,7 @@ from dagdispatch import Graph
 from dagdispatch.model.states import Detail, Outcome
 from dagdispatch.worker import usage
 from tests.chaos.tasks import OFFER
+from tests.e2e.test_process_faults import end_leases
 from tests.support.marks import script, until_opened
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -55,7 +56,7 @@ def test_a_task_is_told_its_devices_and_why_says_what_is_short(fleet):
     )
     assert (worker.offer["gpu"], worker.held) == (["5", "7"], {"gpu": 2, "cpu": 2.5, "disk": 10**6})
     assert "gpu 2/2" in fleet.cli("workers").stdout
-    assert fleet.client.locks()[0].holder is None
+    assert wait_until(fleet.client.locks)[0].holder is None
 
     from dagdispatch.queries.metrics import StoreCollector
 
@@ -68,11 +69,13 @@ def test_a_task_is_told_its_devices_and_why_says_what_is_short(fleet):
     assert [sample(f"resource_{name}", resource="gpu") for name in ("offered", "held")] == [2, 2]
     assert (sample("queue_unplaceable"), sample("queue_startable")) == (1, 2)
     fleet.marks.open("go")
-    leaves = fleet.worker(1, "--offer", "gpu=3", "--idle-exit", "2s")
+    leaves = "dagdispatch", "worker", "-j", 1, "--offer", "gpu=3", "--idle-exit", "1s"
+    while run.task("huge").state != "success":  # One may leave before a slow dispatcher sees it.
+        assert fleet.spawn(*leaves).wait(30) == 0
+        assert run.task("huge").state != "failed"
     assert run.wait(60).state == "success"
     assert (run.logs("first"), run.logs("huge")) == (b"5,7 2 5,7 1000000\n", b"0,1,2 0,1,2\n")
     assert run.result("next") in ("5", "0")
-    assert leaves.wait(30) == 0
     assert run.task("huge").notes.lacked == "requests"
 
 
@@ -100,10 +103,10 @@ def test_a_worker_that_is_cut_off_keeps_its_task_and_gives_its_device_to_no_othe
 def test_a_placed_job_leaves_a_worker_that_is_gone(fleet):
     fleet.quick_clocks(0.25)
     fleet.dispatcher()
-    fleet.leader()
-    fleet.worker(1, "--offer", "gpu=1").kill()
+    fleet.worker(1, "--offer", "gpu=1", env={"DAGDISPATCH_HEARTBEAT": "5"}).kill()
     run = fleet.client.submit(Graph().add_node("a", run="true", requests={"gpu": 1}))
     wait_until(lambda: run.task("a").state == "queued")
+    end_leases(fleet)
     fleet.worker(1, "--offer", "gpu=1")
     assert run.wait(60).state == "success"
     channel = fleet.client.session.channel

@@ -10,8 +10,10 @@ from contextlib import suppress
 from itertools import pairwise
 
 import pytest
+from click.testing import CliRunner
 
 from dagdispatch import Graph, NoDispatcherError, UsageError
+from dagdispatch.cli import main
 from dagdispatch.client import commands
 from tests.support.waiting import wait_until
 
@@ -58,12 +60,18 @@ def test_a_run_is_drawn_with_its_states_and_its_members_in_their_place(fleet):
     assert '["last<br>failed"]:::failed' in fleet.cli("graph", "--run", run).stdout
 
 
-def test_commands_say_what_was_cached_what_was_resumed_and_which_run_is_the_latest(fleet):
+def test_commands_say_what_was_cached_what_was_resumed_and_which_run_is_the_latest(
+    fleet, monkeypatch
+):
     fleet.start()
     (fleet.folder / "input").touch()
     graph = write(fleet, {"A": {"run": "true", "cache": {"inputs": "input"}}}, params={"day": 1})
     first = answer(fleet, "submit", graph)["run"]
-    assert "started" not in fleet.cli("submit", graph).stderr
+    monkeypatch.setattr("dagdispatch.cli.progress._LOOKING", 60)  # However slow the look-up is.
+    again = CliRunner().invoke(
+        main, ["submit", f"{fleet.folder}/{graph}", "--redis-url", fleet.url]
+    )
+    assert (again.exit_code, "started" in again.stderr) == (0, False)
     hit = answer(fleet, "status", "--tasks")
     assert (hit["tasks"]["A"]["cached"], hit["tasks"]["A"]["attempts"]) == (True, 0)
     refused = fleet.cli("retry")

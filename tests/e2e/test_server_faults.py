@@ -11,7 +11,7 @@ import pytest
 from dagdispatch import Client, Graph
 from dagdispatch.errors import ServerError
 from tests.support.faults import HEARTBEAT, LEASE, finish, gated, outlast, running, started
-from tests.support.marks import script
+from tests.support.marks import script, until_opened
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
@@ -30,16 +30,18 @@ def proxy(fleet):
     proxy.close()
 
 
-def chain(length):
+def chain(length, held=None):
     graph = Graph()
     for n in range(length):
-        graph = graph.add_node(f"t{n}", run=script(), mutex=["db"], depends_on=[f"t{n - 1}"][:n])
+        run = script(until_opened("a")) if n == held else script()
+        graph = graph.add_node(f"t{n}", run=run, mutex=["db"], depends_on=[f"t{n - 1}"][:n])
     return graph
 
 
 def test_after_a_restart_a_cancel_stops_the_task_and_a_new_run_works(fleet):
     fleet.start(1)
     run = running(fleet, gated(mutex=["db"]))
+    fleet.redis.checkpoint()
     fleet.redis.restart()
     fleet.client.close()
     run.cancel()
@@ -53,6 +55,7 @@ def test_a_stock_worker_keeps_its_task_through_a_restart_and_takes_the_next(flee
     dispatcher = fleet.dispatcher()
     fleet.stock_worker()
     run = running(fleet, gated(mutex=["db"]).add_node("b", run=script(), depends_on=["a"]))
+    fleet.redis.checkpoint()
     fleet.redis.restart()
     fleet.client.close()
     wait_until(lambda: "declared" in dispatcher.log.read_text())
@@ -96,6 +99,7 @@ def test_a_short_outage_repeats_nothing(fleet, proxy, fault):
         "restart": (fleet.redis.kill, fleet.redis.start),
         "black hole": (proxy.black_hole, proxy.heal),
     }[fault]
+    fleet.redis.checkpoint()
     begin()
     outlast(1)
     fleet.marks.open("a")
@@ -114,6 +118,7 @@ def test_a_long_outage_repeats_only_what_held_a_limit(fleet, proxy, fault):
         "restart": (fleet.redis.kill, fleet.redis.start),
         "black hole": (proxy.black_hole, proxy.heal),
     }[fault]
+    fleet.redis.checkpoint()
     begin()
     outlast(13 * 0.4)
     end()
@@ -125,7 +130,7 @@ def test_a_long_outage_repeats_only_what_held_a_limit(fleet, proxy, fault):
 def test_each_task_runs_once_through(fleet, proxy, fault):
     fleet.quick_clocks(1)
     fleet.start(2)
-    graph = chain(12)
+    graph = chain(12, held=10)  # So it cannot end before the last fault.
     run = fleet.client.submit(graph)
     for count in range(1, 12, 2):
         started(fleet, count)
@@ -164,13 +169,13 @@ def test_a_full_server_frees_itself_of_runs_that_are_due(fleet):
     run, admin, keys = running(fleet, gated()), fleet.redis.client(), fleet.client.session.keys
     logs = admin.memory_usage(keys.run(old.id).logs, samples=0)
     memory = admin.info("memory")
-    with admin.pipeline() as both:
-        both.zadd(keys.expiry, {old.id: fleet.client.session.channel.now() + 2})
-        both.config_set(
-            "maxmemory", memory["used_memory"] - memory["mem_not_counted_for_evict"] - logs // 2
-        ).execute()
+    used = memory["used_memory"] - memory["mem_not_counted_for_evict"]
+    admin.config_set("maxmemory", used - logs // 2)
     with pytest.raises(ServerError, match="out of memory"):
         fleet.client.submit(chain(1))
+    # A full server lets a script go on that has begun by removing something.
+    make_due = "redis.call('ZREM', KEYS[1], ARGV[1]); redis.call('ZADD', KEYS[1], 1, ARGV[1])"
+    admin.eval(make_due, 1, keys.expiry, old.id)
     wait_until(lambda: old.id not in [each.run for each in fleet.client.runs()])
     finish(fleet, run, "a")
     wait_until(lambda: not admin.keys(f"*{old.id}*"))

@@ -131,10 +131,16 @@ def test_only_the_last_attempt_counts_whatever_its_outcome(far, tmp_path):
     graph = """
         tasks:
           flaky: {run: 'ls; touch report$DAGDISPATCH_ATTEMPT; false', retries: 1, retryDelay: 0}
-          slow: {run: 'touch partial; sleep 60', timeout: 2}
+          slow: {run: 'touch partial; echo made; sleep 60', timeout: 1}
           after: {dependsOn: [flaky, slow], trigger: all_done, run: ls}
     """
-    run = far.finish(tmp_path, graph, state="failed")
+
+    def stopped_in_its_sleep():
+        """On a slow machine the time can be over before that."""
+        run = far.finish(tmp_path, graph, state="failed")
+        return "made" in text(run, "slow") and run
+
+    run = wait_until(stopped_in_its_sleep, timeout=90)
     assert text(run, "flaky").split() == ["graph.yaml"]
     assert text(run, "after").split() == ["graph.yaml", "partial", "report2"]
 

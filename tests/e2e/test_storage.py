@@ -159,6 +159,7 @@ def test_over_budget_the_oldest_finished_runs_lose_their_bytes_but_never_in_vain
     assert "over its budget" in logs.stderr
     assert logs.stdout.startswith("1\n") and logs.stdout.endswith("\n100000\n")
 
+    delete_unused(storage(world), 0)  # Or the leader might, between the two readings.
     before = used(world), len(world.client.runs())
     write(world.project, {"huge.bin": os.urandom(17 << 20)})
     refused = world.cli("submit", world.project / "graph.yaml", "--ship")
@@ -290,8 +291,9 @@ def test_work_that_the_server_forgot_is_adopted_only_with_its_blobs(world):
 
 def test_namespaces_that_share_an_address_leave_each_others_blobs(world):
     world.start()
-    world.dispatcher("--namespace", "other", "--storage", world.address)
-    wait_until(lambda: len([*world.address.iterdir()]) == 2)
+    other = world.dispatcher("--namespace", "other", "--storage", world.address)
+    wait_until(lambda: "Leading" in other.log.read_text())  # It records its storage before that.
+    assert len([*world.address.iterdir()]) == 2
     write(world.project, {"graph.yaml": "[{id: a}]"})
     words = "submit", world.project / "graph.yaml", "--ship"
     assert world.cli(*words).returncode == world.cli(*words, "--namespace", "other").returncode == 0

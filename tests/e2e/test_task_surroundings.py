@@ -113,6 +113,7 @@ def test_no_secret_reaches_the_server(fleet):
     run.wait(30)
     assert run.task("a").error == "ValueError: refused: ${{ env.GIVEN }}"
     assert run.logs("b") == b"+ : ${{ env.GIVEN }}\n"
+    fleet.redis.checkpoint()
     stored = b"".join(f.read_bytes() for f in (fleet.folder / "redis").rglob("*.aof"))
     assert (b"refused: " in stored, b"s3cr3t" in stored) == (True, False)
 

@@ -1,14 +1,15 @@
 """The released code itself leaves runs behind, and this code takes them over."""
 
 import json
-import signal
 import subprocess
+from contextlib import closing
 
 import pytest
 
 from dagdispatch import ServerError, load
 from dagdispatch.state.migration import migrate
 from tests.stored_format import dump
+from tests.support.proxy import Proxy
 from tests.support.released import unpack_released
 from tests.support.waiting import wait_until
 
@@ -96,7 +97,7 @@ def test_the_new_dispatcher_waits_for_the_released_processes_and_then_migrates(
     new = fleet.dispatcher()
     fleet.spawn("dagdispatch", "worker")
     wait_until(lambda: f"(pid {worker.pid})" in new.log.read_text())
-    assert f"(pid {dispatcher.pid})" in new.log.read_text()
+    wait_until(lambda: f"(pid {dispatcher.pid})" in new.log.read_text())
     assert done.status().state == "success"
     with pytest.raises(ServerError, match="earlier format"):
         fleet.client.submit(load(fleet.folder / "done.yaml"))
@@ -144,14 +145,16 @@ def test_a_migration_may_be_cut_off_after_any_call(fleet, old):
             break
     assert len(outcomes) > 10 and all(each == outcomes[0] for each in outcomes)
 
-    # And for real: enough cache entries for the dispatcher to be caught in the act.
+    # And for real: the dispatcher hears no more once it has deleted some of many cache entries.
     redis.flushall()
     dump.write(redis, before)
-    redis.mset({session.keys.cache(str(n)): "{}" for n in range(200_000)})
-    first = fleet.dispatcher()
-    wait_until(lambda: redis.dbsize() < 200_000)
-    first.send_signal(signal.SIGKILL)
-    first.wait()
+    redis.mset({session.keys.cache(str(n)): "{}" for n in range(5000)})
+    with closing(Proxy(fleet.redis.port)) as proxy:
+        proxy.rewrite = lambda reply: reply if redis.dbsize() >= 5000 else b""
+        first = fleet.dispatcher("--redis-url", proxy.url)
+        wait_until(lambda: redis.dbsize() < 5000)
+        first.kill()
+        first.wait()
     assert redis.hget(session.keys.meta, "format") == "1 to 2"
     fleet.start(1)
     assert_all_is_kept(fleet, done, unfinished)

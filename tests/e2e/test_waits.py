@@ -22,6 +22,7 @@ def test_a_poll_holds_nothing_spends_no_attempt_and_tells_of_itself_once(started
     asked.touch()
     run = started.client.submit(graph)
     wait_until(lambda: run.status().counts["success"] == 2 and len(asked.read_text()) > 3)
+    wait_until(lambda: run.task("broken").state == "failed")
     wait_until(lambda: run.why("call").reasons[0].kind == "poll")
     there.touch()
     assert run.wait(60).state == "success" and run.result("call") is True

@@ -126,7 +126,7 @@ def test_an_ending_that_the_server_forgot_is_told_again_with_the_same_id(fleet, 
     checkpoint = fleet.redis.checkpoint()
     fleet.worker(1)
     receiver.answer(200, 200)
-    wait_until(lambda: receiver.requests)
+    wait_until(lambda: receiver.requests and not owed(fleet))
     fleet.redis.roll_back(checkpoint)
     wait_until(lambda: len(receiver.requests) == 2)
     assert len({request.body["id"] for request in receiver.requests}) == 1

@@ -22,6 +22,7 @@ SIMPLE = ("-w", "rq.worker.SimpleWorker")
 @pytest.fixture
 def desk(fleet):
     desk = Desk(fleet)
+    fleet.quick_clocks()
     yield desk
     desk.channel.close()
 
@@ -119,15 +120,22 @@ def test_nothing_outlives_a_worker_that_is_killed_with_its_fork_server(desk, slo
 
 def test_rq_counts_each_task_of_a_batch_once(desk):
     desk.worker()
-    token = desk.offer(call("nothing"), {"run": "sleep 0.3"})
-    wait_until(lambda: desk.final_report(token))
+    sizes = []
+
+    def ran_both():
+        """On a slow machine the batch's time can be over during the first."""
+        token = desk.offer(call("nothing"), {"run": "sleep 0.3"})
+        sizes.append(len(wait_until(lambda: desk.final_report(token)).outcomes))
+        return sizes[-1] == 2
+
+    wait_until(ran_both)
     desk.offer(TREE)
     pids_in(desk.folder / "pids")
     (name,) = desk.channel.one("HKEYS", desk.keys.workers)
     field = "HGET", desk.keys.rq.worker(name.decode())
     beat = desk.channel.one(*field, "last_heartbeat")
     wait_until(lambda: desk.channel.one(*field, "last_heartbeat") != beat)
-    assert desk.channel.one(*field, "successful_job_count") == b"2"
+    assert desk.channel.one(*field, "successful_job_count") == b"%d" % sum(sizes)
 
 
 def test_a_worker_whose_fork_server_dies_kills_its_tasks_and_fails(desk):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import Future
 from subprocess import PIPE, STDOUT
 
@@ -25,7 +26,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands 
 
 
 @pytest.fixture
-def slot(tmp_path, monkeypatch):
+def slot(request, tmp_path, monkeypatch):
+    monkeypatch.setattr("dagdispatch.clocks.Clocks.stop_grace", getattr(request, "param", 0.2))
     monkeypatch.setenv("DAGDISPATCH_REDIS_URL", "redis://:secret@localhost")
     slot = OneSlot(tmp_path)
     yield slot
@@ -217,15 +219,18 @@ def test_a_long_task_in_a_batch_flushes_what_is_before_and_frees_what_is_behind(
 
 
 def test_a_hanging_server_does_not_delay_a_timeout(slot, tmp_path):
-    hanging, posted = Future(), []
+    hanging, posted, began = Future(), [], time.monotonic()
+    # The attempt's time counts only once the server hangs.
+    slot.processes.seconds_excused = lambda: 0 if posted else time.monotonic() - began
     slot.post = lambda *news: posted.append(news) or hanging
-    job = slot.begin({"run": f"echo working; {TREE}", "timeout": 1})
+    job = slot.begin({"run": TREE.replace("wait", "echo working; wait"), "timeout": 0.1})
     wait_until_gone(pids_in(tmp_path / "pids"))
     hanging.set_result(None)
     assert [outputs()[0][2].head for _, outputs in posted] == [b"working\n"]
     assert endings(job.result()[0]) == [("t0", "failed")]
 
 
+@pytest.mark.parametrize("slot", [10], ids=["long grace"], indirect=True)
 def test_a_stopped_command_may_clean_up_first(slot, tmp_path):
     job = slot.begin({"run": f"trap 'echo tidied; exit 0' TERM; {TREE}"})
     pids = pids_in(tmp_path / "pids")
@@ -244,9 +249,12 @@ def test_a_stop_reaches_a_callable_stuck_in_c_and_its_detached_child(slot, tmp_p
     assert not any(map(is_alive, pids))
 
 
-def test_the_cutoff_kills_only_a_task_that_holds_a_limit(slot):
-    slot.lease_for(0.5)
-    assert slot.run({"run": "sleep 600"}, guarded=True)[0].ending == "lost"
+def test_the_cutoff_kills_only_a_task_that_holds_a_limit(slot, tmp_path):
+    slot.lease_for(600)
+    job = slot.begin({"run": TREE}, guarded=True)
+    pids_in(tmp_path / "pids")
+    slot.lease_for(0.1)
+    assert endings(job.result()[0]) == [("t0", "lost")]
     assert slot.run({"run": "sleep 0.2"})[0].ending == "success"
 
 
