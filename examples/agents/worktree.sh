@@ -5,11 +5,14 @@ repo=$(realpath "$DAGDISPATCH_PARAM_REPO")
 branch="agents/$DAGDISPATCH_RUN_ID/$2"
 tree="$DAGDISPATCH_RUN_DIR/$2"
 
+# Git can trip over a worktree that another task is adding or removing at that very moment.
+patiently() { "$@" || { sleep 1; "$@"; } || { sleep 3; "$@"; }; }
+
 if [ "$1" = work ]; then
   agent=$(realpath "$(command -v "$DAGDISPATCH_PARAM_AGENT")")
   # A retry starts afresh, from all that has been merged by now.
-  if [ -e "$tree" ]; then git -C "$repo" worktree remove --force "$tree"; fi
-  git -C "$repo" worktree add --quiet -B "$branch" "$tree" HEAD
+  if [ -e "$tree" ]; then patiently git -C "$repo" worktree remove --force "$tree"; fi
+  patiently git -C "$repo" worktree add --quiet -B "$branch" "$tree" HEAD
   cd "$tree"
   "$agent"
   git add --all
@@ -18,6 +21,6 @@ else
   cd "$repo"
   git merge --quiet --no-ff --message "Merge: $DAGDISPATCH_TASK_TITLE" "$branch" ||
     { git merge --abort; exit 1; }
-  git worktree remove --force "$tree"
-  git branch --quiet --delete "$branch"
+  patiently git worktree remove --force "$tree"
+  patiently git branch --quiet --delete "$branch"
 fi

@@ -46,7 +46,7 @@ def test_a_lock_shows_its_holder_and_waiters_and_the_report_shows_the_wait(fleet
     assert client.locks() == []
 
 
-def test_the_path_follows_the_deciding_dependency_through_members_and_finally(fleet):
+def test_the_path_follows_the_deciding_dependency_through_members_and_finally(started):
     graph = (
         Graph()
         .add_node("quick", run="true")
@@ -58,7 +58,7 @@ def test_the_path_follows_the_deciding_dependency_through_members_and_finally(fl
         .add_node("gate", external=True, depends_on=["each"])
         .add_node("last", run="true", finally_=True)
     )
-    run = fleet.start(3).client.submit(graph)
+    run = started.client.submit(graph)
     wait_until(lambda: run.status().counts["success"] == 5)
     run.pause()
     wait_until(lambda: run.report().split.get("paused"))

@@ -10,46 +10,46 @@ from tests.support.pipelines import HERE, await_starts, failing, giving, graph_o
 from tests.support.waiting import wait_until
 
 
-def test_waves_are_not_barriers(fleet):
+def test_waves_are_not_barriers(started):
     after = {"W": ["X"], "A": ["W"], "B": ["W"], "C": ["A", "B", "Z"]}
     tasks = {id: {"depends_on": needs} for id, needs in after.items()}
     graph = graph_of({"X": {}, "Z": held("z", depends_on="X")} | tasks)
-    run = fleet.start().client.submit(graph)
-    wait_until(lambda: {"A", "B"} <= set(fleet.marks.ended()))
-    fleet.marks.open("z")
+    run = started.client.submit(graph)
+    wait_until(lambda: {"A", "B"} <= set(started.marks.ended()))
+    started.marks.open("z")
     assert run.wait(30).state == "success"
-    fleet.marks.assert_each_ran_once_in_order(graph)
+    started.marks.assert_each_ran_once_in_order(graph)
 
 
-def test_a_failure_blocks_its_descendants_by_name_and_nothing_else(fleet):
+def test_a_failure_blocks_its_descendants_by_name_and_nothing_else(started):
     graph = graph_of({"A": failing(), "B": {"depends_on": "A"}, "C": {"depends_on": "B"}, "D": {}})
-    run = fleet.start().client.submit(graph)
+    run = started.client.submit(graph)
     assert run.wait(30).state == "failed"
-    assert sorted(fleet.marks.started()) == ["A", "D"]
+    assert sorted(started.marks.started()) == ["A", "D"]
     assert states(run) == {"A": "failed", "B": "blocked", "C": "blocked", "D": "success"}
     assert [run.tasks()[id].record.notes.cause for id in "BC"] == ["A", "A"]
 
 
-def test_an_unneeded_failure_handler_is_skipped_and_a_clean_up_hides_no_failure(fleet):
+def test_an_unneeded_failure_handler_is_skipped_and_a_clean_up_hides_no_failure(started):
     handlers = {
         "alert": {"depends_on": "A", "trigger": "one_failed"},
         "page": {"depends_on": "alert"},
     }
-    run = fleet.start().client.submit(graph_of({"A": {}} | handlers))
+    run = started.client.submit(graph_of({"A": {}} | handlers))
     assert run.wait(30).state == "success"
     for id in handlers:
         assert run.tasks()[id].state == "skipped"
         assert "did not hold" in run.tasks()[id].record.notes.note
     cleanup = {"depends_on": "B", "trigger": "all_done"}
-    assert fleet.client.submit(graph_of({"B": failing(), "clean": cleanup})).wait(30).state == (
+    assert started.client.submit(graph_of({"B": failing(), "clean": cleanup})).wait(30).state == (
         "failed"
     )
-    assert fleet.marks.ended() == ["A", "clean"]
+    assert started.marks.ended() == ["A", "clean"]
 
 
-def test_a_task_that_starts_early_is_told_the_truth_about_its_dependencies(fleet):
+def test_a_task_that_starts_early_is_told_the_truth_about_its_dependencies(started):
     first = {"call": f"{HERE}:inputs", "depends_on": ["quick", "slow"], "trigger": "one_success"}
-    run = fleet.start().client.submit(graph_of({"quick": {}, "slow": held("g"), "first": first}))
+    run = started.client.submit(graph_of({"quick": {}, "slow": held("g"), "first": first}))
     wait_until(lambda: states(run)["first"] == "success")
     seen = run.result("first")
     assert seen["quick"] == "success"

@@ -21,7 +21,7 @@ def written(fleet, name, tasks, **settings):
     return path
 
 
-def test_params_and_results_reach_their_consumers_unchanged(fleet):
+def test_params_and_results_reach_their_consumers_unchanged(started):
     tasks = {
         "A": giving(["${{ params.value }}"]),
         "B": {"run": 'printf %s "$V" > "$DAGDISPATCH_OUTPUT"', "depends_on": "A"}
@@ -29,24 +29,24 @@ def test_params_and_results_reach_their_consumers_unchanged(fleet):
         "C": giving("${{ item }}", for_each="B", depends_on="B"),
     }
     graph = graph_of(tasks, params={"value": None})
-    run = fleet.start().client.submit(graph, params={"value": AWKWARD})
+    run = started.client.submit(graph, params={"value": AWKWARD})
     assert run.wait(30).state == "success"
     assert run.result("C") == [AWKWARD]
     for params in ({}, {"value": 1, "valeu": 2}):
         with pytest.raises(DagDispatchError, match="val"):
-            fleet.client.submit(graph, params=params)
+            started.client.submit(graph, params=params)
 
 
-def test_when_and_matrix_decide_what_runs(fleet):
+def test_when_and_matrix_decide_what_runs(started):
     tasks = {
         "each": giving("${{ matrix.n }}", matrix={"n": [1, 2]}),
         "yes": giving("${{ results.each }}", depends_on="each", when="results.each[1] == 2"),
         "no": {"depends_on": "each", "when": "results.each[0] == 2"},
         "some": giving("${{ item }}", for_each=[0, 5], when="item"),
     }
-    run = fleet.start().client.submit(graph_of(tasks))
+    run = started.client.submit(graph_of(tasks))
     assert run.wait(30).state == "success"
-    assert sorted(fleet.marks.started()) == ["each[n=1]", "each[n=2]", "some[1]", "yes"]
+    assert sorted(started.marks.started()) == ["each[n=1]", "each[n=2]", "some[1]", "yes"]
     assert (run.result("yes"), run.result("some"), states(run)["no"]) == (
         [1, 2],
         [None, 5],
@@ -71,29 +71,29 @@ def test_a_fan_out_of_any_size_gives_its_consumer_one_list_in_order(fleet):
         assert (len(started), len(set(started)), started[-1]) == (size + 2, size + 2, "join")
 
 
-def odd_items_fail(fleet):
-    each = {"call": f"{HERE}:give_unless_odd", "args": ["${{ item }}", f"{fleet.marks.path}.g"]}
+def odd_items_fail(started):
+    each = {"call": f"{HERE}:give_unless_odd", "args": ["${{ item }}", f"{started.marks.path}.g"]}
     join = giving("${{ results.each }}", depends_on="each")
-    run = fleet.start().client.submit(graph_of({"each": each | {"for_each": [0, 1, 2]}, "J": join}))
+    run = started.client.submit(graph_of({"each": each | {"for_each": [0, 1, 2]}, "J": join}))
     assert run.wait(30).state == "failed"
     return run
 
 
-def test_retry_reruns_only_the_failed_items_and_from_reruns_them_all(fleet):
-    run = odd_items_fail(fleet)
+def test_retry_reruns_only_the_failed_items_and_from_reruns_them_all(started):
+    run = odd_items_fail(started)
     assert run.tasks()["J"].record.notes.cause == "each[1]"
-    fleet.marks.open("g")
+    started.marks.open("g")
     run.retry()
     assert (run.wait(30).state, run.result("J")) == ("success", [0, 1, 2])
-    assert fleet.marks.started()[3:] == ["each[1]", "J"]
+    assert started.marks.started()[3:] == ["each[1]", "J"]
     run.retry("each")
     assert run.wait(30).state == "success"
-    assert sorted(fleet.marks.started()[5:]) == ["J", "each[0]", "each[1]", "each[2]"]
+    assert sorted(started.marks.started()[5:]) == ["J", "each[0]", "each[1]", "each[2]"]
     assert b"ValueError" in run.logs("each[1]", 1)
 
 
-def test_marking_a_failed_fan_out_keeps_what_its_other_items_made(fleet):
-    run = odd_items_fail(fleet)
+def test_marking_a_failed_fan_out_keeps_what_its_other_items_made(started):
+    run = odd_items_fail(started)
     run.mark("each", "success")
     assert (run.wait(30).state, run.result("J")) == ("success", [0, None, 2])
     assert run.retry() == 0
