@@ -15,6 +15,7 @@ from random import Random
 
 import pytest
 
+from dagdispatch.clocks import Clocks
 from tests.support.environment import seeds
 from tests.support.one_slot import OneSlot, is_alive, pids_in, result_of
 from tests.support.waiting import wait_until
@@ -30,7 +31,7 @@ TASKS = [
     *({"call": "deeds:set_then_import", "args": [region]} for region in ("a", "b")),
     {"call": "deeds:look", "env": {"PYTHONHASHSEED": "1"}},
     {"call": "deeds:look", "cwd": "child"},
-    {"call": "deeds:leave_on_the_loop"},
+    {"call": "on_the_loop:leave"},
     {"call": "deeds:import_late"},
     {"call": "sets_on_import:look"},
     {"call": "colorsys:who"},
@@ -60,6 +61,7 @@ def slot(tmp_path, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "tok'en-1234")
     monkeypatch.setenv("GIVEN", "first line\nsecond line")
     monkeypatch.setenv("PIN", "1234")
+    monkeypatch.setattr(Clocks, "stop_grace", 30)  # Every call here ends when it is asked to.
     shutil.copytree(UNRULY, tmp_path, dirs_exist_ok=True)
     slot = OneSlot(tmp_path)
     yield slot
@@ -243,7 +245,12 @@ def test_what_a_module_does_on_import_reaches_its_own_calls_alone(slot, tmp_path
 def test_a_timeout_raises_in_the_call_too(slot, tmp_path):
     write(tmp_path / "stoppable.py", STOPPABLE)
     slot.result({"call": "os:getpid"})
-    outcome, output = slot.run({"call": "stoppable:plain", "timeout": 1})
+
+    def time_out_inside():
+        ended = slot.run({"call": "stoppable:plain", "timeout": 1})
+        return (tmp_path / "pids").exists() and ended  # Or its time was up before it began.
+
+    outcome, output = wait_until(time_out_inside)
     assert (outcome.detail.error, output[-7:]) == ("timed out after 1s", b"tidied\n")
 
 

@@ -30,7 +30,7 @@ tasks:
   handler: {run: "true", dependsOn: [bad, locked], trigger: one_failed}
   never: {run: "true", dependsOn: tolerated, trigger: all_failed}
   join: {dependsOn: [each, tiny, tolerated]}
-  last: {run: "true", finally: true}
+  last: {run: "while [ -e hold ]; do sleep 0.02; done", finally: true}
 """ % ((", ".join(map(str, range(60))),) * 2)
 
 
@@ -38,13 +38,16 @@ def test_a_moving_system_raises_no_alarm(fleet):
     (fleet.folder / "busy.yaml").write_text(BUSY)
     fleet.start(3)
     runs = [fleet.client.submit(load(fleet.folder / "busy.yaml")) for _ in range(2)]
-    for _ in ("as submitted", "retried"):
+    for turn in ("as submitted", "retried"):
         assert fleet.audit() == []
         while fleet.client.session.runs.active():
             assert fleet.audit() == []
         assert [run.status().state for run in runs] == ["failed", "failed"]
+        if turn == "retried":
+            (fleet.folder / "hold").touch()  # A run that has ended cannot be cancelled.
         runs[0].retry()
     runs[0].cancel()
+    (fleet.folder / "hold").unlink()
     runs[0].wait(60)
     assert fleet.audit() == []
 
@@ -83,7 +86,8 @@ class Scene:
         file.write_text(json.dumps({"caps": {"few": 1}, "tasks": tasks}))
         self.id = fleet.client.submit(load(file)).id
         self.run = self.keys.run(self.id)
-        wait_until(lambda: fleet.client.run(self.id).status().counts["running"] and self._used())
+        wait_until(lambda: fleet.client.run(self.id).task("holder").state == "running")
+        wait_until(self._used)
         wait_until(lambda: any(worker.running for worker in fleet.client.workers()))
         leader = self.redis.get(self.keys.leader)
         for process in fleet.processes:
@@ -178,7 +182,7 @@ def test_each_kind_of_damage_is_named(scene):
 
 def test_what_passes_by_itself_is_not_reported(scene):
     DAMAGE['"waiter" is ready and fits'](scene)
-    mend = threading.Timer(0.5, scene.restore)
+    mend = threading.Timer(0.5, scene.replace, [scene.run.meta, "info", '"few":2', '"few":1'])
     mend.start()
     assert scene.fleet.audit(patience=60) == []
     mend.join()

@@ -101,6 +101,7 @@ def test_sixty_days_are_published_once_and_in_order_while_leaders_are_killed(fle
     (folder / f"in-{awaited}").touch()
     kill_the_leader(after=18)
     assert "retry --run" in held_up(fleet, f"elt@{days[30]}", "was blocked by a failure")
+    assert client.run(f"elt@{days[28]}").wait(60).state == "success"
     assert lines(fleet, "elt") == days[:29]
     (folder / f"bad-{bad}").unlink()
     wait_until(lambda: client.backfill("elt", days[0], days[-1], redo="failed").planned)

@@ -319,7 +319,9 @@ def test_the_command_line_plans_with_the_cache_sums_up_hits_and_empties_it(lapto
         "Cached: 5. Would run: 1. May run: 0.",
         '  runs     a: input "in" changed',
     ]
-    told = laptop.cli("submit", "graph.yaml").stderr.splitlines()
+    # A look-up that takes over a second would be shown as a start.
+    patient = "from dagdispatch.cli import main, progress; progress._LOOKING = 600; main()"
+    told = laptop.python("-c", patient, "submit", "graph.yaml").stderr.splitlines()
     assert len([line for line in told if "each[" in line]) == 1
     laptop.cli("delete", "--cache")
     assert laptop.json("submit", "graph.yaml")["counts"]["cached"] == 0

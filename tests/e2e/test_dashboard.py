@@ -18,6 +18,7 @@ from dagdispatch.errors import RefusedError
 from dagdispatch.model.seen import seen_of
 from dagdispatch.queries.mirror import Mirrors
 from dagdispatch.state.schedules import Schedules
+from tests.support.marks import until_opened
 from tests.support.waiting import wait_until
 from tests.support.web import fetch, start_dashboard
 
@@ -179,9 +180,12 @@ def test_a_bad_link_is_explained(fleet):
 
 def test_a_large_run_is_grouped_filtered_and_shown_around_its_failure(started):
     fleet = started
-    graph = Graph.from_mapping({f"part-{n}": [] for n in range(3000)}).add_node("bad", run="false")
+    graph = Graph.from_mapping({f"part-{n}": [] for n in range(3000)})
+    graph = graph.add_node("bad", run=f"{until_opened('bad')}; false")
     graph = graph.add_node("join", depends_on=[*(f"part-{n}" for n in range(3000)), "bad"])
     run = fleet.client.submit(graph)
+    wait_until(lambda: run.status().counts["success"] == 3000)
+    fleet.marks.open("bad")  # It ends last, so it is on the critical path.
     run.wait(60)
     web = create_app(fleet.client).test_client()
 

@@ -69,11 +69,15 @@ def test_a_new_build_needs_a_new_approval(fleet):
 def test_an_external_task_times_out_from_when_it_was_ready_whoever_leads(fleet, claimed):
     first = fleet.dispatcher()
     graph = Graph().add_node("go", external=True)
-    run = fleet.client.submit(
-        graph.add_node("a", external=True, depends_on="go", timeout=2, mutex="m")
-    )
-    run.mark("go", "success")
-    assert not claimed or run.claim(wait=30)
+    graph = graph.add_node("a", external=True, depends_on="go", timeout=2, mutex="m")
+
+    def made_ready():
+        """None if it timed out before it could be claimed."""
+        run = fleet.client.submit(graph)
+        run.mark("go", "success")
+        return run if not claimed or run.claim(wait=30) else None
+
+    run = wait_until(made_ready)
     due = wait_until(lambda: run.task("a").notes.due or run.status().ended)
     first.terminate()
     fleet.dispatcher()

@@ -35,6 +35,10 @@ class Pair:
         self.url = f"redis+sentinel://127.0.0.1:{self.port}/main?sentinel_password=watch"
         self._master = master
         wait_until(self._knows_replica)
+        # A Sentinel that was held up for 2 s would do nothing for the next 30.
+        self.sentinel.execute_command(
+            "SENTINEL", "DEBUG", "tilt-trigger", 600_000, "tilt-period", 1
+        )
 
     def _knows_replica(self):
         with suppress(redis.ConnectionError):

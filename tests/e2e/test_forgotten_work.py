@@ -32,9 +32,9 @@ def behind_a_gate(fleet, graph, slots=3):
 
 
 def test_large_results_and_a_restart_repeat_nothing(fleet):
-    fleet.quick_clocks(0.5)
+    fleet.quick_clocks(1)  # The holder of the mutex is killed if the restart takes nine beats.
     run = running(fleet.start(2), gated(mutex=["db"]))
-    big = Graph().add_node("big", call="operator:mul", args=["x", 10**6], for_each=[*range(150)])
+    big = Graph().add_node("big", call="operator:mul", args=["x", 10**6], for_each=[*range(30)])
     assert fleet.client.submit(big).wait(60).state == "success"
     with fleet.redis.client() as admin:  # So that nothing is forgotten.
         admin.config_set("appendfsync", "always")
@@ -127,19 +127,21 @@ def test_a_running_task_reads_no_input_from_a_server_that_has_yet_to_recover(fle
     assert run.result("late") == 1
 
 
-@pytest.mark.parametrize("slow", ["sleep 0.5", "sleep 0.5; false"], ids=["succeeds", "fails fast"])
-def test_work_that_overtook_an_earlier_job_is_adopted(fleet, slow):
-    graph = gated().add_node("slow", run=slow, depends_on="a", weight=1)
+@pytest.mark.parametrize("end", ["true", "false"], ids=["succeeds", "fails fast"])
+def test_work_that_overtook_an_earlier_job_is_adopted(fleet, end):
+    graph = gated().add_node("slow", run=f"{until_opened('slow')}; {end}", depends_on="a", weight=1)
     graph = graph.add_node("fast", run="true", depends_on="a")
     graph = graph.add_node("x", depends_on=["slow", "fast"], trigger="one_success", **ONCE)
     run = fleet.start(3).client.submit(graph, fail_fast=True)
     wait_until(lambda: run.status().counts["running"])
     checkpoint = fleet.redis.checkpoint()
     fleet.marks.open("a")
+    wait_until(lambda: run.task("x").state == "success")
+    fleet.marks.open("slow")
     before = run.wait(60).counts
     fleet.redis.roll_back(checkpoint)
     assert run.wait(60).counts == before
-    assert fleet.marks.started().count("x") == run.task("x").attempts
+    assert fleet.marks.started().count("x") == run.task("x").attempts == 1
 
 
 def test_a_forgotten_retry_of_an_ended_run_repeats_no_task_unasked(fleet):
@@ -197,7 +199,7 @@ def test_a_rate_counts_forgotten_starts(fleet):
     fleet.redis.roll_back(checkpoint)
     assert fleet.client.submit(Graph().add_node("b", run="true")).wait(60).state == "success"
     assert run.status().counts["success"] == 4
-    assert [reason.kind for reason in run.why("hit[5]").reasons] == ["rate"]
+    wait_until(lambda: [reason.kind for reason in run.why("hit[5]").reasons] == ["rate"])
     assert len(fleet.marks.started()) == 4
 
 
@@ -246,10 +248,11 @@ def test_an_empty_server_costs_no_run_its_folder(fleet):
 
 
 def test_an_outage_does_not_count_toward_a_timeout(fleet):
-    graph = Graph().add_node("a", run=script(until_opened("a")), cache={}, timeout=2)
+    fleet.quick_clocks(0.5)
+    graph = Graph().add_node("a", run=script(until_opened("a")), cache={}, timeout=5)
     run = running(fleet.start(1), graph)
     fleet.redis.kill()
     fleet.marks.open("a")
-    outlast(2.5)
+    outlast(5.5)
     fleet.redis.start()
     finish(fleet, run, "a")

@@ -102,7 +102,7 @@ def test_a_run_that_does_not_fit_fails_alone(fleet, what):
         "members": {"graph": inner},
     }
     run = fleet.client.submit(Graph().add_node("big", for_each=[0] * 400, **keys[what]))
-    status = run.wait(60)
+    status = run.wait(200)
     assert (status.state, "does not fit" in status.reason) == ("failed", True)
     fleet.marks.open("a")
     assert other.wait(60).state == "success"

@@ -27,7 +27,7 @@ def await_gate(laptop):
 def test_two_submits_share_a_mutex_but_no_directory_environment_or_code(laptop):
     graph = """
 tasks:
-  meet: {run: 'touch ../$WHO.here; until [ -e ../a.here -a -e ../b.here ]; do sleep 0.02; done'}
+  meet: {run: 'touch ../$WHO.here; until [ -e ../a.here -a -e ../b.here -a -e ../go ]; do sleep 0.02; done'}
   hold: {run: 'mkdir ../held; sleep 0.3; rmdir ../held', mutex: m, dependsOn: meet, queue: gpu}
   tell: {call: 'own:tell', dependsOn: hold}
 """
@@ -46,12 +46,13 @@ tasks:
         for who in "ab"
     }
     runs = {who: submit.communicate(timeout=60)[0].strip() for who, submit in submits.items()}
+    (host,) = laptop.leaders("host")
+    assert "WHO" not in host.environ()
+    laptop.write("go", "")
     for who, run in runs.items():
         laptop.cli("wait", "--run", run)
         assert laptop.tasks(run)["tell"]["result"] == [who, str(laptop.folder / who), [who]]
 
-    (host,) = laptop.leaders("host")
-    assert "WHO" not in host.environ()
     laptop.await_quiet()
     stored = b"".join(
         file.read_bytes()
@@ -112,6 +113,7 @@ def test_a_mark_that_reopens_a_run_brings_a_new_pool(laptop):
 
 def test_killing_the_submitter_cancels_its_run(laptop):
     submit = laptop.start("-m", "dagdispatch", "submit", laptop.write("graph.yaml", GATED))
+    assert any("submitted" in line for line in submit.stderr)
     await_gate(laptop)
     submit.kill()
     submit.communicate(timeout=60)
