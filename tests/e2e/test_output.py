@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -130,12 +131,15 @@ def test_a_submitter_is_heard_of_while_the_server_is_full(fleet):
     untie(session.channel, session.keys, "run")
 
 
-def test_a_signal_loses_no_output_that_a_slow_reader_has_yet_to_take(fleet, tmp_path):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_signal_loses_no_output_that_a_slow_reader_has_yet_to_take(fleet, tmp_path, unbuffered):
     (tmp_path / "graph.yaml").write_text("tasks: {a: {run: seq 200000}, b: {run: sleep 300}}")
     words = "submit", tmp_path / "graph.yaml", "--cancel-on-exit", "--output", "grouped"
     command = [sys.executable, "-m", "dagdispatch", *words]
-    with subprocess.Popen(command, env=fleet.env, stdout=subprocess.PIPE) as submitter:
+    env = fleet.env | {"PYTHONUNBUFFERED": unbuffered}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as submitter:
         assert submitter.stdout.readline() == b"==> a <==\n"
+        wait_until(lambda: psutil.Process(submitter.pid).status() == psutil.STATUS_SLEEPING)
         submitter.terminate()
         assert fleet.client.run().wait(60).state == "cancelled"
         assert submitter.stdout.readlines()[:-1] == [b"%d\n" % (n + 1) for n in range(200000)]

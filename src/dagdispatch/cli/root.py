@@ -1,15 +1,13 @@
 """The `dagdispatch` command: it finds a subcommand, and turns errors into exit codes."""
 
 import errno
-import sys
 from importlib import import_module
-from io import TextIOWrapper
 from typing import Any
 
 import click
 
 from dagdispatch.cli.options import server_options
-from dagdispatch.cli.terminal import INTERRUPTED, discard_unread_output, say
+from dagdispatch.cli.terminal import INTERRUPTED, discard_unread_output, prepare_streams, say
 from dagdispatch.errors import DagDispatchError, ServerError
 from dagdispatch.phrases import printable, quoted
 from dagdispatch.version import __version__
@@ -105,8 +103,7 @@ class Root(click.Group):
                 formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(sys.stdout, TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
+        prepare_streams()
         try:
             return super().invoke(ctx)
         except DagDispatchError as error:

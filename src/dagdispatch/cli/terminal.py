@@ -10,10 +10,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
+from io import FileIO, TextIOWrapper
 from itertools import islice
 
 import click
 
+from dagdispatch.disk import write_all
 from dagdispatch.phrases import printable
 
 Draw = Callable[[Iterable[str]], None]
@@ -22,6 +25,23 @@ INTERRUPTED = 130
 _HARMLESS = re.compile(r"([\n\r\t]|\x1b\[[0-9;]*[mK])")
 """Layout and colours. Any other control sequence could retitle, query or clear a terminal."""
 _GATHERED = 1 << 16
+
+
+def _write_whole(file: FileIO, data: bytes) -> int:
+    write_all(file.fileno(), view := memoryview(data).cast("B"))
+    return len(view)
+
+
+def prepare_streams() -> None:
+    """Under PYTHONUNBUFFERED, Python would drop the rest of a write that a signal cuts short.
+
+    The streams stay the same objects, since a worker's calls inherit them.
+    """
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream and isinstance(file := stream.buffer, FileIO):
+            vars(file)["write"] = partial(_write_whole, file)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(lines: str | Iterable[str], *, err: bool = False) -> None:
