@@ -293,3 +293,17 @@ def test_random_graphs_leave_what_they_leave_in_one_folder(far, tmp_path, monkey
         assert {id: run.logs(id) for id in graph} == seen
         assert run.pull(to=there).conflicts == {}
         assert files_in(there) == files_in(here)
+
+
+def test_a_retry_leaves_a_store_whole_that_a_later_holder_has_added_to(far, tmp_path):
+    add = "echo $DAGDISPATCH_TASK_ID | tee $DAGDISPATCH_TASK_ID$DAGDISPATCH_ATTEMPT; ls [ab]? > all"
+    graph = f"""
+        defaults: {{mutex: store}}
+        tasks:
+          a: {{run: 'xargs -r cat < all; {add}; test $DAGDISPATCH_ATTEMPT = 2', weight: 1}}
+          b: {{run: '{add}'}}
+    """
+    run = far.finish(tmp_path, graph, {"all": ""}, "failed")
+    run.retry()
+    assert run.wait(60).state == "success"
+    assert pulled(run, tmp_path)["all"].split() == [b"a1", b"a2", b"b1"]

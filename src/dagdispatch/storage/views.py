@@ -91,7 +91,8 @@ class Changes:
         self._heads: list[str] = []
         self._drops: set[str] = set()
         """A dropped layer may be reached only after the layer that drops it."""
-        self._dropped: dict[str, Tree] = {}
+        self._left_out: set[str] = set()
+        self._trees: dict[str, Tree] = {}
 
     def move_to(
         self, storage: Storage, run: str, view: str, only: Collection[str] | None = None
@@ -111,9 +112,14 @@ class Changes:
         self._drops.update(id for layer in new.values() for id in layer.drops)
         writers = [id for id in _lowest_first(new) if new[id].changes]
         trees = self._memory.trees(storage, [new[id].changes or "" for id in writers])
+        self._trees.update(zip(writers, trees, strict=True))
+        built_on = self._built_on(writers)
+        if self.layers and not built_on.isdisjoint(self._left_out):
+            self._clear()
+            return self.move_to(storage, run, view, only)
         for id, tree in zip(writers, trees, strict=True):
-            if id in self._drops or (only is not None and id not in only):
-                self._dropped[id] = tree
+            if (id in self._drops and id not in built_on) or (only is not None and id not in only):
+                self._left_out.add(id)
             else:
                 self._add(id, tree)
         self.layers |= new
@@ -131,15 +137,38 @@ class Changes:
             level = {head for layer in layers.values() for head in heads(layer.seen)}
         return new
 
+    def _built_on(self, writers: Iterable[str]) -> set[str]:
+        """The dropped layers with a file that one of these went on to edit.
+
+        They count after all: that file may be an index of their others, as in a git repository.
+        """
+        found = set[tuple[str, str]]()
+        edits = [
+            (path, entry)
+            for id in writers
+            if self._drops and id not in self._drops
+            for path, entry in self._trees[id].entries.items()
+            if entry.kind not in (FOLDER, GONE)
+        ]
+        for path, entry in edits:
+            for id in self._drops.intersection(entry.replaces):
+                if (id, path) not in found and id in self._trees:
+                    found.add((id, path))
+                    edits.append((path, self._trees[id].entries[path]))
+        return {id for id, _ in found}
+
     def _add(self, id: str, tree: Tree) -> None:
         self.time = max(self.time, tree.time)
         for path, entry in tree.entries.items():
             versions, replaced = self.versions.setdefault(path, {}), [*entry.replaces]
             for layer in replaced:
                 versions.pop(layer, None)
-                if layer in self._dropped and (between := self._dropped[layer].entries.get(path)):
+                if layer in self._left_out and (between := self._trees[layer].entries.get(path)):
                     replaced += between.replaces
             versions[id] = entry
+            if len(versions) > 1 and not self._drops.issuperset(versions):
+                for layer in self._drops.intersection(versions):  # These give way to any other.
+                    del versions[layer]
 
 
 def _lowest_first(layers: Mapping[str, Layer]) -> Iterable[str]:

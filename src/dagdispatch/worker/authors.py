@@ -77,10 +77,16 @@ def drop_stale(copy: str, file: Path, records: Records) -> list[Note]:
         return []
     tasks = [*{task for note in notes for task in note.endings}]
     states = {t: r.state for t, r in zip(tasks, records(tasks), strict=True) if not r.attempts}
-    holding, others = list[Note](), list[Note]()
-    for note in notes:
+    holding, others, edited = list[Note](), list[Note](), set[bytes]()
+    for note in reversed(notes):
         kept = any(states.get(t) in (SUCCESS, FAILED, end) for t, end in note.endings.items())
-        (holding if kept else others).append(note)
+        # A file that a kept task went on to edit may be an index of the others, as git's is.
+        built_on = not edited.isdisjoint((*(note.made or ()), *note.changed))
+        (holding if kept or built_on else others).append(note)
+        if kept:
+            edited |= note.changed
+    others.reverse()
+    holding.reverse()
     if any(note.made is None for note in holding):
         return notes
     present = set(listing(copy, float("inf")) or ())
