@@ -306,4 +306,6 @@ def test_a_retry_leaves_a_store_whole_that_a_later_holder_has_added_to(far, tmp_
     run = far.finish(tmp_path, graph, {"all": ""}, "failed")
     run.retry()
     assert run.wait(60).state == "success"
-    assert pulled(run, tmp_path)["all"].split() == [b"a1", b"a2", b"b1"]
+    run.pull(to=str(tmp_path))
+    listed = (tmp_path / "all").read_text().split()
+    assert listed == sorted(each.name for each in tmp_path.glob("[ab]?")) == ["a1", "a2", "b1"]

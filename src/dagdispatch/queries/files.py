@@ -71,7 +71,8 @@ def pull_run(
         records[id].notes.view for id in chosen if id in records and records[id].notes.changes
     ]
     changes = Changes(memory)
-    changes.move_to(storage, run, "+".join(layers), only={*layers})
+    view = "+".join(filter(None, (*layers, summary.header.dropped)))
+    changes.move_to(storage, run, view, only={*layers} if tasks else None)
     (snapshot,) = memory.trees(storage, [handle])
     try:
         top = RUN_DIR if run_dir else WORK

@@ -116,7 +116,8 @@ class Changes:
         built_on = self._built_on(writers)
         if self.layers and not built_on.isdisjoint(self._left_out):
             self._clear()
-            return self.move_to(storage, run, view, only)
+            self.move_to(storage, run, view, only)
+            return
         for id, tree in zip(writers, trees, strict=True):
             if (id in self._drops and id not in built_on) or (only is not None and id not in only):
                 self._left_out.add(id)
