@@ -26,8 +26,10 @@ RETENTION = 15
 PERIOD = 1.0
 SHORT_LIFE = 600
 """Keys that Redis deletes within this many seconds level off only by then, and are not counted."""
-HISTORY = (b":past:", b":ticks:")
-"""Each of these keys grows until it has its fixed number of entries, and is not counted either."""
+HISTORY = (b":past:", b":ticks:", b":deleted")
+"""These keys are meant to grow, to a fixed number of entries or for a week, and are not counted."""
+GIVE_BACK = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+"""Otherwise glibc keeps the largest buffer that each thread has freed, which looks like growth."""
 SLACK = {
     "kB": 1024,
     "descriptors": 3,
@@ -104,6 +106,7 @@ def _soak(fleet: Fleet, hook: str, seconds: float) -> list[Sample]:
     fleet.env |= {"DAGDISPATCH_SHARED_DIR": str(fleet.folder / "runs"), "no_proxy": "127.0.0.1"}
     (temporary := fleet.folder / "tmp").mkdir()
     fleet.env |= {"DAGDISPATCH_STORAGE": str(fleet.folder / "storage"), "TMPDIR": str(temporary)}
+    fleet.env |= GIVE_BACK
     metrics = free_port()
     roots = {"leader": fleet.dispatcher("--metrics-port", metrics).pid}
     fleet.leader()
