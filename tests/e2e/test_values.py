@@ -85,7 +85,7 @@ def test_each_consumer_gets_the_form_that_it_can_take(fleet):
 BILLING = """
 import dataclasses, datetime, pathlib
 from decimal import Decimal
-from dagdispatch import graph, task
+from dagdispatch import graph, shell, task
 @dataclasses.dataclass
 class Charge:
     amount: Decimal
@@ -99,7 +99,7 @@ def read(): return eval((pathlib.Path(__file__).parent / "entries").read_text())
 @task(cache=True)
 def book(entry): return repr(entry)
 @graph
-def inner(entry, day: datetime.date): show(entry.amount, day)
+def inner(entry, day: datetime.date): show.options(when=entry.amount == 0.1)(entry.amount, day)
 @graph
 def outer(entries: list, day: datetime.date): inner.map(entries, day)
 @graph
@@ -110,6 +110,7 @@ def nested():
     owed = give("[Decimal('0.00'), Decimal('10.50')]")
     for at, when in enumerate([owed[0], owed[0] != 0, owed[1] != 10.5, owed[1], owed[0] == 0]):
         show.options(id=f"when{at}", when=when)()
+    shell(["echo", "${{ item }}"], for_each=owed, when="${{ item }} == 10.5")
 @graph
 def cached(): book.map(read())
 """
@@ -134,6 +135,8 @@ def test_python_values_stay_themselves_in_children_conditions_and_the_cache(flee
     assert run.result("outer/inner[0]/show") == "(Decimal('0.10'), datetime.date(2027, 1, 2))"
     assert run.result("show") == "('number', 'text')"
     assert [run.task(f"when{at}").state for at in range(5)] == ["skipped"] * 3 + ["success"] * 2
+    assert [run.task(f"echo[{at}]").state for at in range(2)] == ["skipped", "success"]
+    assert run.logs("echo[1]") == b"10.50\n"
 
     charge, refund = "Charge(amount=1)", "Refund(amount=1)"
     assert booked(f"[{charge}]") == ([charge], 0)

@@ -65,7 +65,7 @@ def lookup_for(
 
     params = scope.get("params", run_params)
     reader = sibling_result if prefix or matrices else result
-    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), reader, env, load)
+    return Lookup(params, task.matrix, scope.get("item", NO_ITEM), reader, env, load, scope)
 
 
 def when_is_per_item(task: Task) -> bool:
@@ -182,12 +182,9 @@ def _digest(*values: Any) -> str:
 def _read(task: Task, written: Any, lookup: Lookup) -> tuple[Any, str | None]:
     """Its JSON form, and a digest if a call can get more than that."""
     noting, pickles = lookup.noting_pickles()
-    value, passed = expand(written, noting), task.scope.get("passed", {})
-    for root, path in references(written) if passed or "source" in task.scope else ():
-        if root == "item" and "source" in task.scope:
-            pickles.append(task.scope["source"][-1])
-        elif root == "params" and path[0] in passed:
-            pickles.append(passed[path[0]])
+    value = expand(written, noting)
+    if "passed" in task.scope or "source" in task.scope:
+        pickles += filter(None, map(lookup.original, references(written)))
     return value, _digest(value, pickles) if pickles else None
 
 
@@ -199,7 +196,7 @@ def _read_items(task: Task, lookup: Lookup) -> tuple[Sequence[Any], Iterator[lis
         raise ExpansionError(f"forEach needs a list, but got {quoted(as_text(items))}")
     if len(items) > MAX_ITEMS:
         raise ExpansionError(f"forEach got {len(items):,} items; the limit is {MAX_ITEMS:,}")
-    if not (digest and (task.call or task.graph)):
+    if not (digest and (task.call or task.graph or when_is_per_item(task))):
         return items, repeat(None)
     unloaded = None
     if all(root == "results" for root, _ in references(written)):

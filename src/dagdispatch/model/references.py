@@ -72,6 +72,8 @@ class Lookup:
     result: Callable[[str], Any] | None = None
     env: Mapping[str, str] | None = None
     load: Load = inline_json
+    scope: Mapping[str, Any] = field(default_factory=dict)
+    """The task's, which says whether its item or a param is the JSON form of something else."""
 
     def __call__(self, reference: Reference) -> Any:
         root, path = reference
@@ -86,6 +88,14 @@ class Lookup:
                 value = value.members
             value = _follow(self.load(value) if type(value) is Packed else value, step, reference)
         return loaded(value, self.load)
+
+    def original(self, reference: Reference) -> str | None:
+        """If an item or a param is only the JSON form of a value, a digest of that value."""
+        root, path = reference
+        if root == "item" and "source" in self.scope:
+            return str(self.scope["source"][-1])
+        digests: Mapping[Any, str] = self.scope.get("passed", {})
+        return digests.get(path[0]) if root == "params" and path else None
 
     def noting_pickles(self) -> tuple[Self, list[str]]:
         """The same, and a list that gets the pickle of each result which is read with that."""
@@ -173,7 +183,7 @@ def holds(when: str | bool | None, lookup: Lookup) -> bool:
     if typed is None:
         # `-p deploy=false` is text when the parameter has no default to give it a type.
         return as_boolean(value) is not False and bool(_read(value, versions=False))
-    return _equals(value, typed, bool(pickles)) == (operator == "==")
+    return _equals(value, typed, bool(pickles or lookup.original(reference))) == (operator == "==")
 
 
 def task_references(task: Task, keys: Iterable[str]) -> Iterator[Reference]:
