@@ -134,13 +134,6 @@ def do(deed):
     return seen
 
 
-async def leave_on_the_loop():
-    await asyncio.sleep(0.02)
-    asyncio.get_running_loop().call_later(0.01, print, "timer")
-    task = asyncio.ensure_future(asyncio.sleep(0.01))
-    task.add_done_callback(lambda _: print("cancelled" if task.cancelled() else "task"))
-
-
 def import_late():
     import sets_on_import  # noqa: F401
 
