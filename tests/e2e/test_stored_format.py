@@ -23,14 +23,14 @@ def runs(fleet, format_):
     """The snapshot's runs by name, on a server that holds it."""
     text = Path(dump.__file__).with_name(f"format-{format_}.json").read_text()
     snapshot = json.loads(dump.as_of_now(text, json.loads(text)["taken"]))
-    with fleet.redis.client() as redis:
+    with fleet.redis.client(**dump.AS_TEXT) as redis:
         dump.write(redis, snapshot["keys"])
     return {name: fleet.client.run(id) for name, id in snapshot["runs"].items()}
 
 
 def test_a_snapshot_opens_whole(fleet, runs, format_):
     client, succeeded, failed = fleet.client, runs["succeeded"], runs["failed"]
-    assert len(client.runs()) == (7 if format_ == 1 else 9)
+    assert len(client.runs()) == (7 if format_ == 1 else 10)
     for run in runs.values():
         assert all(run.why(task) for task in run.tasks())
         assert run.overview() and run.report()
@@ -48,6 +48,13 @@ def test_a_snapshot_opens_whole(fleet, runs, format_):
     assert {cap.name: cap.limit for cap in client.caps()} == {"db": 1, "gb": 4}
     schedules = ["tick"] if format_ == 1 else ["follower", "tick", "yearly"]
     assert [schedule.name for schedule in client.schedules.all()] == schedules
+    if shipped := runs.get("shipped"):
+        assert (shipped.logs("make"), shipped.result("large")) == (
+            b"y\n" * 200_000,
+            "x" * 2_000_000,
+        )
+        shipped.pull(to=fleet.folder / "pulled")
+        assert "builtins:abs" in (fleet.folder / "pulled/made").read_text()
 
 
 def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
@@ -60,6 +67,7 @@ def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
     runs["running"].mark("gate", "success")
     runs["paused"].resume()
     assert runs["failed"].retry() == 2
+    assert format_ == 1 or runs["shipped"].retry() == 2
     assert {run.wait(60).state for run in runs.values()} == {"success"}
     assert (runs["running"].result("sum"), runs["running"].result("sub")) == (3, {"a": 7})
     assert runs["running"].task("list").attempts == 1
@@ -75,6 +83,7 @@ def test_the_unfinished_runs_of_a_snapshot_finish(fleet, runs, format_):
     }
     assert client.history("failed").redone == 1 and client.history("succeeded").counted == 1
     if format_ > 1:
+        assert runs["shipped"].result("tell") == "datetime.date(2001, 2, 3)"
         wait_until(lambda: client.history("follower").counted == 3)
     assert fleet.audit() == []
 

@@ -51,6 +51,15 @@ GRAPHS = {
           gate: {external: true}
           tidy: {run: 'true', finally: true}
     """,
+    "shipped": """
+        ship: [child.yaml]
+        tasks:
+          make: {run: 'cp child.yaml made; yes | head -n 200000 || true', requests: {cpu: 1}}
+          large: {call: 'operator:mul', args: [x, 2000000]}
+          day: {call: 'datetime:date', args: [2001, 2, 3]}
+          use: {run: 'cmp child.yaml made; test $DAGDISPATCH_ATTEMPT = 2', dependsOn: [make, day]}
+          tell: {call: 'builtins:repr', args: ['${{ results.day }}'], dependsOn: use}
+    """,
     "yearly": "[{id: a, run: 'test -e open', poll: 0.1, timeout: 1d}, {id: b, dependsOn: a, inOrder: true}]",
     "queued": "[{id: a, run: 'true', queue: other}]",
     "paused": "[{id: a, run: 'true', mutex: door}]",
@@ -71,6 +80,7 @@ def _fill(fleet):
     client.set_cap("db", 1)
     submit("succeeded").wait(60)
     submit("failed").wait(60)
+    submit("shipped").wait(60)
     with chdir(fleet.folder):  # In a repository, its remote would be part of the key.
         client.submit(Graph(name="cached").add_node("a", run="true", cache={"outputs": []})).wait(
             60
@@ -104,7 +114,7 @@ def main():
         fleet = Fleet(Path(folder).resolve())
         try:
             runs = _fill(fleet)
-            keys = dump.read(fleet.redis.client(decode_responses=True))
+            keys = dump.read(fleet.redis.client(**dump.AS_TEXT))
         finally:
             fleet.close()
     text = json.dumps({"taken": int(time.time()), "runs": runs, "keys": keys}, indent=1)

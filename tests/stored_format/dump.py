@@ -3,6 +3,8 @@
 import re
 import time
 
+AS_TEXT = {"decode_responses": True, "encoding_errors": "surrogateescape"}
+"""The settings of a client for `read` and `write`. Blobs are not UTF-8."""
 _READ = {
     "string": lambda redis, key: redis.get(key),
     "hash": lambda redis, key: dict(sorted(redis.hgetall(key).items())),
@@ -25,7 +27,7 @@ _NEAR = 40 * 86400
 
 
 def read(redis):
-    """`redis` must decode its replies, and nothing may write meanwhile."""
+    """Nothing may write meanwhile."""
     keys = {}
     for key in sorted(redis.keys()):
         if (kind := redis.type(key)) != "none":
