@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
@@ -17,24 +18,45 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class ProcessTable:
-    """The machine's live processes at one moment, by session."""
+    """The machine's processes at one moment, by session.
+
+    A task that is cut off must die before its lease ends, on a machine with thousands of
+    processes too. So of most it asks only the session, which costs a hundredth of the rest.
+    """
 
     def __init__(self) -> None:
-        self.groups: dict[int, set[int]] = defaultdict(set)
+        session_of: dict[int, int] = {}
+        self._members: dict[int, list[int]] = defaultdict(list)
+        for pid in psutil.pids():
+            with suppress(OSError):
+                if session := os.getsid(pid):  # The kernel's threads have none.
+                    session_of[pid] = session
+                    self._members[session].append(pid)
+        self._groups: dict[int, set[int]] = defaultdict(set)
         self.offshoots: dict[int, set[int]] = defaultdict(set)
         """The sessions of the children of a session's members."""
-        session_of, parent_of = {}, {}
-        for pid in psutil.pids():
+        for session, members in self._members.items():
+            # While a session's leader is there, the others descend from where it does.
+            for parent in _parents([session] if session in members else []) or _parents(members):
+                self.offshoots[session_of.get(parent, 0)].add(session)
+
+    def groups(self, session: int) -> set[int]:
+        """The process groups of those of its members that were alive when first asked for."""
+        found = self._groups[session]
+        for pid in self._members.pop(session, ()):
             with suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
-                with process.oneshot():
-                    if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
-                        continue
-                    session_of[pid], parent_of[pid] = os.getsid(pid), process.ppid()
-                self.groups[session_of[pid]].add(os.getpgid(pid))
-        for pid, parent in parent_of.items():
-            if parent in session_of:
-                self.offshoots[session_of[parent]].add(session_of[pid])
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    found.add(os.getpgid(pid))
+        return found
+
+
+def _parents(pids: Iterable[int]) -> set[int]:
+    found = set()
+    for pid in pids:
+        with suppress(psutil.Error, OSError):
+            found.add(psutil.Process(pid).ppid())
+    return found
 
 
 class ProcessTree:
@@ -58,8 +80,9 @@ class ProcessTree:
             self._sessions |= found
             unseen += found
         # The number of an empty session may be given to a stranger.
-        self._sessions = {session for session in self._sessions if table.groups[session]}
-        groups = [group for session in self._sessions for group in table.groups[session] - {but}]
+        living = {session: found for session in self._sessions if (found := table.groups(session))}
+        self._sessions = {*living}
+        groups = [group for found in living.values() for group in found - {but}]
         reached = False
         # The slot goes first, or it would report its command's death as the task's own failure.
         groups.sort(key=lambda group: group != self._leader)
