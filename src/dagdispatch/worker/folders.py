@@ -99,26 +99,29 @@ class RunFolders:
             return os.readlink(marker)
         return None
 
+    def path(self, run: str) -> str:
+        return f"{self.root}/{run}"
+
     def make(self, run: str, resumes: Sequence[str], records: authors.Records) -> str:
         """The run's folder. A new one is a copy of that of the first run in `resumes` that has
         one, less the files of tasks that its `records` do not show as kept."""
-        folder = f"{self.root}/{run}"
+        folder = self.path(run)
         if not os.path.isdir(folder):
             self.make_root()
             self._marks.mkdir(parents=True, exist_ok=True)
             (self._marks / run).touch()
-            if earlier := next((r for r in resumes if os.path.isdir(f"{self.root}/{r}")), None):
+            if earlier := next((r for r in resumes if os.path.isdir(self.path(r))), None):
 
                 def amend(copy: str) -> None:
                     holding = authors.drop_stale(copy, self._marks / earlier, records)
                     authors.append(self._marks / run, holding)
 
-                _copy_whole(f"{self.root}/{earlier}", folder, amend)
+                _copy_whole(self.path(earlier), folder, amend)
             os.makedirs(folder, exist_ok=True)
         return folder
 
     def listing(self, run: str) -> authors.Listing | None:
-        return authors.listing(f"{self.root}/{run}")
+        return authors.listing(self.path(run))
 
     def note(self, run: str, before: authors.Listing | None, outcomes: Sequence[Outcome]) -> None:
         """Note what a job has changed since the `listing` from before it."""

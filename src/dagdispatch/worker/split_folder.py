@@ -19,6 +19,7 @@ from dagdispatch.phrases import quoted
 from dagdispatch.state.disks import left_elsewhere, note_files
 from dagdispatch.state.runs import Runs
 from dagdispatch.worker.endings import TaskError
+from dagdispatch.worker.folders import instance_path
 from dagdispatch.worker.job import RunningJob, Setup
 
 _VARIABLES: Final = frozenset({"DAGDISPATCH_RUN_DIR", "DAGDISPATCH_ROOT_DIR"})
@@ -49,7 +50,8 @@ class SplitFolder:
 
     def note(self, job: RunningJob, task: Task) -> None:
         """After a command, or a call that asked for the folder."""
-        if not job.is_shipped and _holds_anything(job.run_dir(task)) and self._uses_it(task):
+        folder = instance_path(self._folders.path(job.run), task.scope.get("instances", ()))
+        if not job.is_shipped and _holds_anything(folder) and self._uses_it(task):
             job.ask(note_files, job.reader.channel, self._server.keys, job.run, self._disk, task.id)
 
     @property
