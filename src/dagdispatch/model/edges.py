@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from heapq import heapify, heappop, heappush
+from typing import Protocol, TypeVar
 
 from dagdispatch.model.errors import CycleError, UnknownDependencyError
 from dagdispatch.model.task import Task
 
+T = TypeVar("T")
 Adjacency = Sequence[Sequence[int]]
 
 
@@ -19,7 +21,13 @@ def dependents_of(dependencies: Adjacency) -> list[Sequence[int]]:
     return list(found)
 
 
-def reachable(neighbours: Adjacency, starts: Iterable[int]) -> set[int]:
+class Neighbours(Protocol[T]):
+    """Each task's, by its number or by its id."""
+
+    def __getitem__(self, task: T, /) -> Iterable[T]: ...
+
+
+def reachable(neighbours: Neighbours[T], starts: Iterable[T]) -> set[T]:
     """`starts`, and every task that a path leads to from one of them."""
     seen = set(starts)
     stack = list(seen)

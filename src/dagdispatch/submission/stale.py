@@ -1,12 +1,13 @@
 """Which successes of a run cannot be kept, since their files have changed."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
 from dagdispatch.caching.digests import Digests
 from dagdispatch.caching.disks import Files
 from dagdispatch.caching.sources import Sources
+from dagdispatch.model.edges import reachable
 from dagdispatch.model.expansion import joined
 from dagdispatch.model.records import Record, Row
 from dagdispatch.model.states import SUCCESS
@@ -57,10 +58,10 @@ def stale_successes(
     for id, own in needs.items():
         for need in own:
             consumers[need].append(id)
-    done -= _reached([*stale], consumers)  # They are redone anyway.
+    done -= reachable(consumers, stale)  # They are redone anyway.
     acting = (id for id in done if rows[id].task.has_action and not rows[id].task.expands)
-    costly = _reached([id for id in acting if id not in noted], needs)
-    needed = _reached([*rows.keys() - done], needs)
+    costly = reachable(needs, (id for id in acting if id not in noted))
+    needed = reachable(needs, rows.keys() - done)
     stale += (id for id in altered if id in needed or id not in costly)
     return stale + [id for id in unseen if id not in costly]
 
@@ -85,12 +86,3 @@ def edited_since(
                 del edited[path]
     entries = (pair for tree in (now, before, *trees) for pair in tree.entries.items())
     return [*edited], {path: entry.content for path, entry in entries if entry.kind == LINK}
-
-
-def _reached(tasks: list[str], edges: Mapping[str, Sequence[str]]) -> set[str]:
-    seen = set(tasks)
-    for id in tasks:
-        new = set(edges[id]) - seen
-        seen |= new
-        tasks += new
-    return seen

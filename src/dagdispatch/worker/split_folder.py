@@ -50,8 +50,10 @@ class SplitFolder:
 
     def note(self, job: RunningJob, task: Task) -> None:
         """After a command, or a call that asked for the folder."""
+        if job.is_shipped:
+            return
         folder = instance_path(self._folders.path(job.run), task.scope.get("instances", ()))
-        if not job.is_shipped and _holds_anything(folder) and self._uses_it(task):
+        if _holds_anything(folder) and self._uses_it(task):
             job.ask(note_files, job.reader.channel, self._server.keys, job.run, self._disk, task.id)
 
     @property
